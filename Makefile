@@ -1,0 +1,45 @@
+# Each target sets up what it needs in .venv. Choose the interpreter with PYTHON=python3.12.
+PYTHON ?= python3
+BIN := .venv/bin
+PROTOS := $(wildcard proto/robolearn/wire/v1/*.proto)
+PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
+
+.PHONY: demo test test-all lint proto check-proto docs
+
+demo: .venv/installed
+	$(BIN)/robolearn demo
+
+test: .venv/installed
+	$(BIN)/pytest -m "not slow"
+
+test-all: test
+	$(BIN)/pytest -m slow
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+docs: .venv/installed
+	$(BIN)/python scripts/settings_reference.py
+
+proto: .protoc/installed
+	$(PROTOC) --python_out=. --pyi_out=.
+
+check-proto: .protoc/installed
+	rm -rf .protoc/out && mkdir .protoc/out
+	$(PROTOC) --python_out=.protoc/out --pyi_out=.protoc/out
+	diff -r -x __init__.py -x __pycache__ .protoc/out/robolearn/wire/v1 robolearn/wire/v1
+
+.venv/installed: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable ".[dev]"
+	touch $@
+
+# This generator's code runs on every protobuf from 4.25 on. It needs an old protobuf itself, so it
+# gets an environment of its own.
+.protoc/installed:
+	$(PYTHON) -m venv .protoc
+	.protoc/bin/pip install --quiet grpcio-tools==1.62.3 "setuptools<80"
+	touch $@

@@ -1,0 +1,102 @@
+from __future__ import annotations
+
+import itertools
+import shlex
+import time
+from collections import deque
+from contextlib import closing
+from pathlib import Path
+
+from robolearn.cli.flags import Parser
+from robolearn.cluster.train import train
+from robolearn.core.process import Shutdown
+from robolearn.core.settings import Positive, Seed, Settings
+from robolearn.data import experience
+from robolearn.data.run import Run
+from robolearn.robot.sim.arm import Reach
+from robolearn.telemetry.display import Display
+from robolearn.telemetry.meters import RECENT_EPISODES, first_skilled
+from robolearn.telemetry.pictures import Shot, draw_animation, draw_curves
+from robolearn.wire import codec
+
+_ROBOT, _GOAL = "sim-reach", Reach.skilled_return
+_EPISODES_SHOWN = 3
+
+
+class DemoSettings(Settings):
+    seconds: Positive = 900.0
+    """Stop after this many seconds even if the arm has not learned yet."""
+    seed: Seed | None = None
+    """Seeds the simulator, exploration and learning."""
+
+
+def main(parser: Parser, arguments: list[str]) -> None:
+    parser.add_settings(DemoSettings)
+    settings = DemoSettings.parse(parser.values(parser.parse_args(arguments)))
+    path = _new_directory()
+    run = Run(path)
+    print(
+        "A simulated arm is about to learn, from its wrist camera and in real time, to\n"
+        f"close in on a red disc. It has the skill when {RECENT_EPISODES} episodes in a row\n"
+        f"average a return of {_GOAL:g}, which takes about two minutes. Ctrl-C stops it.\n",
+        flush=True,
+    )
+    with closing(Display("A camera arm learns to reach", run.events, goal=_GOAL)) as display:
+        train(
+            run,
+            {"robot": _ROBOT, **settings.model_dump()},
+            display,
+            Shutdown().on_signals(),
+            until=lambda: first_skilled(display.returns, _GOAL) is not None,
+        )
+    skilled = first_skilled(display.returns, _GOAL)
+    if skilled is None:
+        print(f"\nStopped after {len(display.returns)} episodes, before the arm had the skill.")
+    else:
+        print(f"\nThe arm had the skill after {display.episodes[skilled]['seconds']:.0f} s.")
+    _leave_pictures(run, path, display)
+    _suggest(shlex.quote(str(path)))
+
+
+def _new_directory() -> Path:
+    stem = time.strftime("demo-%Y%m%d-%H%M%S")
+    names = itertools.chain([stem], (f"{stem}-{number}" for number in itertools.count(2)))
+    return next(path for name in names if not (path := Path("runs", name)).exists())
+
+
+def _leave_pictures(run: Run, path: Path, display: Display) -> None:
+    first, last = _first_and_last_episodes(run)
+    if not first:
+        return
+    curve, animation = path / "learning-curve.png", path / "before-and-after.gif"
+    runs = {"mean of the last ten": display.episodes}
+    draw_curves(curve, "The return of each episode while learning to reach", runs, _GOAL)
+    draw_animation(animation, {"First episodes": first, "Last episodes": last}, Reach.spec.period)
+    print(f"\n  learning curve     {curve}\n  before and after   {animation}")
+
+
+def _first_and_last_episodes(run: Run) -> tuple[list[Shot], list[Shot]]:
+    """Return what the camera really saw, from the experience log."""
+    first: list[list[Shot]] = []
+    last: deque[list[Shot]] = deque(maxlen=_EPISODES_SHOWN)
+    shots: list[Shot] = []
+    for _, record in experience.read(run.experience):
+        step = codec.decode_step(Reach.spec, record.step)
+        if not step.is_transition:
+            shots = []
+        earned = step.reward + (shots[-1].earned if shots else 0.0)
+        shots.append(Shot(step.observation["image"], earned))
+        if step.is_last and not step.partial:
+            last.append(shots)
+            first = [*first, shots][:_EPISODES_SHOWN]
+    return list(itertools.chain(*first)) or shots, list(itertools.chain(*last)) or shots
+
+
+def _suggest(run: str) -> None:
+    print(
+        "\nTry next:\n"
+        f"  robolearn eval {run} --robot {_ROBOT} --pace lockstep\n"
+        f"  robolearn train {run} --resume\n"
+        "  robolearn train runs/track --robot sim-track\n"
+        "and see docs/robots.md to connect a robot or simulator of your own."
+    )

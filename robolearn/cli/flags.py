@@ -1,0 +1,99 @@
+"""Turns a settings model into flags, and flags over a config file into plain values."""
+
+from __future__ import annotations
+
+import argparse
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
+
+from robolearn.core.errors import InputError
+from robolearn.core.plugins import suggestion
+from robolearn.core.settings import Settings, flag, read_toml
+
+if TYPE_CHECKING:
+    from robolearn.learn.settings import LearningSettings
+
+Values = dict[str, Any]
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, command: str, about: str) -> None:
+        super().__init__(f"robolearn {command}", description=about + ".", allow_abbrev=False)
+        self.command = command
+        self._keys: list[str] = []
+
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized arguments: --"):
+            message += suggestion(message.split()[2].partition("=")[0], map(flag, self._keys))
+        raise InputError(message[0].upper() + message[1:], f"See `{self.prog} --help`")
+
+    def add_settings(self, model: type[Settings]) -> None:
+        """Flags are only collected here. The model converts and checks them, as it does keys."""
+        if not self._keys:
+            self.add_argument(
+                "--config", type=Path, metavar="FILE", help="A TOML file of settings."
+            )
+            self.add_argument("--settings-json", type=json.loads, help=argparse.SUPPRESS)
+        for key, field in model.model_fields.items():
+            if key in self._keys:
+                continue
+            self._keys.append(key)
+            about = field.description or ""
+            if not field.is_required() and field.default not in (None, False):
+                about += f" Default: {show(field.default)}."
+            options = _flag_options(field.annotation)
+            self.add_argument(
+                flag(key), default=argparse.SUPPRESS, help=about.replace("%", "%%"), **options
+            )
+
+    def values(self, parsed: argparse.Namespace) -> Values:
+        """Return the settings that the user gave: flags over the config file."""
+        from_file = read_toml(parsed.config) if parsed.config else {}
+        given = {key: value for key, value in vars(parsed).items() if key in self._keys}
+        return from_file | (parsed.settings_json or {}) | given
+
+    def parse_with_algorithm(
+        self,
+        model: type[LearningSettings],
+        arguments: Sequence[str],
+        beneath: Callable[[argparse.Namespace, Values], Mapping[str, Any]] = lambda *_: {},
+    ) -> tuple[argparse.Namespace, Values]:
+        """Also take the chosen algorithm's flags, importing it only if there seem to be any."""
+        from robolearn.learn.settings import with_algorithm
+
+        self.add_settings(model)
+        rest = [argument for argument in arguments if argument not in ("-h", "--help")]
+        wants_help = len(rest) < len(arguments)
+        parsed, unknown = self.parse_known_args([*rest, "RUN"] if wants_help else rest)
+        if unknown or wants_help:
+            given = self.values(parsed)
+            self.add_settings(with_algorithm(model, {**beneath(parsed, given), **given}))
+            parsed = self.parse_args(arguments)
+        given = self.values(parsed)
+        return parsed, {**beneath(parsed, given), **given}
+
+
+def show(value: Any) -> str:
+    """Write a value as it is typed after its flag."""
+    if isinstance(value, list):
+        return " ".join(map(show, value))
+    return "on" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def _flag_options(annotation: Any) -> dict[str, Any]:
+    parts = list(_parts(annotation))
+    if bool in parts:
+        return {"action": argparse.BooleanOptionalAction}
+    if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), None):
+        return {"metavar": "|".join(choices)}
+    metavar = "N" if int in parts else "X" if float in parts else None
+    is_list = any(get_origin(part) is list for part in parts)
+    return {"metavar": metavar, "nargs": "+" if is_list else None}
+
+
+def _parts(annotation: Any) -> Iterator[Any]:
+    yield annotation
+    for inner in get_args(annotation):
+        yield from _parts(inner)

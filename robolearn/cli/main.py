@@ -1,0 +1,78 @@
+"""Picks the command, and turns expected failures into a cause, a remedy and an exit code."""
+
+from __future__ import annotations
+
+import importlib
+import logging
+import sys
+from collections.abc import Sequence
+
+import robolearn
+from robolearn.core.errors import ERROR_PREFIX, REMEDY_PREFIX, InputError, RobolearnError
+from robolearn.core.plugins import suggestion
+
+COMMANDS = {
+    "demo": ("demo", "Watch a simulated arm learn from its camera"),
+    "train": ("train", "Train a robot: runs robot, serve and learn together"),
+    "eval": ("evaluate", "Measure a checkpoint on a robot"),
+    "status": ("status", "Show how a run is doing, live or finished"),
+    "policy": ("policy", "Change the policy of a running server: load, rollback, follow"),
+    "arm": ("safety", "Let robots move"),
+    "pause": ("safety", "Hold robots still; when armed they go on from where they are"),
+    "stop": ("safety", "Stop robots; when armed they start with a reset"),
+    "estop": ("safety", "Stop robots at once, even in the middle of a reset"),
+    "robot": ("robot", "Run a robot's control loop"),
+    "serve": ("serve", "Run a policy server"),
+    "learn": ("learn", "Run a learner"),
+    "up": ("up", "Run this machine's part of a topology file"),
+    "keys": ("keys", "Make keys for services on several machines"),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
+    if command in ("-h", "--help"):
+        print(f"usage: robolearn COMMAND ...\n\n{robolearn.__doc__.splitlines()[0]}\n")
+        print(*(f"  {name:8}{about}" for name, (_, about) in COMMANDS.items()), sep="\n")
+        print("\n`robolearn COMMAND --help` lists a command's settings.")
+        return 0
+    if command == "--version":
+        print("robolearn", robolearn.__version__)
+        return 0
+    try:
+        _run(command, arguments)
+    except RobolearnError as error:
+        print(ERROR_PREFIX + " ".join(error.cause.splitlines()), file=sys.stderr)
+        print(REMEDY_PREFIX + error.remedy, file=sys.stderr)
+        return error.exit_code
+    except KeyboardInterrupt:
+        return 1
+    return 0
+
+
+def _run(command: str, arguments: list[str]) -> None:
+    if command not in COMMANDS:
+        raise InputError(
+            f"There is no command '{command}'{suggestion(command, COMMANDS)}",
+            "See `robolearn --help`",
+        )
+    module, about = COMMANDS[command]
+    handler = logging.StreamHandler()
+    handler.setFormatter(logging.Formatter(f"{command}: %(message)s"))
+    logger = logging.getLogger("robolearn")
+    logger.setLevel(logging.INFO)
+    logger.addHandler(handler)
+    try:
+        from robolearn.cli.flags import Parser
+
+        parser = Parser(command, about)
+        importlib.import_module(f"robolearn.cli.{module}").main(parser, arguments)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != "torch":
+            raise
+        raise InputError(
+            f"`robolearn {command}` needs torch, which is not installed",
+            "Run `pip install torch`; only `robolearn robot` and the control commands do without",
+        ) from error
+    finally:
+        logger.removeHandler(handler)

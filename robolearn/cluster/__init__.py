@@ -1,0 +1,1 @@
+"""Starting the services together and keeping them running."""

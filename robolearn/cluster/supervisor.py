@@ -1,0 +1,136 @@
+"""Runs this machine's services together: restarts those that die, and ends them in a safe order."""
+
+from __future__ import annotations
+
+import signal
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from robolearn.cluster.child import Child
+from robolearn.core.clock import Every
+from robolearn.core.errors import RobolearnError
+from robolearn.core.process import Shutdown
+from robolearn.data.run import Run
+from robolearn.data.status import last_report, read_status, reporting
+from robolearn.telemetry.display import Display
+
+Values = Mapping[str, Any]
+
+_POLL = 0.05
+_MOST_RESTARTS = 10  # with no step stored in between
+_SECONDS_TO_END = {"robot": 15.0, "serve": 60.0, "learn": 120.0}
+_SECONDS_TO_DELIVER = 60.0
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The settings of each service to run here."""
+
+    robots: Sequence[Values] = ()
+    serve: Values | None = None
+    learn: Values | None = None
+
+
+class Supervisor:
+    def __init__(self, run: Run, plan: Plan, display: Display, shutdown: Shutdown) -> None:
+        self._run, self._plan, self._display, self._shutdown = run, plan, display, shutdown
+        self._robots: list[Child] = []
+        self._services: list[Child] = []
+        self._failure: RobolearnError | None = None
+        self._lost: set[Child] = set()
+        self._restarts, self._stored_at_restart = 0, -1
+        self._refresh = Every(0.25)
+
+    def run(self, until: Callable[[], bool] = lambda: False) -> None:
+        """Return when the robots have finished, `until()` is true or the user interrupts."""
+        with reporting(self._run, "train", self._report, self._shutdown):
+            try:
+                self._start()
+                while not (self._shutdown.requested or self._is_over or until()):
+                    self._turn()
+                interrupted = self._shutdown.requested or until()
+                self._end(self._robots)
+                self._deliver(catch_up=not interrupted)
+            finally:
+                for group in (self._robots, *([child] for child in self._services)):
+                    self._end(group)
+        self._display.show(read_status(self._run))
+        if self._failure:
+            raise self._failure
+
+    def _report(self) -> dict[str, Any]:
+        return {"robots": [robot.pid for robot in self._robots if robot not in self._lost]}
+
+    def _start(self) -> None:
+        for role, settings in (("serve", self._plan.serve), ("learn", self._plan.learn)):
+            if settings is not None:
+                log = self._run.logs / f"{role}.log"
+                self._services.append(Child([role, str(self._run)], settings, log))
+        for index, settings in enumerate(self._plan.robots):
+            log = self._run.logs / f"robot-{index}.log"
+            self._robots.append(Child(["robot"], {**settings, "run": str(self._run)}, log))
+
+    @property
+    def _is_over(self) -> bool:
+        robots_done = bool(self._robots) and self._lost.issuperset(self._robots)
+        return robots_done or not self._lost.isdisjoint(self._services)
+
+    def _turn(self, restart: bool = True) -> None:
+        time.sleep(_POLL)
+        for child in (*self._robots, *self._services):
+            code = child.exit_code
+            for line in child.news():
+                self._display.say(line)
+            if code is None or child in self._lost:
+                continue
+            if restart and child in self._services and not child.gave_up and self._may_restart():
+                self._display.say(f"{child.failure().cause}; starting it again")
+                child.start()
+                continue
+            self._lost.add(child)
+            ended_as_asked = code == 0 or (not restart and code == -signal.SIGTERM)
+            if not ended_as_asked:
+                self._failure = self._failure or child.failure()
+        if self._refresh.due():
+            self._display.show(read_status(self._run, exact=False))
+
+    def _may_restart(self) -> bool:
+        stored = read_status(self._run, exact=False)["stored_steps"]
+        self._restarts = self._restarts + 1 if stored == self._stored_at_restart else 1
+        self._stored_at_restart = stored
+        return self._restarts <= _MOST_RESTARTS
+
+    def _deliver(self, catch_up: bool) -> None:
+        """Let the last steps reach the learner, which may be restarting.
+
+        A lockstep run that ended by itself also gets the updates that those steps have earned.
+        """
+        if self._plan.serve is None or self._plan.learn is None:
+            return
+        deadline = time.monotonic() + _SECONDS_TO_DELIVER
+        self._await_report("serve", lambda r: not r.get("unstored") or time.monotonic() > deadline)
+        if catch_up and any(robot.get("pace") == "lockstep" for robot in self._plan.robots):
+            self._await_report(
+                "learn", lambda r: r.get("caught_up", True) or self._shutdown.requested
+            )
+
+    def _await_report(self, role: str, ready: Callable[[Values], bool]) -> None:
+        since = time.time() + _POLL
+        while self._lost.isdisjoint(self._services):
+            report = last_report(self._run, role)
+            overdue = time.time() > since + 2  # it is starting or hung, and reports nothing new
+            if (report.get("time", 0) > since or overdue) and ready(report):
+                return
+            self._turn()
+
+    def _end(self, group: Sequence[Child]) -> None:
+        began = time.monotonic()
+        for child in group:
+            child.ask_to_end()
+        while not self._lost.issuperset(group):
+            self._turn(restart=False)
+            for child in group:
+                if time.monotonic() - began > _SECONDS_TO_END[child.role]:
+                    child.kill()

@@ -1,0 +1,95 @@
+"""The plan behind `robolearn train`: all three services, joined by private local sockets."""
+
+from __future__ import annotations
+
+import secrets
+import shutil
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from robolearn.cluster.supervisor import Plan, Supervisor
+from robolearn.core.errors import InputError
+from robolearn.core.process import Shutdown
+from robolearn.core.settings import Seed
+from robolearn.data.run import ROLES, Run
+from robolearn.data.status import read_status
+from robolearn.learn.settings import LearningSettings
+from robolearn.robot.settings import BudgetSettings, DriverSettings
+from robolearn.serve.settings import ServingSettings
+from robolearn.telemetry.display import Display
+from robolearn.wire.endpoint import Endpoint, runtime_folder
+
+_THIS_TIME_ONLY = ("seconds", "steps", "resume")
+
+
+class TrainSettings(ServingSettings, LearningSettings, BudgetSettings, DriverSettings):
+    seed: Seed | None = None
+    """Seeds robots, exploration and learning. A lockstep run of one robot repeats exactly."""
+    robots: Annotated[int, Field(ge=1, le=256)] = 1
+    """How many copies of the robot feed the learner."""
+    resume: bool = False
+    """Go on with the run in RUN, with its settings except those given now."""
+
+
+def train(
+    run: Run,
+    values: Mapping[str, Any],
+    display: Display,
+    shutdown: Shutdown,
+    until: Callable[[], bool] = lambda: False,
+) -> None:
+    """`values` holds the settings that the user gave, the algorithm's included."""
+    settings = TrainSettings.parse(TrainSettings.pick(values))
+    run.check_free(*ROLES)
+    if run.has_data and not settings.resume:
+        raise InputError(
+            f"{run} already holds a run", "Go on with it with --resume, or choose a new directory"
+        )
+    is_new, resumed = not run.path.exists(), run.has_data
+    if settings.seed is None:
+        values = {**values, "seed": secrets.randbits(31)}
+    lasting = {key: value for key, value in values.items() if key not in _THIS_TIME_ONLY}
+    with run.claim("train"):
+        steps_before = read_status(run)["stored_steps"]
+        unsaved = True
+
+        def remember_settings() -> bool:
+            """A resumed run keeps its old settings until the new ones have proved to work."""
+            nonlocal unsaved
+            if unsaved and (not resumed or display.stored_steps > steps_before):
+                run.save_settings(lasting)
+                unsaved = False
+            return until()
+
+        remember_settings()
+        try:
+            plan = _plan(run, settings, values, steps_before)
+            Supervisor(run, plan, display, shutdown).run(remember_settings)
+        except InputError:
+            if is_new and not run.has_data:
+                shutil.rmtree(run.path)
+            raise
+        remember_settings()
+
+
+def _plan(run: Run, settings: TrainSettings, values: Mapping[str, Any], steps_before: int) -> Plan:
+    server, learner = (
+        str(Endpoint.local(runtime_folder() / f"{role}-{run.id}")) for role in ("serve", "learn")
+    )
+    seed = values["seed"] + steps_before  # a resumed run does not replay its first episodes
+    tuning = {key: value for key, value in values.items() if key not in TrainSettings.model_fields}
+    robots = []
+    for index in range(settings.robots):
+        robot = DriverSettings.pick(values) | {"server": server, "seed": seed + index}
+        robot["seconds"] = settings.seconds
+        if settings.steps is not None:
+            robot["steps"] = len(range(index, settings.steps, settings.robots))
+        if robot.get("steps") != 0:
+            robots.append(robot)
+    return Plan(
+        robots,
+        ServingSettings.pick(values) | {"listen": server, "learner": learner, "seed": seed},
+        LearningSettings.pick(values) | tuning | {"listen": learner, "seed": values["seed"]},
+    )

@@ -1,0 +1,1 @@
+"""Specs, steps, interfaces, clocks, settings and errors: what every process shares."""

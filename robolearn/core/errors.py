@@ -1,0 +1,33 @@
+"""Failures that a user is expected to meet. They print as a cause and a remedy, never a trace."""
+
+ERROR_PREFIX, REMEDY_PREFIX = "error: ", "  fix: "
+
+
+class RobolearnError(Exception):
+    """Something went wrong while running."""
+
+    exit_code = 1
+
+    def __init__(self, cause: str, remedy: str) -> None:
+        super().__init__(f"{cause}. {remedy}.")
+        self.cause = cause
+        self.remedy = remedy
+
+
+class InputError(RobolearnError):
+    """A flag, file, spec or message is wrong, so trying again unchanged cannot help."""
+
+    exit_code = 2
+
+
+class NewerFormatError(InputError):
+    """A later release wrote this. It is not damaged, so it must not be repaired or set aside."""
+
+    def __init__(self, name: object, found: object, known: int) -> None:
+        cause = f"{name} has format {found}, and this robolearn reads format {known}"
+        super().__init__(cause, "Upgrade robolearn")
+
+
+def describe(error: BaseException) -> str:
+    """Return an exception from someone else's code as one clause."""
+    return f"{type(error).__name__}: {error}".rstrip(". ")

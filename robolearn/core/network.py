@@ -1,0 +1,21 @@
+"""Settings shared by every service that has a socket."""
+
+from __future__ import annotations
+
+from typing import Annotated
+
+from pydantic import Field
+
+from robolearn.core.settings import Settings
+
+JpegQuality = Annotated[int, Field(ge=1, le=100)]
+
+
+class KeySettings(Settings):
+    keys: str | None = None
+    """This service's folder of keys, from `robolearn keys`. All its TCP links then need keys."""
+
+
+class ListenerSettings(KeySettings):
+    insecure: bool = False
+    """Listen beyond loopback without keys, so that anyone on the network can connect."""

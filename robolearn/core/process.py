@@ -1,0 +1,71 @@
+"""How a service shares its machine, and how it is told to end."""
+
+from __future__ import annotations
+
+import gc
+import os
+import signal
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+SUPERVISOR_VARIABLE = "ROBOLEARN_SUPERVISOR"
+
+
+class Shutdown:
+    """Asks the threads of a service to end, and carries the first failure to the main one."""
+
+    def __init__(self) -> None:
+        self.requested = False  # a plain flag, because a signal handler must not take a lock
+        self._failure: BaseException | None = None
+
+    def request(self, *_: object) -> None:
+        self.requested = True
+
+    def on_signals(self) -> Shutdown:
+        """End on Ctrl-C, SIGTERM or SIGHUP, and when the supervisor that started us is gone."""
+        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
+            signal.signal(number, self.request)
+        if supervisor := os.environ.pop(SUPERVISOR_VARIABLE, None):
+            self.spawn(self._watch_supervisor, int(supervisor))
+        return self
+
+    def _watch_supervisor(self, pid: int) -> None:
+        while os.getppid() == pid:
+            time.sleep(0.05)
+        self.request()
+
+    def spawn(self, work: Callable[..., object], *args: object) -> threading.Thread:
+        """Run `work` in a thread. If it raises, the service ends and `check` raises the same."""
+
+        def run() -> None:
+            try:
+                work(*args)
+            except BaseException as error:
+                self._failure = self._failure or error
+                self.request()
+
+        thread = threading.Thread(target=run, name=work.__qualname__, daemon=True)
+        thread.start()
+        return thread
+
+    def check(self) -> None:
+        if self._failure is not None:
+            raise self._failure
+
+
+def settle() -> None:
+    """Call once start-up is over, in a process with deadlines.
+
+    A full garbage collection over everything imported takes over 100 ms with torch loaded, and by
+    default a busy thread may keep the interpreter for 5 ms.
+    """
+    gc.freeze()
+    sys.setswitchinterval(0.0005)
+
+
+def usable_cores() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1

@@ -1,0 +1,58 @@
+"""The interface between the control loop and a machine or a simulator."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from numpy.typing import ArrayLike
+
+from robolearn.core.limits import Limits
+from robolearn.core.spec import Array, Spec
+
+
+@dataclass(frozen=True)
+class Reading:
+    """The sensors now, and what the last action earned.
+
+    terminated: the task has ended, in success or failure, so nothing more can be earned.
+    truncated: the episode is cut short, by a time limit for instance.
+    age: seconds since the oldest of these sensor values was captured.
+    """
+
+    observation: Mapping[str, ArrayLike]
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    age: float = 0.0
+
+
+class Robot(ABC):
+    """Subclass this and pass `--robot module:Class`. All but `estop` are called from one thread."""
+
+    spec: Spec
+    limits: Limits = Limits()
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> Reading:
+        """Start an episode, taking as long as that needs. Given a seed, repeat its episodes."""
+
+    @abstractmethod
+    def read(self) -> Reading:
+        """Return the newest sensor values, without waiting for newer ones."""
+
+    @abstractmethod
+    def apply(self, action: Array) -> ArrayLike:
+        """Send `action` to the motors, and return what was really sent."""
+
+    @abstractmethod
+    def stop(self) -> None:
+        """Come to rest in the way that is safe for this machine. May be called at any time."""
+
+    def estop(self) -> None:
+        """Stop at once. Called from another thread, perhaps while `reset` or `apply` is running."""
+        self.stop()
+
+    def close(self) -> None:  # noqa: B027 - most robots have nothing to release
+        """Release ports and cameras. Called once, after `stop`."""

@@ -1,0 +1,100 @@
+"""One frozen model gives a setting its flag, its file key, its help and its reference entry."""
+
+from __future__ import annotations
+
+import tomllib
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+
+from robolearn.core.errors import InputError
+from robolearn.core.plugins import suggestion
+
+MAX_CONFIG_BYTES = 2**20
+
+Positive = Annotated[float, Field(gt=0)]
+Share = Annotated[float, Field(gt=0, le=1)]
+Count = Annotated[int, Field(ge=1)]
+Natural = Annotated[int, Field(ge=0)]
+Seed = Annotated[int, Field(ge=0, lt=2**62)]
+
+
+class Settings(BaseModel):
+    """The docstring under each field is its help text."""
+
+    model_config = ConfigDict(
+        frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
+    )
+
+    @field_validator("*", mode="before")
+    @classmethod
+    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+        """Take choices in any letter case, and do not let `true` pass for the number 1."""
+        annotation = str(cls.model_fields[info.field_name or ""].annotation)
+        if isinstance(value, bool) and "bool" not in annotation:
+            raise ValueError("it is not a true-or-false setting")
+        return value.lower() if isinstance(value, str) and "Literal" in annotation else value
+
+    @classmethod
+    def parse(cls, values: Mapping[str, Any]) -> Self:
+        """Validate `values`, and name the first that is unknown, missing or wrong."""
+        try:
+            return cls.model_validate(values)
+        except ValidationError as error:
+            fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        key = str(fault["loc"][0])
+        if fault["type"] == "extra_forbidden":
+            cause = f"There is no setting '{key}' here{suggestion(key, cls.model_fields)}"
+            raise InputError(cause, "See --help for this command's settings")
+        remedy = f"Set it with {flag(key)}, or as `{key}` in a config file"
+        if fault["type"] == "missing":
+            raise InputError(f"The setting '{key}' is missing", remedy)
+        why = fault["msg"].removeprefix("Value error, ")
+        raise InputError(
+            f"The setting '{key}' cannot be {fault['input']!r}: {why[0].lower()}{why[1:]}", remedy
+        )
+
+    @classmethod
+    def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of `values` that are this model's."""
+        return {key: value for key, value in values.items() if key in cls.model_fields}
+
+
+def flag(key: str) -> str:
+    return "--" + key.replace("_", "-")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    """Read a config file. Its keys may be spelt as the flags are, and in any letter case."""
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_CONFIG_BYTES + 1)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}", "Check the path") from error
+    if len(data) > MAX_CONFIG_BYTES:
+        raise InputError(f"{path} is over the 1 MiB limit of a config file", "Check the path")
+    try:
+        return _plain_keys(tomllib.loads(data.decode("utf-8-sig")), path)
+    except UnicodeDecodeError as error:
+        raise InputError(f"{path} is not UTF-8 text", "Save it as UTF-8") from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(
+            f"{path} is not valid TOML: {error}",
+            'Write one `key = value` a line, with text in straight quotes: robot = "sim-reach"',
+        ) from error
+
+
+def _plain_keys(value: Any, path: Path) -> Any:
+    if isinstance(value, list):
+        return [_plain_keys(item, path) for item in value]
+    if not isinstance(value, dict):
+        return value
+    table: dict[str, Any] = {}
+    for spelling, item in value.items():
+        key = spelling.lower().strip("-").replace("-", "_")
+        if key in table:
+            raise InputError(f"{path} sets '{key}' twice", "Keep one of the two")
+        table[key] = _plain_keys(item, path)
+    return table

@@ -1,0 +1,71 @@
+"""What travels between the processes: a robot's step, and the decision that answers it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import IntEnum
+from typing import Literal
+
+from robolearn.core.spec import Array, Observation
+
+Pace = Literal["realtime", "lockstep"]
+
+
+class Source(IntEnum):
+    """Who chose an applied action. The numbers are those on the wire."""
+
+    POLICY = 1
+    FALLBACK = 2
+    HUMAN = 3
+
+
+@dataclass(frozen=True)
+class Step:
+    """One reading, with the action that led to it. Index 0 opens an episode and has no action."""
+
+    episode: int
+    index: int
+    observation: Observation
+    applied: Array | None = None
+    source: Source = Source.POLICY
+    reward: float = 0.0
+    terminated: bool = False
+    truncated: bool = False
+    skipped_ticks: int = 0
+    capture_time: float = 0.0
+    applied_time: float = 0.0
+    latency: float = 0.0
+    partial: bool = False
+
+    @property
+    def is_transition(self) -> bool:
+        return self.index > 0
+
+    @property
+    def is_last(self) -> bool:
+        return self.terminated or self.truncated
+
+    def follows(self, earlier: Step | None) -> bool:
+        """Whether this step continues `earlier`, with none lost in between."""
+        return (
+            earlier is not None
+            and not earlier.is_last
+            and (self.episode, self.index) == (earlier.episode, earlier.index + 1)
+        )
+
+
+@dataclass(frozen=True)
+class Behaviour:
+    """How a policy drew an action: the raw sample, its log-density and the distribution."""
+
+    sample: Array
+    log_prob: float
+    distribution: Array
+
+
+@dataclass(frozen=True)
+class Decision:
+    """An action in the robot's units. It has no behaviour unless it was drawn from the network."""
+
+    action: Array
+    behaviour: Behaviour | None = None

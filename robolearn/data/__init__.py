@@ -1,0 +1,1 @@
+"""Experience, replay and checkpoints, in memory and on disk."""

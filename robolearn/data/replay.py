@@ -1,0 +1,152 @@
+"""Recent experience in memory: each frame once, with stacks and returns built on sampling."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Generic, NamedTuple
+
+import numpy as np
+
+from robolearn.core.spec import Array
+from robolearn.core.step import Step
+from robolearn.data.view import A, B, Inputs, Moment, View
+
+_DRAWS = 32
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What an algorithm asks of the learner: which batches, from when, and how many."""
+
+    batch_size: int
+    n_step: int
+    discount: float
+    replay_size: int
+    warmup_steps: int
+    updates_per_step: float
+
+
+@dataclass(frozen=True)
+class Batch(Generic[A]):
+    """Transitions of up to n steps. The target of each is `reward + discount * value(after)`."""
+
+    before: Inputs[A]
+    action: A
+    reward: A
+    discount: A
+    after: Inputs[A]
+
+    def map(self, convert: Callable[[A], B]) -> Batch[B]:
+        vectors = (convert(self.action), convert(self.reward), convert(self.discount))
+        return Batch(self.before.map(convert), *vectors, self.after.map(convert))
+
+
+class _Tail(NamedTuple):
+    step: Step
+    moment: Moment
+    row: int
+
+
+class Replay:
+    """A ring with one row for each reading, shared by all robots. For use by one thread.
+
+    Rows are numbered for ever and stored at their number modulo the size. Each names its
+    neighbours in its trajectory, or itself where that is cut, so walking off an end stays there.
+    """
+
+    def __init__(self, view: View, size: int) -> None:
+        self._view, self._size = view, size
+        self._frames = [np.empty((size, *image.shape), np.uint8) for image in view.cameras.values()]
+        self._state = np.empty((size, view.state_size), np.float32)
+        self._action = np.empty((size, view.action_size), np.float32)  # which led to this row
+        self._reward = np.empty(size, np.float32)
+        self._terminated = np.empty(size, np.bool_)
+        self._previous = np.empty(size, np.int64)
+        self._next = np.empty(size, np.int64)
+        self._tails: dict[int, _Tail] = {}
+        self.rows_added = 0
+
+    @staticmethod
+    def row_bytes(view: View) -> int:
+        pixels = sum(math.prod(image.shape) for image in view.cameras.values())
+        return pixels + 4 * (view.state_size + view.action_size + 1) + 1 + 2 * 8
+
+    def __len__(self) -> int:
+        return min(self.rows_added, self._size)
+
+    @property
+    def _oldest(self) -> int:
+        return self.rows_added - len(self)
+
+    def add(self, stream: int, step: Step) -> None:
+        """Append the next step of the robot `stream`."""
+        row, slot = self.rows_added, self.rows_added % self._size
+        self.rows_added += 1
+        tail = self._tails.pop(stream, None)
+        if tail is not None and not self._continues(tail, step):
+            tail = None
+        moment = self._view.prepare(step, tail.moment if tail else None)
+        for frames, frame in zip(self._frames, moment.frames, strict=True):
+            frames[slot] = frame
+        self._state[slot] = moment.state
+        self._action[slot] = 0 if step.applied is None else self._view.to_unit(step.applied)
+        self._reward[slot], self._terminated[slot] = step.reward, step.terminated
+        self._previous[slot], self._next[slot] = tail.row if tail else row, row
+        if tail:
+            self._next[tail.row % self._size] = row
+        if not step.is_last:
+            self._tails[stream] = _Tail(step, moment, row)
+        if slot == 0:  # once a lap, forget robots that vanished in mid-episode
+            self._tails = {key: t for key, t in self._tails.items() if t.row >= self._oldest}
+
+    def _continues(self, tail: _Tail, step: Step) -> bool:
+        # A simulator stands still while its loop stalls. The world does not.
+        stalled = step.skipped_ticks > 0 and not self._view.spec.simulated
+        return step.follows(tail.step) and tail.row >= self._oldest and not stalled
+
+    def newest(self, count: int) -> Inputs[Array]:
+        """Return the last `count` rows as they were added, each with a stack of one frame."""
+        slots = np.arange(max(self._oldest, self.rows_added - count), self.rows_added) % self._size
+        return self._gather(slots[:, None])
+
+    def sample(self, needs: Needs, rng: np.random.Generator) -> Batch[Array] | None:
+        """Draw a batch uniformly, or return None if there is next to nothing to draw from."""
+        start = self._draw(needs.batch_size, rng)
+        if start is None:
+            return None
+        end = start
+        reward = np.zeros(len(start), np.float32)
+        discount = np.ones(len(start), np.float32)
+        for _ in range(needs.n_step):
+            following = self._next[end % self._size]
+            moved, end = following != end, following
+            reward += moved * discount * self._reward[end % self._size]
+            discount[moved] *= needs.discount
+        discount[self._terminated[end % self._size]] = 0
+        action = self._action[self._next[start % self._size] % self._size]
+        before, after = (self._gather(self._stack(rows) % self._size) for rows in (start, end))
+        return Batch(before, action, reward, discount, after)
+
+    def _draw(self, count: int, rng: np.random.Generator) -> Array | None:
+        """Choose rows that have a successor, and whose stack has not been overwritten."""
+        chosen = np.zeros(0, np.int64)
+        for _ in range(_DRAWS if len(self) else 0):
+            rows = rng.integers(self._oldest, self.rows_added, 2 * count)
+            whole = (self._stack(rows) >= self._oldest).all(1)
+            chosen = np.append(chosen, rows[whole & (self._next[rows % self._size] != rows)])
+            if len(chosen) >= count:
+                return chosen[:count]
+        return None
+
+    def _stack(self, rows: Array) -> Array:
+        """Return each row with those before it, oldest first. An episode's first is repeated."""
+        stack = [rows]
+        for _ in range(self._view.frame_stack - 1):
+            stack.insert(0, self._previous[stack[0] % self._size])
+        return np.stack(stack, 1)
+
+    def _gather(self, slots: Array) -> Inputs[Array]:
+        frames = tuple(frames.take(slots, 0) for frames in self._frames)
+        return Inputs(frames, self._state[slots[:, -1]])

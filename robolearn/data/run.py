@@ -1,0 +1,166 @@
+"""A run directory: where things are in it, who is using it, and what a REF means."""
+
+from __future__ import annotations
+
+import hashlib
+import json
+import re
+import socket
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from robolearn.core.errors import InputError, NewerFormatError
+from robolearn.core.files import Lock, remove_partials, write_atomically
+from robolearn.data import journal
+from robolearn.data.checkpoint import SUFFIX, read_manifest
+
+FORMAT = 1
+ROLES = ("train", "serve", "learn")
+
+_NUMBERED = re.compile(rf"step-([0-9]+){re.escape(SUFFIX)}")
+
+
+class Run:
+    def __init__(self, path: Path | str) -> None:
+        self.path = Path(path).expanduser().absolute()
+        self.experience = self.path / "experience"
+        self.outbox = self.path / "outbox"
+        self.events = self.path / "events.jsonl"
+        self.logs = self.path / "logs"
+        self.live = self.path / "live"
+        self._checkpoints = self.path / "checkpoints"
+        self._description = self.path / "run.json"
+
+    def __str__(self) -> str:
+        return str(self.path)
+
+    @property
+    def id(self) -> str:
+        """A short name that differs between copies of a run, and between machines."""
+        where = socket.gethostname().encode() + bytes(self.path.resolve())
+        return hashlib.sha256(where).hexdigest()[:12]
+
+    @property
+    def has_data(self) -> bool:
+        stored = journal.files_in(self.experience) + journal.files_in(self.outbox)
+        return bool(stored or self.checkpoints())
+
+    def require(self) -> Run:
+        if not (self._description.exists() or self.has_data):
+            raise InputError(f"There is no run in {self}", "Check the path")
+        return self
+
+    def lock(self, role: str) -> Lock:
+        return Lock(self.live / f"{role}.lock")
+
+    def check_free(self, *roles: str) -> None:
+        for role in roles:
+            if (pid := self.lock(role).holder()) is not None:
+                raise InputError(
+                    f"The run {self} is in use by `robolearn {role}` (process {pid})",
+                    "Stop that one, or choose another directory",
+                )
+
+    @contextmanager
+    def claim(self, role: str) -> Iterator[None]:
+        """Create the run if need be, and be its only `role` for the duration."""
+        lock = self.lock(role)
+        try:
+            self.live.mkdir(parents=True, exist_ok=True)
+            while not lock.acquire():
+                self.check_free(role)
+        except OSError as error:
+            raise InputError(
+                f"Cannot use {self} as a run directory: {error.strerror}",
+                "Choose a folder that you can write to",
+            ) from error
+        try:
+            self.settings()  # refuses a later format
+            if not self._description.exists():
+                self.save_settings({})
+            yield
+        finally:
+            lock.release()
+
+    def settings(self) -> dict[str, Any]:
+        """Return the settings that `train` was given, for resuming."""
+        remedy = "Delete that file and give the settings again; checkpoints and experience stay"
+        try:
+            described = json.loads(self._description.read_text("utf-8-sig"))
+            found, settings = described["format"], dict(described["settings"])
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        except (OSError, ValueError, KeyError, TypeError) as error:
+            raise InputError(f"{self._description} is unreadable", remedy) from error
+        if found != FORMAT:
+            raise NewerFormatError(f"The run {self}", found, FORMAT)
+        return settings
+
+    def save_settings(self, settings: Mapping[str, Any]) -> None:
+        text = json.dumps({"format": FORMAT, "settings": settings}, indent=2) + "\n"
+        write_atomically(self._description, text.encode())
+
+    def checkpoint_path(self, step: int) -> Path:
+        return self._checkpoints / f"step-{step:09d}{SUFFIX}"
+
+    def checkpoints(self) -> dict[int, Path]:
+        """Return the numbered checkpoints by step, oldest first."""
+        matches = ((_NUMBERED.fullmatch(path.name), path) for path in self._checkpoints.glob("*"))
+        return dict(sorted((int(match[1]), path) for match, path in matches if match))
+
+    def newest_checkpoint(self) -> Path | None:
+        return next(reversed(self.checkpoints().values()), None)
+
+    def best_checkpoint(self) -> Path | None:
+        """Return the one with the highest training return; the newest of them, if several tie."""
+        scores = {}
+        for path in reversed(self.checkpoints().values()):
+            with suppress(InputError):
+                if (score := read_manifest(path).score) is not None:
+                    scores[path] = score
+        return max(scores, key=scores.__getitem__, default=None)
+
+    def prune_checkpoints(self, keep: int) -> None:
+        """Keep the newest few and the best. Files under any other name are never touched."""
+        remove_partials(self._checkpoints)
+        best = self.best_checkpoint()
+        for path in list(self.checkpoints().values())[:-keep]:
+            if path != best:
+                path.unlink(missing_ok=True)
+
+    def find_checkpoint(self, which: str) -> Path:
+        """Return the checkpoint for a step, for "best", for a name, or for "" the newest."""
+        named = self._checkpoints / f"{which}{SUFFIX}"
+        if which.isdecimal():
+            found = self.checkpoints().get(int(which))
+        elif which.lower() == "best":
+            found = self.best_checkpoint() or self.newest_checkpoint()
+        elif which:
+            found = named if named.is_file() else None
+        else:
+            found = self.newest_checkpoint()
+        if found is None:
+            steps = ", ".join(map(str, self.checkpoints()))
+            raise InputError(
+                f"The run {self} has no checkpoint {which}".rstrip(),
+                f"It has those of steps {steps}" if steps else "Train it first",
+            )
+        return found
+
+
+def resolve(ref: str) -> Path:
+    """Return the file that a REF names: a path, a run, RUN@STEP, RUN@best or RUN@NAME."""
+    path = Path(ref).expanduser().absolute()
+    if path.is_dir():
+        return Run(path).find_checkpoint("")
+    if path.exists():
+        return path
+    run, _, which = ref.rpartition("@")
+    if run and Run(run).path.is_dir():
+        return Run(run).find_checkpoint(which)
+    raise InputError(
+        f"There is no checkpoint or run at {path}",
+        "Give a checkpoint's path, a run directory, RUN@STEP or RUN@best",
+    )

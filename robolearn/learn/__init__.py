@@ -1,0 +1,1 @@
+"""The learner: it stores experience, trains and publishes weights."""

@@ -1,0 +1,63 @@
+"""Whether the replay fits in memory, and the log that it is rebuilt from on disk."""
+
+from __future__ import annotations
+
+import logging
+import os
+import resource
+import shutil
+from contextlib import suppress
+from pathlib import Path
+
+from robolearn.core.errors import InputError
+from robolearn.data import journal
+from robolearn.data.replay import Needs, Replay
+from robolearn.data.run import Run
+from robolearn.data.view import View
+
+log = logging.getLogger(__name__)
+
+_SHARE = 0.75  # of memory or disk; networks, batches and checkpoints need the rest
+_RECORD_OVERHEAD = 200  # bytes
+_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
+
+
+def fit_replay(run: Run, view: View, needs: Needs, log_bytes: int, chosen: bool) -> int:
+    """Return the replay's size. A default shrinks to fit; one that the user has `chosen` cannot."""
+    on_disk = view.spec.observation_bytes + 16 * view.action_size + _RECORD_OVERHEAD
+    stored = sum(path.stat().st_size for path in journal.files_in(run.experience))
+    free = shutil.disk_usage(run.path).free + stored
+    rooms = [
+        (
+            Replay.row_bytes(view),
+            memory_bytes(),
+            "of memory",
+            "Lower --replay-size or --image-size",
+        ),
+        (on_disk, free, "of free disk", "Lower --replay-size, or free some space"),
+        (on_disk, log_bytes, "allowed to the log", "Lower --replay-size, or raise --log-gb"),
+    ]
+    size = needs.replay_size
+    for row, room, what, remedy in rooms:
+        fits = int(room * _SHARE // row)
+        if fits < size:
+            cause = (
+                f"A replay of {size:,} steps needs {size * row / _SHARE / 1e9:,.3g} GB, "
+                f"and there is {room / 1e9:,.3g} GB {what}"
+            )
+            if chosen or fits < max(2 * needs.batch_size, needs.warmup_steps):
+                raise InputError(cause, remedy)
+            log.warning("%s, so it will hold %s", cause, f"{fits:,}")
+            size = fits
+    return size
+
+
+def memory_bytes() -> int:
+    """Return the least of the machine's memory, its container's, and this process's limit."""
+    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
+    for path in _CGROUP_LIMITS:
+        with suppress(OSError, ValueError):
+            limits.append(int(Path(path).read_text()))
+    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
+        limits.append(address_space)
+    return min(limits)

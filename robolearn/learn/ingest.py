@@ -1,0 +1,189 @@
+"""The learner's end of learner.proto: store each record once, acknowledge it, hand out weights."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from robolearn.core.clock import Every
+from robolearn.core.errors import InputError
+from robolearn.core.process import Shutdown
+from robolearn.core.spec import Spec
+from robolearn.core.step import Step
+from robolearn.data.experience import ExperienceLog
+from robolearn.learn.publisher import Publisher
+from robolearn.wire import codec
+from robolearn.wire.sockets import Letter, Router
+from robolearn.wire.v1 import learner_pb2 as pb
+from robolearn.wire.v1.robot_pb2 import Refusal
+
+log = logging.getLogger(__name__)
+
+_SYNC_INTERVAL = 0.1
+_PART_BYTES = 2**16  # small, so that on a slow link the server keeps hearing from us
+_PARTS = 512  # at most, to fit ZeroMQ's queue
+_FORGET_AFTER = 10.0
+
+
+@dataclass
+class _Connection:
+    peer: bytes
+    sources: list[int]
+    heard: float
+    received: int = 0
+    requested: int = 0
+    answered: int = 0
+    sent_version: int = -1
+
+
+def await_spec(
+    router: Router, shutdown: Shutdown
+) -> tuple[Spec, Callable[[InputError], None]] | None:
+    """Wait for a server to describe its robot. Return the spec, and a way to turn it down."""
+    while not shutdown.requested:
+        if letter := router.receive(0.1):
+            try:
+                message = codec.parse(pb.ToLearner, letter.open())
+                codec.check_version(message.open.protocol_version)
+                return codec.decode_spec(message.open.spec), _refuser(router, letter, message)
+            except InputError:
+                continue  # junk, or a server that has yet to notice that its learner is new
+    return None
+
+
+def _refuser(router: Router, letter: Letter, message: pb.ToLearner) -> Callable[[InputError], None]:
+    def refuse(error: InputError) -> None:
+        refusal = codec.encode_refusal(Refusal.CODE_INCOMPATIBLE, error)
+        router.send(letter.peer, pb.FromLearner(connection=message.connection, refusal=refusal))
+
+    return refuse
+
+
+class Ingest:
+    def __init__(
+        self,
+        router: Router,
+        spec: Spec,
+        experience: ExperienceLog,
+        publisher: Publisher,
+        deliver: Callable[[int, Step], None],
+        set_lockstep: Callable[[bool], None],
+    ) -> None:
+        self._router, self._spec, self._log, self._publisher = router, spec, experience, publisher
+        self._deliver, self._set_lockstep = deliver, set_lockstep
+        self._connections: dict[int, _Connection] = {}
+        self._warning = Every(10)
+        self.refused = 0
+
+    @property
+    def has_server(self) -> bool:
+        return bool(self._connections)
+
+    def run(self, shutdown: Shutdown) -> None:
+        sync = Every(_SYNC_INTERVAL)
+        while not shutdown.requested:
+            if letter := self._router.receive(0.01):
+                self._read(letter)
+            if sync.due():
+                self._sync()
+            self._send_weights()
+        self._sync()
+
+    def _read(self, letter: Letter) -> None:
+        try:
+            message = codec.parse(pb.ToLearner, letter.open())
+            if message.HasField("open"):
+                self._on_open(letter, message)
+            elif not self._on_message(letter, message):
+                self._connections.pop(message.connection, None)
+                self._send(letter.peer, message.connection, reopen=pb.Reopen())
+        except InputError as error:
+            self.refused += 1
+            if self._warning.due():
+                log.warning("refused a message: %s", error.cause[:200])
+
+    def _on_open(self, letter: Letter, message: pb.ToLearner) -> None:
+        opening = message.open
+        try:
+            codec.check_version(opening.protocol_version)
+            if difference := codec.decode_spec(opening.spec).difference(self._spec):
+                raise InputError(
+                    f"This robot is not the one that the run was trained on: {difference}",
+                    "Use the same robot and period, or start a new run",
+                )
+        except InputError as error:
+            _refuser(self._router, letter, message)(error)
+            raise
+        fresh = _Connection(letter.peer, list(opening.sources), time.monotonic())
+        connection = self._connections.setdefault(message.connection, fresh)
+        connection.peer = letter.peer
+        self._set_lockstep(opening.lockstep)
+        self._publisher.number_above(opening.policy_version)
+        self._sync()
+        self._acknowledge(message.connection, connection)
+
+    def _on_message(self, letter: Letter, message: pb.ToLearner) -> bool:
+        """Return False if something of this connection may have been lost on the way."""
+        connection = self._connections.get(message.connection)
+        if connection is None or connection.peer != letter.peer:
+            return False
+        connection.heard = time.monotonic()
+        if message.HasField("fetch"):
+            connection.requested = message.fetch.request
+            self._acknowledge(message.connection, connection)
+            return message.fetch.sent == connection.received
+        if message.experience.number != connection.received:
+            return False
+        connection.received += 1
+        self._store(message.experience.record)
+        return True
+
+    def _store(self, data: bytes) -> None:
+        record = codec.parse(pb.Record, data)
+        if self._log.written.holds(record):
+            return
+        try:
+            step = codec.decode_step(self._spec, record.step)
+        except InputError:
+            self._log.written.sequences[record.source] = record.sequence  # or it is sent for ever
+            raise
+        self._log.append(record, data)
+        self._deliver(record.session, step)
+
+    def _sync(self) -> None:
+        recently = time.monotonic() - _FORGET_AFTER
+        self._connections = {n: c for n, c in self._connections.items() if c.heard > recently}
+        if self._log.safe != self._log.written:
+            self._log.sync()
+            for number, connection in self._connections.items():
+                self._acknowledge(number, connection)
+
+    def _acknowledge(self, number: int, connection: _Connection) -> None:
+        safe = self._log.safe
+        stored = {source: safe.sequences.get(source, 0) for source in connection.sources}
+        self._send(connection.peer, number, ack=pb.Ack(stored=stored, stored_steps=safe.steps))
+
+    def _send_weights(self) -> None:
+        newest = self._publisher.newest
+        for number, connection in self._connections.items():
+            if (
+                connection.requested > connection.answered
+                and connection.sent_version != newest.version
+            ):
+                connection.answered, connection.sent_version = connection.requested, newest.version
+                data = newest.data
+                size = max(_PART_BYTES, len(data) // _PARTS)
+                for offset in range(0, len(data), size):
+                    part = pb.WeightsPart(
+                        offset=offset,
+                        size=len(data),
+                        data=data[offset : offset + size],
+                        valid_until=newest.valid_until,
+                    )
+                    self._send(connection.peer, number, weights=part)
+
+    def _send(self, peer: bytes, number: int, **body: Any) -> None:
+        self._router.send(peer, pb.FromLearner(connection=number, **body))

@@ -1,0 +1,65 @@
+"""Picking a run up where it ended: the newest checkpoint that is whole, and the replay."""
+
+from __future__ import annotations
+
+import logging
+
+from robolearn.core.errors import InputError, NewerFormatError
+from robolearn.core.spec import Spec
+from robolearn.data import experience
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.run import Run
+from robolearn.learn.sampler import ROUND, Sampler
+from robolearn.learn.trainer import Trainer
+from robolearn.wire import codec
+
+log = logging.getLogger(__name__)
+
+
+def last_whole_checkpoint(run: Run) -> Checkpoint | None:
+    """Fall back to an older checkpoint if the newest is damaged, but never to random weights."""
+    failures = []
+    for path in reversed(run.checkpoints().values()):
+        try:
+            checkpoint = Checkpoint.load(path)
+        except NewerFormatError:
+            raise
+        except InputError as error:
+            failures.append((path, error))
+            continue
+        for damaged, failure in failures:
+            damaged.rename(damaged.with_suffix(".damaged"))
+            log.warning("%s; set it aside and went back to %s", failure.cause, path.name)
+        return checkpoint
+    if failures:
+        raise InputError(
+            f"The run has no checkpoint that is whole: {failures[0][1].cause}",
+            "Put a good copy back, or delete the checkpoints to learn anew from its experience",
+        )
+    return None
+
+
+def refill_replay(
+    run: Run, spec: Spec, sampler: Sampler, trainer: Trainer, size: int, known_steps: int
+) -> int:
+    """Read the newest steps back from the log. Return how many were read.
+
+    The checkpoint's normaliser has seen the first `known_steps` steps, and now sees the rest.
+    """
+    count = 0
+    for steps, record in experience.read(run.experience, newest=size):
+        try:
+            step = codec.decode_step(spec, record.step)
+        except InputError as error:
+            raise InputError(
+                f"The experience in {run.experience} is of another robot: {error.cause}",
+                "Use the same robot, or start a new run",
+            ) from error
+        sampler.add(record.session, step)
+        sampler.steps = steps
+        count += step.is_transition
+        if steps <= known_steps:
+            sampler.skip_round()
+        elif milestone := sampler.milestone(ROUND):
+            trainer.do(milestone)
+    return count

@@ -1,0 +1,165 @@
+"""`robolearn learn`: puts the learner together for a robot's spec, and runs its threads."""
+
+from __future__ import annotations
+
+import logging
+import secrets
+from collections.abc import Mapping
+from contextlib import ExitStack, closing
+from typing import Any
+
+import numpy as np
+import torch
+
+from robolearn.algos.recipe import configure, find_algorithm
+from robolearn.core.errors import InputError
+from robolearn.core.process import Shutdown, settle
+from robolearn.core.spec import Spec
+from robolearn.data.checkpoint import Checkpoint, Manifest
+from robolearn.data.experience import ExperienceLog
+from robolearn.data.replay import Replay
+from robolearn.data.run import Run
+from robolearn.data.status import Status, last_report, reporting
+from robolearn.learn.capacity import fit_replay
+from robolearn.learn.device import Transfer, choose_device, prepare_process, yield_to_the_robot
+from robolearn.learn.ingest import Ingest, await_spec
+from robolearn.learn.resume import last_whole_checkpoint, refill_replay
+from robolearn.learn.sampler import Sampler
+from robolearn.learn.settings import LearnSettings
+from robolearn.learn.trainer import Trainer, restore
+from robolearn.telemetry.events import EventWriter
+from robolearn.telemetry.meters import Rate
+from robolearn.wire.sockets import Router, listen
+
+log = logging.getLogger(__name__)
+
+
+def run_learner(
+    run: Run, settings: LearnSettings, tuning: Mapping[str, Any], shutdown: Shutdown
+) -> None:
+    """`tuning` holds those of the algorithm's settings that the user gave."""
+    choose_device(settings.device)
+    prepare_process(settings.threads)
+    run.check_free("learn")
+    with ExitStack() as stack:
+        router = stack.enter_context(closing(listen(settings.listen, settings)))
+        stack.enter_context(run.claim("learn"))
+        events = stack.enter_context(closing(EventWriter(run.events)))
+        learner: Learner | None = None
+        earlier = last_report(run, "learn")
+
+        def collect() -> Status:
+            if learner:
+                return learner.report()
+            kept = {key: earlier[key] for key in ("stored_steps", "updates") if key in earlier}
+            return kept | {"waiting_for": "the learner to start"}
+
+        stack.enter_context(reporting(run, "learn", collect, shutdown))
+        checkpoint = last_whole_checkpoint(run)
+        log.info("waiting for a policy server on %s", router.endpoint)
+        offer = (checkpoint.manifest.spec, None) if checkpoint else await_spec(router, shutdown)
+        if offer is None:
+            return
+        spec, refuse = offer
+        try:
+            learner = Learner(run, settings, tuning, spec, checkpoint, router, events)
+        except InputError as error:
+            if refuse:
+                refuse(error)
+            raise
+        del checkpoint
+        learner.run(shutdown)
+
+
+class Learner:
+    def __init__(
+        self,
+        run: Run,
+        settings: LearnSettings,
+        tuning: Mapping[str, Any],
+        spec: Spec,
+        checkpoint: Checkpoint | None,
+        router: Router,
+        events: EventWriter,
+    ) -> None:
+        self._run, self._events, self._rate = run, events, Rate()
+        device = choose_device(settings.device)
+        seed = secrets.randbits(62) if settings.seed is None else settings.seed
+        saved = checkpoint.manifest if checkpoint else None
+        config = configure(settings.algo, spec, device, settings.preset, tuning, saved)
+        torch.manual_seed(seed)
+        algorithm = find_algorithm(settings.algo)(spec, config, device)
+        description = algorithm.policy.describe()
+        manifest = Manifest(spec, settings.algo, config.model_dump(mode="json"), description)
+        if checkpoint:
+            manifest = checkpoint.manifest.continued_as(manifest)
+            restore(algorithm, checkpoint)
+
+        view, needs, log_bytes = algorithm.policy.view, algorithm.needs, int(settings.log_gb * 1e9)
+        size = fit_replay(run, view, needs, log_bytes, chosen="replay_size" in tuning)
+        self._log = ExperienceLog(run.experience, spec, log_bytes, manifest.steps)
+        rng = np.random.default_rng([seed, self._log.safe.steps])
+        replay = Replay(view, size)
+        self._sampler = Sampler(replay, needs, Transfer(device), rng, spec.observation_bytes)
+        self._trainer = Trainer(run, settings, algorithm, manifest, events)
+        refilled = refill_replay(run, spec, self._sampler, self._trainer, size, manifest.steps)
+        self._sampler.steps = self._log.safe.steps
+        self._close_round()
+        self._trainer.publish()
+        if checkpoint:
+            log.info(
+                "resumed from step %d and update %d: weights, targets, optimisers, temperature and "
+                "normaliser, with %d of the %d stored steps in the replay",
+                *(manifest.steps, manifest.updates, min(refilled, size), self._log.safe.steps),
+            )
+        else:
+            self._trainer.save()
+            self._trainer.flush()  # before any experience, so that a run always has its spec
+        log.info("training %s on %s; warm-up %d steps", settings.algo, device, needs.warmup_steps)
+        self._ingest = Ingest(
+            router,
+            spec,
+            self._log,
+            self._trainer.publisher,
+            self._sampler.deliver,
+            self._sampler.set_lockstep,
+        )
+
+    def run(self, shutdown: Shutdown) -> None:
+        settle()
+        ingest = shutdown.spawn(self._ingest.run, shutdown)
+        yield_to_the_robot()  # ingest keeps its priority: it makes steps safe
+        sampler = shutdown.spawn(self._sampler.run, shutdown)
+        try:
+            self._trainer.run(self._sampler, shutdown)
+        finally:
+            shutdown.request()
+            ingest.join()
+            sampler.join()
+            self._log.close()
+        for milestone in self._sampler.remainder():
+            self._trainer.do(milestone)
+        self._sampler.steps = self._log.safe.steps
+        self._close_round()
+        self._trainer.finish()
+        log.info("saved %s", self._run.newest_checkpoint())
+        shutdown.check()
+
+    def _close_round(self) -> None:
+        if milestone := self._sampler.milestone(0):
+            self._trainer.do(milestone)
+        self._sampler.skip_round()
+        self._trainer.reach(self._sampler.steps, self._sampler.returns.recent_mean)
+
+    def report(self) -> Status:
+        caught_up = self._sampler.steps == self._log.written.steps and self._sampler.is_idle
+        return {
+            "stored_steps": self._log.safe.steps,
+            "updates": self._trainer.updates,
+            "updates_per_second": self._rate.measure(self._trainer.updates),
+            "mean_return": self._sampler.returns.recent_mean,
+            "caught_up": caught_up,
+            "waiting_for": None if self._ingest.has_server else "a policy server",
+            "refused_messages": self._ingest.refused,
+            "dropped_events": self._events.dropped,
+        }

@@ -1,0 +1,58 @@
+"""Settings of the learner. Each algorithm adds its own."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any, Literal
+
+from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
+from robolearn.core.network import ListenerSettings
+from robolearn.core.settings import Count, Positive, Seed, Settings
+from robolearn.wire.endpoint import DEFAULT_LEARNER
+
+
+class LearningSettings(Settings):
+    """Those that `train` takes too."""
+
+    algo: str = "sac-rad"
+    """The learning algorithm."""
+    preset: str | None = None
+    """Settings to start from, such as paper. By default they suit the robot and the device."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """Where to train. auto takes CUDA when there is one."""
+    threads: Count | None = None
+    """CPU threads for training. The default leaves one core to the robot and the server."""
+    checkpoint_seconds: Positive = 60.0
+    """Seconds between checkpoints."""
+    keep_checkpoints: Count = 5
+    """How many of the newest checkpoints to keep, besides the best and any that you renamed."""
+    log_gb: Positive = 20.0
+    """The most that the experience log may take on disk, in GB. The oldest steps go first."""
+
+
+class LearnSettings(ListenerSettings, LearningSettings):
+    listen: str = DEFAULT_LEARNER
+    """The endpoint that policy servers connect to."""
+    seed: Seed | None = None
+    """The seed of the networks and of sampling."""
+
+
+def check_tuning(model: type[LearningSettings], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Validate `values`, and return those that are not `model`'s but the algorithm's.
+
+    Asking the algorithm imports torch, so that is done only if there are any.
+    """
+    tuning = {key: value for key, value in values.items() if key not in model.model_fields}
+    if tuning:
+        model = with_algorithm(model, values)
+    settings = model.parse(values)
+    if settings.algo not in BUILT_IN:
+        find_algorithm(settings.algo)
+    read_preset(settings.preset, settings.algo)
+    return tuning
+
+
+def with_algorithm(model: type[LearningSettings], values: Mapping[str, Any]) -> Any:
+    """Return `model` extended by the settings of the algorithm that `values` choose."""
+    algorithm = LearningSettings.parse(LearningSettings.pick(values)).algo
+    return type(model.__name__, (find_algorithm(algorithm).Config, model), {})

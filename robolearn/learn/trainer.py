@@ -1,0 +1,175 @@
+"""The update loop: take work from the tensor queue, train, publish and save."""
+
+from __future__ import annotations
+
+import logging
+import queue
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from robolearn.algos.base import Algorithm, Metrics
+from robolearn.core.clock import Every
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.process import Shutdown
+from robolearn.core.spec import Array
+from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
+from robolearn.data.run import Run
+from robolearn.learn.publisher import Publication, Publisher
+from robolearn.learn.sampler import ROUND, Milestone, Sampler, Work
+from robolearn.learn.settings import LearnSettings
+from robolearn.nets.policy import load_tensors
+from robolearn.telemetry.events import EventWriter
+
+log = logging.getLogger(__name__)
+
+_PUBLISH_INTERVAL = 0.2
+_METRICS_INTERVAL = 1.0
+_RANDOM_STATE = "random_state"
+_MOST_ROLLBACKS = 5  # to the same checkpoint
+
+
+class Trainer:
+    def __init__(
+        self,
+        run: Run,
+        settings: LearnSettings,
+        algorithm: Algorithm,
+        manifest: Manifest,
+        events: EventWriter,
+    ) -> None:
+        self._run, self._settings, self._algorithm, self._events = run, settings, algorithm, events
+        self._manifest = manifest
+        self._metrics: Metrics = {}
+        self._disk = ThreadPoolExecutor(1)
+        self._saving: Future[None] | None = None
+        self._rollbacks = 0
+        self._good = self._snapshot(_whole_state(algorithm))
+        self.publisher = Publisher()
+        if manifest.steps or manifest.updates:
+            self.publisher.number_above(manifest.policy_version)
+
+    @property
+    def updates(self) -> int:
+        return self._algorithm.updates
+
+    def run(self, sampler: Sampler, shutdown: Shutdown) -> None:
+        publish, report = Every(_PUBLISH_INTERVAL), Every(_METRICS_INTERVAL)
+        save = Every(self._settings.checkpoint_seconds, at_once=False)
+        while not shutdown.requested:
+            try:
+                work = sampler.tensor_queue.get(timeout=0.05)
+            except queue.Empty:
+                pass
+            else:
+                self.do(work)
+                if sampler.lockstep and isinstance(work, Milestone):
+                    self.publish()
+                elif self._metrics and report.due():
+                    counts = {"steps": self._manifest.steps, "updates": self.updates}
+                    self._events.emit("update", **counts, **self._metrics)
+                sampler.tensor_queue.task_done()
+            published = self.publisher.newest.policy.manifest
+            if not sampler.lockstep and self._changed_since(published) and publish.due():
+                self.publish()
+            if save.due() and self._changed_since(self._good.manifest):
+                self.save()
+            if self._saving and self._saving.done():
+                self._saving.result()
+
+    def _changed_since(self, manifest: Manifest) -> bool:
+        return (manifest.steps, manifest.updates) != (self._manifest.steps, self.updates)
+
+    def do(self, work: Work) -> None:
+        if isinstance(work, Milestone):
+            self._algorithm.observe(work.fresh)
+            self.reach(work.steps, work.score)
+        else:
+            self._metrics = self._metrics | self._algorithm.update(work)
+
+    def reach(self, steps: int, score: float | None) -> None:
+        self._manifest = replace(self._manifest, steps=steps, score=score)
+
+    def publish(self) -> None:
+        weights = self._algorithm.policy.state_dict(prefix=POLICY_PREFIX)
+        policy = self._checked(self._snapshot(weights))
+        version = self.publisher.next_version()
+        self._manifest = replace(self._manifest, policy_version=version)
+        tensors = {name: policy.tensors[name] for name in weights}
+        manifest = replace(policy.manifest, policy_version=version)
+        self.publisher.newest = Publication(Checkpoint(manifest, tensors), manifest.steps + ROUND)
+
+    def save(self) -> None:
+        """Copy the state here, and write it in the background."""
+        state = self._checked(self._snapshot(_whole_state(self._algorithm)))
+        if state.manifest.updates > self._good.manifest.updates:
+            self._rollbacks = 0
+        self._good = state
+        if self._saving:
+            self._saving.result()
+        self._saving = self._disk.submit(self._write, state)
+
+    def finish(self) -> None:
+        """Save, and wait until that is on disk."""
+        if self._changed_since(self.publisher.newest.policy.manifest):
+            self.publish()  # so that the checkpoint's weights have a version of their own
+        self.save()
+        self.flush()
+
+    def flush(self) -> None:
+        if self._saving:
+            self._saving.result()
+
+    def _write(self, checkpoint: Checkpoint) -> None:
+        path = self._run.checkpoint_path(checkpoint.manifest.steps)
+        checkpoint.save(path)
+        self._run.prune_checkpoints(self._settings.keep_checkpoints)
+        self._events.emit("checkpoint", steps=checkpoint.manifest.steps, file=path.name)
+
+    def _snapshot(self, tensors: dict[str, Tensor]) -> Checkpoint:
+        manifest = replace(self._manifest, updates=self.updates)
+        return Checkpoint(manifest, {name: _copy(tensor) for name, tensor in tensors.items()})
+
+    def _checked(self, snapshot: Checkpoint) -> Checkpoint:
+        """Return `snapshot` if all is finite. If not, go back to the last checkpoint."""
+        broken = snapshot.non_finite() or next(
+            (name for name, value in self._metrics.items() if not value.isfinite()), None
+        )
+        if broken is None:
+            return snapshot
+        self._rollbacks += 1
+        if self._rollbacks > _MOST_ROLLBACKS:
+            raise RobolearnError(
+                f"Training diverged {self._rollbacks} times in a row ('{broken}' is not finite)",
+                "The last checkpoint is good: resume with lower learning rates or smaller rewards",
+            )
+        step = self._good.manifest.steps
+        log.warning("training diverged ('%s' is not finite): back to step %d", broken, step)
+        self._events.emit("diverged", tensor=broken, back_to=step)
+        restore(self._algorithm, self._good)
+        self._metrics = {}
+        return self._snapshot(_whole_state(self._algorithm))
+
+
+def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
+    tensors = dict(checkpoint.tensors)
+    try:
+        torch.set_rng_state(torch.tensor(tensors.pop(_RANDOM_STATE)))
+        load_tensors(algorithm, tensors)
+    except (KeyError, RuntimeError) as error:
+        raise InputError(
+            "The run's checkpoint does not fit the networks that these settings build",
+            "Keep the run's encoder_tau on the same side of 1, or start a new run",
+        ) from error
+    algorithm.updates = checkpoint.manifest.updates
+    torch.cuda.manual_seed_all(algorithm.updates + torch.initial_seed() % 2**32)
+
+
+def _whole_state(algorithm: Algorithm) -> dict[str, Tensor]:
+    return algorithm.state_dict() | {_RANDOM_STATE: torch.get_rng_state()}
+
+
+def _copy(tensor: Tensor) -> Array:
+    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()

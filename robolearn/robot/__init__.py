@@ -1,0 +1,1 @@
+"""The robot process: it owns the clock and the hardware."""

@@ -1,0 +1,141 @@
+"""Opens the robot that a user named, and checks everything that comes out of its code."""
+
+from __future__ import annotations
+
+import math
+import traceback
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any, TypeVar
+
+import numpy as np
+
+from robolearn.core import plugins
+from robolearn.core.errors import InputError, RobolearnError, describe
+from robolearn.core.limits import Limits
+from robolearn.core.robot import Reading, Robot
+from robolearn.core.spec import Array, Spec, conform
+from robolearn.robot.settings import DriverSettings
+
+BUILT_IN = {
+    "sim-reach": "robolearn.robot.sim.arm:Reach",
+    "sim-track": "robolearn.robot.sim.arm:Track",
+}
+
+T = TypeVar("T")
+
+
+class Driver(Robot):
+    """A robot whose readings fit its spec, and whose exceptions say where they came from."""
+
+    def __init__(self, robot: Robot, settings: DriverSettings) -> None:
+        self._robot = robot
+        if not isinstance(getattr(robot, "spec", None), Spec):
+            raise InputError(
+                f"The robot '{settings.robot}' has no spec", "Give it a `spec = Spec(...)`"
+            )
+        self.spec = replace(
+            robot.spec,
+            period=settings.period or robot.spec.period,
+            simulated=robot.spec.simulated and not settings.hardware,
+        )
+        self.limits = _tighten(robot.limits, settings)
+        if settings.pace == "lockstep" and not self.spec.simulated:
+            raise InputError(
+                "Hardware cannot run in lockstep, because the world does not wait",
+                "Use --pace realtime, or set simulated=True in the spec of a simulator",
+            )
+
+    @classmethod
+    def open(cls, settings: DriverSettings, usual_period: float | None = None) -> Driver:
+        """`usual_period` is for an environment that does not tell its own."""
+        robot = _construct(settings, usual_period)
+        try:
+            return cls(robot, settings)
+        except InputError:
+            robot.close()
+            raise
+
+    def reset(self, seed: int | None) -> Reading:
+        return _call("reset", lambda: self._checked(self._robot.reset(seed)))
+
+    def read(self) -> Reading:
+        return _call("read", lambda: self._checked(self._robot.read()))
+
+    def apply(self, action: Array) -> Array:
+        applied = _call("apply", lambda: self._robot.apply(action))
+        if applied is None:
+            raise InputError("The robot's apply() returned None", "Return the action that it sent")
+        return conform("The action that apply() returned", self.spec.action, applied)
+
+    def stop(self) -> None:
+        _call("stop", self._robot.stop)
+
+    def estop(self) -> None:
+        self._robot.estop()
+
+    def close(self) -> None:
+        _call("close", self._robot.close)
+
+    def _checked(self, reading: Reading) -> Reading:
+        if not isinstance(reading, Reading):
+            raise InputError(
+                f"The robot returned a {type(reading).__name__}",
+                "Return a Reading from reset() and read()",
+            )
+        reward = float(np.asarray(reading.reward).item())
+        if not abs(reward) <= np.finfo(np.float32).max.item():
+            raise InputError(f"The reward is {reward}", "Fix the robot's code: it must be finite")
+        observation = self.spec.conform(reading.observation)
+        age = math.inf if math.isnan(reading.age) else reading.age
+        return Reading(observation, reward, bool(reading.terminated), bool(reading.truncated), age)
+
+
+def _construct(settings: DriverSettings, usual_period: float | None) -> Robot:
+    name = settings.robot
+    if name.lower().startswith("gym:"):
+        from robolearn.robot.gym import GymRobot
+
+        return GymRobot.make(name[len("gym:") :], settings, usual_period)
+    if settings.render != "off":
+        raise InputError("--render is for Gymnasium environments", "Leave it out")
+    try:
+        kind = plugins.find("robot", name, BUILT_IN)
+    except InputError as error:
+        raise InputError(error.cause, f"{error.remedy}; an environment is gym:ID") from error
+    if not (isinstance(kind, type) and issubclass(kind, Robot)):
+        raise InputError(
+            f"'{name}' is not a subclass of robolearn.Robot",
+            "Subclass it, or register a Gymnasium environment and give gym:module:ID",
+        )
+    return _call("__init__", kind, InputError)
+
+
+def _call(method: str, call: Callable[[], T], kind: type[RobolearnError] = RobolearnError) -> T:
+    try:
+        return call()
+    except RobolearnError:
+        raise
+    except Exception as error:
+        frame = traceback.extract_tb(error.__traceback__)[-1]
+        raise kind(
+            f"The robot's {method}() raised {describe(error)}",
+            f"See {frame.filename}, line {frame.lineno}",
+        ) from error
+
+
+def _tighten(limits: Limits, settings: DriverSettings) -> Limits:
+    """Settings can narrow the limits that a robot declares, but not widen them."""
+    changes: dict[str, Any] = {
+        "control": settings.control or limits.control,
+        "positions": settings.positions or limits.positions,
+        "max_sensor_age": min(settings.max_sensor_age or math.inf, limits.max_sensor_age),
+    }
+    for name in ("min_position", "max_position", "max_speed", "max_change"):
+        declared, asked = getattr(limits, name), getattr(settings, name)
+        if asked is not None and declared is not None:
+            if 1 not in (len(asked), np.size(declared)) and len(asked) != np.size(declared):
+                raise InputError(f"{name} has {len(asked)} values", "Give one, or one per action")
+            asked = (np.maximum if name == "min_position" else np.minimum)(asked, declared).tolist()
+        changes[name] = declared if asked is None else asked
+    return replace(limits, **changes)

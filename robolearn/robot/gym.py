@@ -1,0 +1,128 @@
+"""Any Gymnasium environment as a robot."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from robolearn.core import plugins
+from robolearn.core.errors import InputError, describe
+from robolearn.core.limits import Limits
+from robolearn.core.robot import Reading, Robot
+from robolearn.core.spec import Array, Box, Image, Spec, conform
+from robolearn.data.view import fit, shrink
+from robolearn.robot.gym_spaces import action_adapter, observation_parts
+from robolearn.robot.settings import DriverSettings
+
+_RENDER = "render"
+_NOMINAL_PERIOD = 1.0  # for lockstep, where nothing waits for it
+
+
+class GymRobot(Robot):
+    """Steps the environment in `apply`, in the slack after the answer, and reports it in `read`."""
+
+    def __init__(
+        self, env: gymnasium.Env[Any, Any], settings: DriverSettings, period: float
+    ) -> None:
+        self._env, self._hardware = env, settings.hardware
+        if self._hardware and not env.has_wrapper_attr("stop"):
+            raise InputError(
+                "With --hardware, the environment must be able to stop the machine",
+                "Give it a stop() method",
+            )
+        only_render = settings.render == "only"
+        self._parts = [] if only_render else observation_parts(env.observation_space)
+        observations = {part.name: part.space for part in self._parts}
+        self._camera: Image | None = None
+        if settings.render != "off":
+            if settings.hardware:
+                raise InputError(
+                    "--render resets the environment at start-up, before hardware is armed",
+                    "Put the camera into the environment's observation",
+                )
+            self._camera = observations[_RENDER] = self._probe_camera(settings.render_size)
+        if len(observations) < len(self._parts) + (self._camera is not None):
+            raise InputError("Two observations would have the same name", "Rename one of them")
+        action, self._to_env = action_adapter(env.action_space)
+        self.spec = Spec(observations, action, period, simulated=True)
+        if isinstance(action, Box):
+            middle = np.add(action.low, action.high) / 2
+        else:
+            middle = np.floor_divide(action.counts, 2)
+        # Once the user says what the actions mean, the guard knows better how to hold still.
+        described = settings.control or settings.positions or settings.max_speed
+        self.limits = Limits(fallback=None if described else middle.tolist())
+
+    @classmethod
+    def make(cls, name: str, settings: DriverSettings, usual_period: float | None) -> GymRobot:
+        plugins.search_working_directory()
+        options: dict[str, Any] = {} if settings.render == "off" else {"render_mode": "rgb_array"}
+        try:
+            env = gymnasium.make(name, disable_env_checker=True, **options)
+        except Exception as error:
+            raise InputError(
+                f"Gymnasium cannot make the environment '{name}' ({describe(error)})",
+                "Check the id; write gym:module:ID for one of your own, and put it on PYTHONPATH",
+            ) from error
+        try:
+            return cls(env, settings, settings.period or _period(env, settings, usual_period))
+        except InputError:
+            env.close()
+            raise
+
+    def reset(self, seed: int | None) -> Reading:
+        self._reading = Reading(self._observe(self._env.reset(seed=seed)[0]))
+        return self._reading
+
+    def read(self) -> Reading:
+        return self._reading
+
+    def apply(self, action: Array) -> Array:
+        observation, reward, terminated, truncated, _ = self._env.step(self._to_env(action))
+        reward = np.asarray(reward).item()
+        self._reading = Reading(self._observe(observation), reward, terminated, truncated)
+        return action
+
+    def stop(self) -> None:
+        """An environment stands still between steps. One that wraps hardware has its own `stop`."""
+        if self._hardware:
+            self._env.get_wrapper_attr("stop")()
+
+    def close(self) -> None:
+        self._env.close()
+
+    def _observe(self, observation: Any) -> dict[str, Array]:
+        observed = {part.name: part.take(observation) for part in self._parts}
+        if self._camera is not None:
+            observed[_RENDER] = shrink(self._render(), self._camera)
+        return observed
+
+    def _render(self) -> Array:
+        frame = np.atleast_3d(np.asarray(self._env.render()))[..., :3]
+        return conform("The rendered frame", Image(*frame.shape), frame)
+
+    def _probe_camera(self, size: int) -> Image:
+        """Only rendering a frame tells its size."""
+        try:
+            self._env.reset()
+            return fit(Image(*self._render().shape), size)
+        except Exception as error:
+            raise InputError(
+                f"The environment cannot render an RGB frame ({describe(error)})",
+                "Classic control needs `pip install pygame-ce`, and headless MuJoCo MUJOCO_GL=egl",
+            ) from error
+
+
+def _period(env: gymnasium.Env[Any, Any], settings: DriverSettings, usual: float | None) -> float:
+    if dt := getattr(env.unwrapped, "dt", None):
+        return float(dt)
+    if fps := env.metadata.get("render_fps"):
+        return 1 / float(fps)
+    if usual or settings.pace == "lockstep":
+        return usual or _NOMINAL_PERIOD
+    raise InputError(
+        "The environment has neither `dt` nor `render_fps`, so its period is unknown",
+        "Give the seconds per step with --period",
+    )

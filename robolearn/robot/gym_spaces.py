@@ -1,0 +1,146 @@
+"""Translates the spaces that Gymnasium environments declare into a spec's three kinds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+
+from robolearn.core.errors import InputError
+from robolearn.core.spec import Array, Box, Discrete, Image, Space
+
+_SMALLEST_PICTURE = 5  # pixels a side; anything smaller is a table of numbers
+_FIX = "Fix the environment, or the observation_space that it declares"
+
+Path = tuple[str | int, ...]
+
+
+@dataclass(frozen=True)
+class Part:
+    """One named observation: where it is in the environment's, and how to convert it."""
+
+    name: str
+    space: Space
+    path: Path
+    shape: tuple[int, ...]
+    convert: Callable[[Array], Array]
+
+    def take(self, observation: Any) -> Array:
+        try:
+            for key in self.path:
+                observation = observation[key]
+        except (LookupError, TypeError) as error:
+            raise InputError(f"The observation has no '{self.name}'", _FIX) from error
+        value = np.asarray(observation)
+        if value.shape != self.shape and not value.size == math.prod(self.shape) == 1:
+            cause = f"Observation '{self.name}' has the shape {value.shape}, not {self.shape}"
+            raise InputError(cause, _FIX)
+        if value.dtype.kind == "f" and not np.isfinite(value).all():
+            raise InputError(f"Observation '{self.name}' holds NaN or infinity", _FIX)
+        return self.convert(value)
+
+
+def observation_parts(space: spaces.Space[Any], path: Path = ()) -> list[Part]:
+    """Flatten dicts and tuples into names such as `arm.joints` and `cameras.0`."""
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+        return [part for key, child in children for part in observation_parts(child, (*path, key))]
+    name = ".".join(map(str, path)) or "observation"
+    shape = space.shape or ()
+    if isinstance(space, spaces.Box):
+        if cameras := list(_cameras(space)):
+            names = [name] if len(cameras) == 1 else [f"{name}.{i}" for i in range(len(cameras))]
+            return [
+                Part(name, image, path, shape, convert)
+                for name, (image, convert) in zip(names, cameras, strict=True)
+            ]
+        return [Part(name, Box(space.low.tolist(), space.high.tolist()), path, shape, np.ravel)]
+    if isinstance(space, spaces.MultiBinary):
+        size = int(np.prod(shape))
+        return [Part(name, Box([0] * size, [1] * size), path, shape, np.ravel)]
+    if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
+        start = space.start
+        return [Part(name, _choices(space), path, shape, lambda value: np.ravel(value - start))]
+    raise InputError(
+        f"Observation '{name}' is a {type(space).__name__} space, which a network cannot take",
+        "Wrap the environment so that it gives boxes or discrete values",
+    )
+
+
+def _cameras(space: spaces.Box) -> Iterator[tuple[Image, Callable[[Array], Array]]]:
+    """Yield the pictures in a box, if it holds any: several for a frame stack or for RGB-D."""
+    shape, top = space.shape, float(space.high.max(initial=0))
+    is_bytes = space.dtype == np.uint8 and top > 1
+    spans_a_range = (space.low == 0).all() and (space.high == top).all() and top in (1, 255)
+    if not (2 <= len(shape) <= 4 and (is_bytes or spans_a_range)):
+        return
+    if len(shape) == 2 and top != 255:
+        return  # a board, not a grey picture
+
+    def as_stack(value: Array) -> Array:
+        """View as (pictures, height, width, channels)."""
+        if value.ndim == 2:
+            value = value[..., None]
+        elif value.shape[-1] > 4:
+            value = np.moveaxis(value, -3, -1)
+        value = value.reshape(-1, *value.shape[-3:])
+        return value if value.shape[-1] in (1, 3) else _planes(value)
+
+    pictures, height, width, channels = as_stack(space.low).shape
+    if min(height, width) < _SMALLEST_PICTURE:
+        return
+
+    def converter(index: int) -> Callable[[Array], Array]:
+        if is_bytes:
+            return lambda value: as_stack(value)[index]
+        return lambda value: (
+            (as_stack(value)[index] * (255 / top)).round().clip(0, 255).astype("u1")
+        )
+
+    for index in range(pictures):
+        yield Image(height, width, channels), converter(index)
+
+
+def _planes(stack: Array) -> Array:
+    """Make each channel a grey picture of its own."""
+    return np.moveaxis(stack, -1, 1).reshape(-1, *stack.shape[1:3], 1)
+
+
+def _choices(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> Discrete:
+    return Discrete(
+        np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    )
+
+
+def action_adapter(space: spaces.Space[Any]) -> tuple[Box | Discrete, Callable[[Array], Any]]:
+    """Return the spec's action space, and what turns such an action into the environment's."""
+    if isinstance(space, spaces.Discrete):
+        return _choices(space), lambda action: int(action[0] + space.start)
+    if isinstance(space, spaces.MultiDiscrete):
+        return _choices(space), lambda action: action.reshape(space.shape) + space.start
+    if isinstance(space, spaces.MultiBinary):
+        counts = [2] * int(np.prod(space.shape))
+        return Discrete(counts), lambda action: action.reshape(space.shape).astype(space.dtype)
+    flat = spaces.flatten_space(space) if _is_continuous(space) else None
+    if not isinstance(flat, spaces.Box):
+        raise InputError(
+            f"The action space {space} is not supported",
+            "Use boxes of floats, or one Discrete, MultiDiscrete or MultiBinary space",
+        )
+
+    def to_env(action: Array) -> Any:
+        # Rounding a bound to float32 can take it just outside a float64 box.
+        return spaces.unflatten(space, action.astype(flat.dtype).clip(flat.low, flat.high))
+
+    return Box(flat.low.tolist(), flat.high.tolist()), to_env
+
+
+def _is_continuous(space: spaces.Space[Any]) -> bool:
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        children = space.values() if isinstance(space, spaces.Dict) else space
+        return all(map(_is_continuous, children))
+    return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"

@@ -1,0 +1,122 @@
+"""The robot's end of robot.proto."""
+
+from __future__ import annotations
+
+import logging
+import os
+import secrets
+import socket
+import time
+from typing import Any
+
+from robolearn.core.clock import Every
+from robolearn.core.errors import InputError
+from robolearn.core.spec import Array, Spec
+from robolearn.core.step import Step
+from robolearn.robot.settings import RobotSettings
+from robolearn.wire import codec
+from robolearn.wire.redial import Redialler
+from robolearn.wire.v1 import robot_pb2 as pb
+
+log = logging.getLogger(__name__)
+
+
+class ServerLink:
+    def __init__(self, spec: Spec, settings: RobotSettings) -> None:
+        self._spec, self._jpeg = spec, settings.jpeg
+        self._dealer = Redialler("the policy server", settings.server, settings.keys)
+        self._session = secrets.randbits(64) | 1
+        self._hello = pb.Hello(
+            protocol_version=codec.PROTOCOL_VERSION,
+            spec=codec.encode_spec(spec),
+            lockstep=settings.pace == "lockstep",
+            name=settings.robot,
+            host=socket.gethostname(),
+            pid=os.getpid(),
+        )
+        self._greeting, self._heartbeat = Every(0.1), Every(1.0)
+        self._asked, self._resend = pb.Step(), Every(1.0)
+        self._told: str | None = None
+        self.connected = False
+        self.run_id = ""
+        self.dropped_answers = 0
+
+    def connect(self, timeout: float) -> None:
+        if self._greeting.due() and not self._send(hello=self._hello):
+            self._greeting = Every(0.1)  # nothing left, so try again at once
+        message = self._read(timeout)
+        if message is None:
+            if trouble := self._dealer.mind_silence():
+                self._tell(trouble)
+        elif message.HasField("wait"):
+            self._tell(f"waiting for {message.wait.reason}")
+        elif message.HasField("welcome"):
+            self.connected, self.run_id = True, message.welcome.run_id
+            self._tell(f"connected to the policy server at {self._dealer.endpoint}")
+
+    def send(self, step: Step) -> None:
+        self._asked, self._resend = codec.encode_step(step), Every(1.0, at_once=False)
+        if self._jpeg:
+            codec.compress_images(self._asked, self._jpeg)
+        self._send(step=self._asked)
+
+    def receive(self, timeout: float) -> Array | None:
+        if self._hello.lockstep and self._resend.due():
+            self._send(step=self._asked)
+            if trouble := self._dealer.mind_silence():
+                self._tell(trouble)
+        deadline = time.monotonic() + timeout
+        while self.connected and (message := self._read(deadline - time.monotonic())) is not None:
+            if message.HasField("action"):
+                if (action := self._accept(message.action)) is not None:
+                    return action
+                self.dropped_answers += 1
+            elif message.HasField("wait") and self._hello.lockstep:
+                self._tell(f"waiting for {message.wait.reason}")
+            if time.monotonic() > deadline:
+                break
+        return None
+
+    def idle(self, reason: str) -> None:
+        if self._heartbeat.due():
+            self._send(idle=pb.Idle(reason=reason))
+        self._read(0)
+
+    def close(self) -> None:
+        self._send(goodbye=pb.Goodbye())
+        self._dealer.close()
+
+    def _accept(self, answer: pb.Action) -> Array | None:
+        if (answer.episode, answer.index) != (self._asked.episode, self._asked.index):
+            return None
+        try:
+            return codec.decode_tensor("The action", self._spec.action, answer.action)
+        except InputError:
+            return None
+
+    def _send(self, **body: Any) -> bool:
+        return self._dealer.send(pb.ToServer(session=self._session, **body))
+
+    def _read(self, timeout: float) -> pb.ToRobot | None:
+        """Return the next message, empty if it is junk or for someone else. Obey refusals."""
+        data = self._dealer.receive(timeout)
+        if data is None:
+            return None
+        try:
+            message = codec.parse(pb.ToRobot, data)
+        except InputError:
+            message = pb.ToRobot()
+        if message.session != self._session:
+            self.dropped_answers += 1
+            return pb.ToRobot()
+        refusal = message.refusal
+        if refusal.code == pb.Refusal.CODE_INCOMPATIBLE:
+            raise InputError(refusal.cause, refusal.remedy)
+        if refusal.code == pb.Refusal.CODE_UNKNOWN_SESSION:
+            self.connected, self._told = False, None
+        return message
+
+    def _tell(self, news: str) -> None:
+        if news != self._told:
+            log.info("%s", news)
+        self._told = news

@@ -1,0 +1,66 @@
+"""What the server counts as steps go by. Nothing here touches the disk on the answering thread."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections import deque
+
+from robolearn.core.step import Source, Step
+from robolearn.data.status import Status
+from robolearn.telemetry.events import EventWriter
+from robolearn.telemetry.meters import Latencies, Rate, Returns
+
+log = logging.getLogger(__name__)
+
+
+class Progress:
+    """Totals go on from `earlier`, the last report of this run's previous server."""
+
+    def __init__(self, events: EventWriter, earlier: Status) -> None:
+        self._events, self._earlier = events, earlier
+        self._returns, self._latencies, self._rate = Returns(), Latencies(), Rate()
+        self._returns.episodes = earlier.get("episodes", 0)
+        self._first_tick: float | None = None
+        self._warnings: deque[str] = deque(maxlen=8)
+        self.warn = self._warnings.append
+        self.earlier_steps: int = earlier.get("steps", 0)
+        self.missed: int = earlier.get("missed_deadlines", 0)
+        self.refused: int = earlier.get("refused_messages", 0)
+        self.transitions = 0
+
+    def count(self, stream: int, step: Step, steps_before: int) -> None:
+        now = time.monotonic()
+        self._first_tick = self._first_tick or now
+        if step.is_transition:
+            self.transitions += 1
+            self.missed += step.skipped_ticks + (step.source is Source.FALLBACK)
+            if step.latency > 0 and step.source is Source.POLICY:
+                self._latencies.add(step.latency)
+        if (earned := self._returns.add(stream, step)) is not None:
+            self._events.emit(
+                "episode",
+                seconds=round(self._seconds(now), 3),
+                steps=steps_before + 1,
+                length=step.index,
+                **{"return": earned},
+            )
+
+    def _seconds(self, now: float) -> float:
+        return self._earlier.get("seconds", 0.0) + now - (self._first_tick or now)
+
+    def report(self) -> Status:
+        """Called by the reporting thread, which also logs what `warn` was given."""
+        while self._warnings:
+            log.warning("%s", self._warnings.popleft())
+        mean_return = self._returns.recent_mean
+        return {
+            "seconds": self._seconds(time.monotonic()),
+            "episodes": self._returns.episodes,
+            "mean_return": self._earlier.get("mean_return") if mean_return is None else mean_return,
+            "missed_deadlines": self.missed,
+            "refused_messages": self.refused,
+            "steps_per_second": self._rate.measure(self.transitions),
+            "latency_ms": self._latencies.milliseconds(),
+            "dropped_events": self._events.dropped,
+        }

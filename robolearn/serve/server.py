@@ -1,0 +1,240 @@
+"""The server's end of robot.proto: answer first, then pass the step on."""
+
+from __future__ import annotations
+
+import socket
+import time
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from robolearn.core.clock import Every
+from robolearn.core.errors import InputError
+from robolearn.core.policy import Memory
+from robolearn.core.process import Shutdown, settle
+from robolearn.core.spec import MAX_MESSAGE_BYTES, Spec
+from robolearn.core.step import Behaviour, Source, Step
+from robolearn.serve.progress import Progress
+from robolearn.serve.slot import Loaded, Slot
+from robolearn.serve.uplink import Forward, Uplink
+from robolearn.wire import codec
+from robolearn.wire.sockets import Letter, Router
+from robolearn.wire.v1 import robot_pb2 as pb
+
+MAX_ROBOTS = 256
+_SILENT_AFTER = 3.0  # seconds
+_TURN = 0.005  # seconds of reading before those who have asked get their answers
+_FAREWELL = 0.3  # seconds for robots that are ending with us to send their last steps
+_UNSEEN = 32
+
+
+@dataclass(eq=False)
+class Session:
+    id: int
+    peer: bytes
+    name: str
+    pid: int  # 0 unless on this machine
+    lockstep: bool
+    heard: float = field(default_factory=time.monotonic)
+    state: str = "connected"
+    last: Step | None = None
+    unseen: list[Step] = field(default_factory=list)  # by the policy
+    memory: Memory | None = None
+    answer: pb.Action | None = None  # to `last`
+    behaviour: Behaviour | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return time.monotonic() - self.heard < _SILENT_AFTER
+
+
+class Server:
+    def __init__(
+        self,
+        router: Router,
+        slot: Slot,
+        uplink: Uplink | None,
+        progress: Progress,
+        run_id: str,
+        seed: int | None,
+    ) -> None:
+        self._router, self._slot, self._uplink = router, slot, uplink
+        self._progress, self._run_id = progress, run_id
+        self._rng = np.random.default_rng(seed) if uplink else None
+        self._asking: dict[int, Session] = {}
+        self._to_forward: list[Forward] = []
+        self._message_limit = MAX_MESSAGE_BYTES
+        self._warning = Every(10)
+        self.sessions: dict[int, Session] = {}
+
+    @property
+    def steps(self) -> int:
+        """Transitions that the run has seen, counting those before this server's time."""
+        earlier = self._uplink.earlier_steps if self._uplink else self._progress.earlier_steps
+        return earlier + self._progress.transitions
+
+    def run(self, shutdown: Shutdown) -> None:
+        while not shutdown.requested:
+            self.turn(0.001 if self._asking else 0.1)
+        farewell = time.monotonic() + _FAREWELL
+        while self.sessions and time.monotonic() < farewell:
+            self.turn(0.01)
+
+    def turn(self, timeout: float) -> None:
+        """Read all that has come, and answer the robots that asked in one batch."""
+        letter = self._router.receive(timeout)
+        enough = time.monotonic() + _TURN
+        while letter is not None:
+            self._read(letter)
+            letter = self._router.receive(0) if time.monotonic() < enough else None
+        if self._asking and not self._learner_is_behind:
+            with self._slot.lock:
+                assert self._slot.current is not None, "no robot is admitted without a policy"
+                self._answer(self._slot.current, list(self._asking.values()))
+            self._asking.clear()
+        if self._uplink:
+            for item in self._to_forward:
+                self._uplink.forward(item)
+        self._to_forward.clear()
+
+    @property
+    def _learner_is_behind(self) -> bool:
+        lockstep = any(session.lockstep for session in self._asking.values())
+        return lockstep and self._uplink is not None and self.steps >= self._uplink.valid_until
+
+    def _answer(self, loaded: Loaded, sessions: list[Session]) -> None:
+        for session in sessions:
+            for step in session.unseen:
+                session.memory = loaded.policy.observe(session.memory, step)
+        decisions = loaded.policy.act([session.memory for session in sessions], self._rng)
+        for session, decision in zip(sessions, decisions, strict=True):
+            step = session.unseen[-1]
+            session.answer = pb.Action(
+                episode=step.episode,
+                index=step.index,
+                action=codec.encode_tensor(decision.action),
+                policy_version=loaded.manifest.policy_version,
+            )
+            self._send(session.peer, session.id, action=session.answer)
+            session.unseen, session.behaviour = [], decision.behaviour
+
+    def _send(self, peer: bytes, session: int, **body: Any) -> None:
+        self._router.send(peer, pb.ToRobot(session=session, **body))
+
+    def _read(self, letter: Letter) -> None:
+        number, code = 0, pb.Refusal.CODE_MALFORMED
+        try:
+            message = codec.parse(pb.ToServer, letter.open(self._message_limit))
+            number, kind = message.session, message.WhichOneof("body")
+            if not number or kind is None:
+                raise InputError("A message has no session or no body", "See robot.proto")
+            if kind == "hello":
+                code = pb.Refusal.CODE_INCOMPATIBLE
+                self._on_hello(letter.peer, number, message.hello)
+            elif session := self.sessions.get(number):
+                session.peer, session.heard = letter.peer, time.monotonic()
+                self._on_message(session, message)
+            elif kind != "goodbye":
+                code = pb.Refusal.CODE_UNKNOWN_SESSION
+                raise InputError("The server does not know this session", "Say Hello")
+        except InputError as error:
+            self._progress.refused += 1
+            self._send(letter.peer, number, refusal=codec.encode_refusal(code, error))
+            if code == pb.Refusal.CODE_MALFORMED and self._warning.due():
+                self._progress.warn(f"refused a message: {error.cause[:200]}")
+
+    def _on_message(self, session: Session, message: pb.ToServer) -> None:
+        if message.HasField("step"):
+            self._on_step(session, message.step)
+        elif message.HasField("idle"):
+            session.state = message.idle.reason[:200]
+        else:
+            self._forget(session)
+
+    def _on_step(self, session: Session, message: pb.Step) -> None:
+        last = session.last
+        if last and (message.episode, message.index) <= (last.episode, last.index):
+            self._on_repeat(session, last, message)
+            return
+        assert self._slot.robot_spec is not None, "set when the first robot is admitted"
+        step = codec.decode_step(self._slot.robot_spec, message)
+        follows = step.follows(last)
+        answer = session.answer if follows and step.source is Source.POLICY else None
+        version, behaviour = (answer.policy_version, session.behaviour) if answer else (0, None)
+        self._to_forward.append(Forward(session.id, message, version, behaviour))
+        self._progress.count(session.id, step, self.steps)
+
+        if not follows:
+            session.unseen, session.memory = [], None
+        session.last, session.answer, session.state = step, None, "running"
+        session.unseen = [*session.unseen[-_UNSEEN:], step]
+        if step.is_last:
+            self._asking.pop(session.id, None)
+        else:
+            self._asking[session.id] = session
+
+    def _on_repeat(self, session: Session, last: Step, message: pb.Step) -> None:
+        if (message.episode, message.index) != (last.episode, last.index):
+            raise InputError(
+                f"Step {message.index} of episode {message.episode} came after "
+                f"step {last.index} of episode {last.episode}",
+                "Number steps and episodes upwards",
+            )
+        if session.answer:
+            self._send(session.peer, session.id, action=session.answer)
+        elif self._uplink and session.id in self._asking:
+            reason = self._uplink.waiting_for or "the learner to catch up"
+            self._send(session.peer, session.id, wait=pb.Wait(reason=reason))
+
+    def _on_hello(self, peer: bytes, number: int, hello: pb.Hello) -> None:
+        codec.check_version(hello.protocol_version)
+        spec = codec.decode_spec(hello.spec)
+        known = self.sessions.get(number)
+        if known and known.peer != peer and known.is_live:
+            reason: str | None = "another connection with the same session number to end"
+        else:
+            reason = self._admit(spec, hello.lockstep, number)
+        if reason:
+            self._send(peer, number, wait=pb.Wait(reason=reason))
+            return
+        if known is None or known.peer != peer:
+            pid = hello.pid if hello.host == socket.gethostname() else 0
+            self._asking.pop(number, None)
+            self.sessions[number] = Session(number, peer, hello.name[:200], pid, hello.lockstep)
+        self.sessions[number].heard = time.monotonic()
+        self._send(peer, number, welcome=pb.Welcome(run_id=self._run_id))
+
+    def _admit(self, spec: Spec, lockstep: bool, number: int) -> str | None:
+        """Return what the robot must wait for, if anything. Raise if it can never join."""
+        others = [session for session in self.sessions.values() if session.id != number]
+        if any(session.is_live and session.lockstep != lockstep for session in others):
+            raise InputError("Other robots here run at another pace", "Give all the same --pace")
+        if len(others) >= MAX_ROBOTS:
+            quietest = min(others, key=lambda session: session.heard)
+            if quietest.is_live:
+                raise InputError(f"A server takes at most {MAX_ROBOTS} robots", "Start another")
+            self._forget(quietest)
+        with self._slot.lock:
+            current = self._slot.current
+            if current and (difference := spec.misfit(current.policy.spec)):
+                raise InputError(
+                    f"This robot is not the one that the policy was trained on: {difference}",
+                    "Use the same robot, or start a new run",
+                )
+            if self._uplink:
+                self._uplink.propose(spec, lockstep)
+                if current is None:
+                    return self._uplink.waiting_for or "the learner's first policy"
+                self._uplink.commit(spec)
+            first = self._slot.robot_spec is None
+            if first or not spec.simulated:  # hardware holds later policies to its period
+                self._slot.robot_spec = spec
+        if first:
+            self._message_limit = 2**20 + 2 * spec.observation_bytes
+            settle()
+        return None
+
+    def _forget(self, session: Session) -> None:
+        del self.sessions[session.id]
+        self._asking.pop(session.id, None)

@@ -1,0 +1,121 @@
+"""`robolearn serve`: the server with the threads that keep slow work away from it."""
+
+from __future__ import annotations
+
+import logging
+import time
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from pathlib import Path
+
+from robolearn.core.errors import InputError
+from robolearn.core.process import Shutdown
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.run import Run, resolve
+from robolearn.data.status import Status, last_report, reporting
+from robolearn.serve.outbox import Outbox
+from robolearn.serve.progress import Progress
+from robolearn.serve.server import Server
+from robolearn.serve.settings import ServeSettings
+from robolearn.serve.slot import Loaded, Slot
+from robolearn.serve.uplink import Uplink
+from robolearn.serve.watch import FolderWatch
+from robolearn.telemetry.events import EventWriter
+from robolearn.wire import control
+from robolearn.wire.endpoint import DEFAULT_LEARNER
+from robolearn.wire.redial import Redialler
+from robolearn.wire.sockets import listen
+
+log = logging.getLogger(__name__)
+
+
+def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
+    first = resolve(settings.checkpoint) if settings.checkpoint else None
+    learner = settings.learner or (None if first else DEFAULT_LEARNER)
+    run.check_free("serve")
+    with ExitStack() as stack:
+        router = stack.enter_context(closing(listen(settings.listen, settings)))
+        stack.enter_context(run.claim("serve"))
+        events = stack.enter_context(closing(EventWriter(run.events)))
+        earlier = last_report(run, "serve")
+        slot, progress, uplink = Slot(), Progress(events, earlier), None
+        if learner:
+            dealer = stack.enter_context(closing(Redialler("the learner", learner, settings.keys)))
+            outbox = Outbox(run.outbox, int(settings.outbox_gb * 1e9))
+            uplink = Uplink(dealer, outbox, slot, settings.jpeg, earlier)
+        server = Server(router, slot, uplink, progress, run.id, settings.seed)
+
+        def collect() -> Status:
+            report = progress.report() | _describe(server, slot, uplink, earlier)
+            return report | {"refused_keys": router.refused_keys}
+
+        report_now = stack.enter_context(reporting(run, "serve", collect, shutdown))
+        policies = _PolicyCommands(slot, events, report_now)
+        watch = FolderWatch(Path(settings.watch), policies.load) if settings.watch else None
+        log.info("waiting for robots on %s", router.endpoint)
+        _import_torch()
+        if first:
+            policies.load(first)
+        if watch:
+            shutdown.spawn(watch.run, shutdown)
+        stack.enter_context(control.listening(control.server_socket(run.id), policies, shutdown))
+        if uplink:
+            flushed = Shutdown()
+            stack.callback(shutdown.spawn(uplink.run, flushed).join)
+            stack.callback(flushed.request)
+        server.run(shutdown)
+    shutdown.check()
+
+
+def _import_torch() -> None:
+    """Do this while the learner starts up, instead of when its first policy has come."""
+    from robolearn.nets.policy import use_one_thread
+
+    use_one_thread()
+
+
+class _PolicyCommands:
+    def __init__(self, slot: Slot, events: EventWriter, report_now: Callable[[], None]) -> None:
+        self._slot, self._events, self._report_now = slot, events, report_now
+
+    def __call__(self, verb: str, argument: str) -> str:
+        match verb:
+            case "load":
+                return self.load(Path(argument))
+            case "rollback":
+                return self._announce(verb, self._slot.rollback())
+            case "follow":
+                return self._announce(verb, self._slot.follow())
+        raise InputError(f"A server cannot '{verb}'", "Use load, rollback or follow")
+
+    def load(self, path: Path) -> str:
+        spare = Loaded.build(Checkpoint.load(path), str(path))
+        return self._announce("load", self._slot.load(spare))
+
+    def _announce(self, verb: str, loaded: Loaded) -> str:
+        version = loaded.manifest.policy_version
+        self._events.emit("policy", verb=verb, name=loaded.name, policy_version=version)
+        self._report_now()
+        news = f"{'following' if verb == 'follow' else 'pinned'} {loaded.name}, version {version}"
+        log.info("%s", news)
+        return news
+
+
+def _describe(server: Server, slot: Slot, uplink: Uplink | None, earlier: Status) -> Status:
+    current, newest = slot.current, slot.newest
+    robots = [session for session in server.sessions.copy().values() if session.is_live]
+    waiting_for = uplink.waiting_for if uplink and uplink.has_work else None
+    return {
+        "steps": server.steps,
+        "stored_steps": uplink.stored_steps if uplink else earlier.get("stored_steps", 0),
+        "unstored": uplink.unstored if uplink else 0,
+        "updates": newest.manifest.updates if newest else earlier.get("updates", 0),
+        "policy": current.name if current else None,
+        "policy_version": (
+            current.manifest.policy_version if current else earlier.get("policy_version", 0)
+        ),
+        "policy_age": round(time.monotonic() - current.arrived, 2) if current else None,
+        "pinned": slot.pinned,
+        "robots": [{"name": s.name, "pid": s.pid, "state": s.state} for s in robots],
+        "waiting_for": waiting_for or (None if robots else "a robot"),
+    }

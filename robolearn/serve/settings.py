@@ -1,0 +1,29 @@
+"""Settings of the policy server."""
+
+from __future__ import annotations
+
+from robolearn.core.network import JpegQuality, ListenerSettings
+from robolearn.core.settings import Positive, Seed, Settings
+from robolearn.wire.endpoint import DEFAULT_SERVER
+
+
+class ServingSettings(Settings):
+    """Those that `train` takes too."""
+
+    watch: str | None = None
+    """Load and pin every checkpoint that appears in this folder."""
+    outbox_gb: Positive = 10.0
+    """Stop when this many GB of steps are waiting on disk for a learner that is away."""
+
+
+class ServeSettings(ListenerSettings, ServingSettings):
+    listen: str = DEFAULT_SERVER
+    """The endpoint that robots connect to."""
+    learner: str | None = None
+    """The learner's endpoint. The default is tcp://127.0.0.1:7542, or none with --checkpoint."""
+    checkpoint: str | None = None
+    """Start with this policy (a REF), pinned. With no learner it acts deterministically."""
+    seed: Seed | None = None
+    """The seed of the exploration noise."""
+    jpeg: JpegQuality | None = None
+    """Send images to the learner as JPEG of this quality."""

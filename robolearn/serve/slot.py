@@ -1,0 +1,98 @@
+"""Which policy is driving. A newcomer is verified and warmed elsewhere, then swapped in whole."""
+
+from __future__ import annotations
+
+import threading
+import time
+from collections import deque
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.core.policy import Policy
+from robolearn.core.spec import Spec
+from robolearn.core.step import Step
+from robolearn.data.checkpoint import Checkpoint, Manifest
+
+_HISTORY = 8
+
+
+@dataclass(frozen=True)
+class Loaded:
+    policy: Policy
+    manifest: Manifest
+    name: str
+    arrived: float = field(default_factory=time.monotonic)
+
+    @classmethod
+    def build(cls, checkpoint: Checkpoint, name: str) -> Loaded:
+        """Build the policy and run it once, so that its first real answer is not a slow one."""
+        from robolearn.nets.policy import TorchPolicy
+
+        policy = TorchPolicy.from_checkpoint(checkpoint, name)
+        spaces = policy.spec.observations
+        blank = Step(0, 0, {key: np.zeros(s.shape, s.dtype) for key, s in spaces.items()})
+        if not np.isfinite(policy.act([policy.observe(None, blank)], None)[0].action).all():
+            raise InputError(f"{name} gives actions that are not finite", "Use an earlier one")
+        return cls(policy, checkpoint.manifest, name)
+
+
+class Slot:
+    """Follows the learner's newest policy unless one is pinned. Safe to use from any thread."""
+
+    def __init__(self) -> None:
+        self.lock = threading.Lock()  # held while acting: after a swap, the old policy is done
+        self.current: Loaded | None = None
+        self.newest: Loaded | None = None
+        self.pinned = False
+        self.robot_spec: Spec | None = None
+        self._history: deque[Loaded] = deque(maxlen=_HISTORY)
+
+    def offer(self, loaded: Loaded) -> None:
+        """Take the learner's newest."""
+        with self.lock:
+            self._check(loaded)
+            self.newest = loaded
+            if not self.pinned:
+                self.current = loaded
+
+    def load(self, loaded: Loaded) -> Loaded:
+        with self.lock:
+            self._check(loaded)
+            return self._switch(loaded, pinned=True)
+
+    def follow(self) -> Loaded:
+        with self.lock:
+            if self.newest is None:
+                raise InputError(
+                    "No learner has sent this server a policy, so there is none to follow",
+                    "Start the server with --learner, and start that learner",
+                )
+            return self._switch(self.newest, pinned=False)
+
+    def rollback(self) -> Loaded:
+        """Pin the policy that was driving before the last load or follow."""
+        with self.lock:
+            if not self._history:
+                raise InputError(
+                    "There is no earlier policy to roll back to",
+                    "Rollback undoes a load; to go back in training, load RUN@STEP",
+                )
+            self._check(self._history[-1])
+            self.current, self.pinned = self._history.pop(), True
+            return self.current
+
+    def _switch(self, loaded: Loaded, pinned: bool) -> Loaded:
+        if self.current is not None and self.current is not loaded:
+            self._history.append(self.current)
+        self.current, self.pinned = loaded, pinned
+        return loaded
+
+    def _check(self, loaded: Loaded) -> None:
+        spec = self.robot_spec or (self.current.policy.spec if self.current else None)
+        if spec and (difference := spec.misfit(loaded.policy.spec)):
+            raise InputError(
+                f"{loaded.name} was trained on another robot: here, {difference}",
+                "Load a checkpoint of this robot",
+            )

@@ -1,0 +1,238 @@
+"""The server's end of learner.proto: experience out, weights in, all off the answering thread."""
+
+from __future__ import annotations
+
+import logging
+import math
+import secrets
+import time
+from collections import deque
+from typing import Any, NamedTuple
+
+from robolearn.core.clock import Every
+from robolearn.core.errors import InputError
+from robolearn.core.process import Shutdown
+from robolearn.core.spec import Spec
+from robolearn.core.step import Behaviour
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.status import Status
+from robolearn.serve.outbox import Outbox
+from robolearn.serve.slot import Loaded, Slot
+from robolearn.wire import codec
+from robolearn.wire.redial import Redialler
+from robolearn.wire.v1 import learner_pb2 as pb
+from robolearn.wire.v1 import robot_pb2
+
+log = logging.getLogger(__name__)
+
+_TURN = 0.01  # seconds between looks at the steps to forward
+_LOST_AFTER = 3.0  # seconds of silence
+_FLUSH_PATIENCE = 2.0  # seconds without progress, when shutting down
+
+
+class Forward(NamedTuple):
+    session: int
+    step: robot_pb2.Step
+    policy_version: int
+    behaviour: Behaviour | None
+
+
+class Uplink:
+    def __init__(
+        self, dealer: Redialler, outbox: Outbox, slot: Slot, jpeg: int | None, earlier: Status
+    ) -> None:
+        self._dealer, self._outbox, self._slot, self._jpeg = dealer, outbox, slot, jpeg
+        self._source, self._sequence = secrets.randbits(64), 0
+        self._queue: deque[Forward] = deque()
+        self._transitions = 0
+        self._wanted, self._lockstep = outbox.spec, False
+        self._opening: tuple[Spec | None, bool] = (None, False)
+        self._refusal: tuple[Spec | None, InputError] | None = None
+        self._told: str | None = None
+        self.earlier_steps: int = earlier.get("steps", 0)  # those that did not pass through here
+        self.stored_steps: int = earlier.get("stored_steps", 0)
+        self.valid_until = 0
+        self._start_over()
+
+    @property
+    def waiting_for(self) -> str | None:
+        return None if self.connected else f"the learner at {self._dealer.endpoint}"
+
+    @property
+    def has_work(self) -> bool:
+        """The learner is not contacted until there is a robot to tell it about."""
+        return self._opening[0] is not None
+
+    @property
+    def unstored(self) -> int:
+        return len(self._queue) + len(self._outbox)
+
+    def propose(self, spec: Spec, lockstep: bool) -> None:
+        """Ask the learner to train this robot. Raises once it is known that it will not."""
+        fixed = self._outbox.spec
+        if fixed and (difference := spec.difference(fixed)):
+            raise InputError(
+                f"This robot is not the one that the run learns from: {difference}",
+                "Use the same robot and period, or start a new run",
+            )
+        refusal = self._refusal
+        if refusal and refusal[0] == spec and not fixed:
+            self._refusal = self._wanted = None  # the next to ask gets a fresh hearing
+            raise refusal[1]
+        self._wanted, self._lockstep = fixed or spec, lockstep
+
+    def commit(self, spec: Spec) -> None:
+        """Take note that a robot is about to send steps."""
+        self._outbox.spec = self._outbox.spec or spec
+
+    def forward(self, item: Forward) -> None:
+        self._queue.append(item)
+
+    def run(self, done: Shutdown) -> None:
+        """Work until `done`, then for as long as the learner keeps taking what is left."""
+        try:
+            while not done.requested:
+                self._turn()
+            left, progress = math.inf, 0.0
+            while self.unstored and self.connected:
+                if self.unstored < left:
+                    left, progress = self.unstored, time.monotonic()
+                if time.monotonic() - progress > _FLUSH_PATIENCE:
+                    break
+                self._turn()
+        finally:
+            self._collect()
+            self._outbox.close()
+        if self._outbox.transitions:
+            log.warning(
+                "%d steps are kept on disk, and go to the learner when this run is next started",
+                self._outbox.transitions,
+            )
+
+    def _turn(self) -> None:
+        self._collect()
+        self._outbox.spill()
+        if self._opening != (self._outbox.spec or self._wanted, self._lockstep):
+            self._start_over()
+        if self.connected:
+            self._send_experience()
+            self._fetch()
+        elif self._opening[0] is not None and self._greeting.due():
+            self._open(self._opening[0])
+        data = self._dealer.receive(_TURN)
+        if data is None and self.has_work:
+            self._mind_silence()
+        while data is not None:
+            try:
+                self._handle(codec.parse(pb.FromLearner, data))
+            except InputError as error:
+                self._tell(f"ignored what the learner sent: {error}")
+            data = self._dealer.receive(0)
+
+    def _collect(self) -> None:
+        while self._queue:
+            session, step, version, behaviour = self._queue[0]
+            self._sequence += 1
+            record = pb.Record(
+                source=self._source,
+                sequence=self._sequence,
+                session=session,
+                step=step,
+                policy_version=version,
+                behaviour=codec.encode_behaviour(behaviour) if behaviour else None,
+            )
+            if self._jpeg:
+                codec.compress_images(record.step, self._jpeg)
+            self._outbox.add(record)
+            self._transitions += step.index > 0
+            self._queue.popleft()
+
+    def _start_over(self) -> None:
+        self.connected = False
+        self._opening = (self._outbox.spec or self._wanted, self._lockstep)
+        self._connection, self._number = secrets.randbits(64), 0
+        self._greeting, self._heartbeat = Every(0.1), Every(0.25)
+        self._request, self._rest_until = 1, 0.0
+        self._weights, self._weights_began = bytearray(), 0.0
+        self._outbox.rewind()
+
+    def _open(self, spec: Spec) -> None:
+        newest = self._slot.newest
+        message = pb.Open(
+            protocol_version=codec.PROTOCOL_VERSION,
+            spec=codec.encode_spec(spec),
+            lockstep=self._opening[1],
+            sources=self._outbox.sources | {self._source},
+            policy_version=newest.manifest.policy_version if newest else 0,
+        )
+        self._send(open=message)
+
+    def _send_experience(self) -> None:
+        while (record := self._outbox.peek()) is not None:
+            if not self._send(experience=pb.Experience(number=self._number, record=record)):
+                return
+            self._outbox.mark_sent()
+            self._number += 1
+
+    def _fetch(self) -> None:
+        if self._rest_until and time.monotonic() >= self._rest_until:
+            self._request, self._rest_until, self._heartbeat = self._request + 1, 0.0, Every(0.25)
+        if self._heartbeat.due():
+            self._send(fetch=pb.Fetch(request=self._request, sent=self._number))
+
+    def _send(self, **body: Any) -> bool:
+        return self._dealer.send(pb.ToLearner(connection=self._connection, **body))
+
+    def _mind_silence(self) -> None:
+        if self.connected and self._dealer.silence > _LOST_AFTER:
+            log.warning("lost the learner; the last policy keeps driving, and steps are kept")
+            self._start_over()
+        if not self.connected and (trouble := self._dealer.mind_silence()):
+            self._tell(trouble)
+
+    def _handle(self, message: pb.FromLearner) -> None:
+        if message.connection != self._connection:
+            return
+        match message.WhichOneof("body"):
+            case "ack":
+                self._on_ack(message.ack)
+            case "weights":
+                self._on_weights(message.weights)
+            case "reopen":
+                self._start_over()
+            case "refusal":
+                error = InputError(message.refusal.cause, message.refusal.remedy)
+                self._refusal = (self._opening[0], error)
+                if self._outbox.spec:  # otherwise the robot hears it, and says so itself
+                    self._tell(f"the learner refuses this server's steps: {error}")
+
+    def _on_ack(self, ack: pb.Ack) -> None:
+        if not self.connected and self._opening[0] is not None:
+            self.commit(self._opening[0])
+            self.connected, self._refusal = True, None
+            self._tell(f"connected to the learner at {self._dealer.endpoint}")
+        self._outbox.acknowledge(ack.stored)
+        self.stored_steps = ack.stored_steps
+        self.earlier_steps = ack.stored_steps + self._outbox.transitions - self._transitions
+
+    def _on_weights(self, part: pb.WeightsPart) -> None:
+        if part.offset != len(self._weights):
+            self._start_over()
+            return
+        now = time.monotonic()
+        if part.offset == 0:
+            self._weights_began = now
+        self._weights += part.data
+        if len(self._weights) < part.size:
+            return
+        # Rest for as long as the transfer took, so weights never take over half of a slow link.
+        self._rest_until = now if self._lockstep else now + (now - self._weights_began)
+        data, self._weights = bytes(self._weights), bytearray()
+        name = "the learner's policy"
+        self._slot.offer(Loaded.build(Checkpoint.from_bytes(data, name), name))
+        self.valid_until = part.valid_until
+
+    def _tell(self, news: str) -> None:
+        if news != self._told:
+            log.info("%s", news)
+        self._told = news

@@ -1,0 +1,1 @@
+"""What the services report, and the views of it."""

@@ -1,0 +1,81 @@
+"""One stream of events for every view of a run: a JSON Lines file that the services append to."""
+
+from __future__ import annotations
+
+import json
+import math
+import queue
+import threading
+import time
+from pathlib import Path
+from typing import Any, SupportsFloat
+
+Event = dict[str, Any]
+
+_QUEUE_SIZE = 4096
+
+
+class EventWriter:
+    """The output queue: `emit` never blocks, and a thread of its own does the writing.
+
+    A value may be a tensor on a GPU. It is read in that thread, so the caller never waits for it.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._path = path
+        self._queue: queue.Queue[Event | None] = queue.Queue(_QUEUE_SIZE)
+        self._thread = threading.Thread(target=self._write, name="events", daemon=True)
+        self._thread.start()
+        self.dropped = 0
+
+    def emit(self, kind: str, **fields: Any) -> None:
+        try:
+            self._queue.put_nowait({"kind": kind, "time": round(time.time(), 3), **fields})
+        except queue.Full:
+            self.dropped += 1
+
+    def close(self) -> None:
+        self._queue.put(None)
+        self._thread.join()
+
+    def _write(self) -> None:
+        while (event := self._queue.get()) is not None:
+            line = json.dumps(event, default=_number) + "\n"
+            try:
+                with self._path.open("ab", buffering=0) as file:  # one write: lines do not mix
+                    file.write(line.encode())
+            except OSError:
+                self.dropped += 1
+
+
+def _number(value: SupportsFloat) -> float | None:
+    number = float(value)
+    return number if math.isfinite(number) else None
+
+
+class Tail:
+    """Reads the whole lines that have been added to a file since the last look."""
+
+    def __init__(self, path: Path, from_start: bool = True) -> None:
+        self._path = path
+        self._offset = 0 if from_start or not path.exists() else path.stat().st_size
+
+    def lines(self) -> list[str]:
+        try:
+            with self._path.open("rb") as file:
+                file.seek(self._offset)
+                data = file.read()
+        except FileNotFoundError:
+            return []
+        data = data[: data.rfind(b"\n") + 1]
+        self._offset += len(data)
+        return data.decode(errors="replace").splitlines()
+
+    def events(self) -> list[Event]:
+        events = []
+        for line in self.lines():
+            try:
+                events.append(json.loads(line))
+            except ValueError:
+                continue  # torn by a crash or a full disk
+        return events

@@ -1,0 +1,96 @@
+"""Running figures, cheap enough to feed on every step."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from robolearn.core.step import Step
+
+RECENT_EPISODES = 10
+_OPEN_EPISODES = 1024
+
+
+class Rate:
+    """How fast a counter has grown over the last few seconds."""
+
+    def __init__(self, window: float = 3.0) -> None:
+        self._window = window
+        self._samples: deque[tuple[float, int]] = deque()
+
+    def measure(self, count: int) -> float:
+        now = time.monotonic()
+        while len(self._samples) > 1 and self._samples[1][0] < now - self._window:
+            self._samples.popleft()
+        self._samples.append((now, count))
+        then, before = self._samples[0]
+        return round(max(0, count - before) / (now - then), 1) if now > then else 0.0
+
+
+class Latencies:
+    def __init__(self, size: int = 1000) -> None:
+        self._recent: deque[float] = deque(maxlen=size)
+        self.add = self._recent.append
+
+    def milliseconds(self) -> dict[str, float] | None:
+        if not (recent := self._recent.copy()):
+            return None
+        median, high = np.percentile(recent, [50, 99]) * 1000
+        return {"median": round(float(median), 2), "p99": round(float(high), 2)}
+
+
+@dataclass
+class Episode:
+    last: Step
+    reward: float = 0.0
+
+
+class Returns:
+    """Adds up each robot's rewards. Only episodes seen from start to end count."""
+
+    def __init__(self) -> None:
+        self._open: dict[int, Episode] = {}
+        self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self.episodes = 0
+
+    def add(self, stream: int, step: Step) -> float | None:
+        """Return the episode's return if `step` completes one."""
+        episode = self._open.pop(stream, None)
+        if not step.is_transition:
+            episode = Episode(step)
+        elif episode and step.follows(episode.last):
+            episode.last, episode.reward = step, episode.reward + step.reward
+        else:
+            return None
+        if not step.is_last:
+            self._open[stream] = episode
+            if len(self._open) > _OPEN_EPISODES:  # the robot heard least recently is gone
+                del self._open[next(iter(self._open))]
+        elif step.is_transition and not step.partial:
+            self._recent.append(episode.reward)
+            self.episodes += 1
+            return episode.reward
+        return None
+
+    @property
+    def recent_mean(self) -> float | None:
+        recent = self._recent.copy()
+        return sum(recent) / len(recent) if recent else None
+
+
+def moving_mean(returns: Sequence[float]) -> list[float]:
+    """Return for each episode the mean of the last ten, or of as many as there are."""
+    if not returns:
+        return []
+    sums = np.convolve(returns, np.ones(RECENT_EPISODES))[: len(returns)]
+    return (sums / np.arange(1, len(returns) + 1).clip(max=RECENT_EPISODES)).tolist()
+
+
+def first_skilled(returns: Sequence[float], goal: float) -> int | None:
+    """Return the index of the first episode that ends ten in a row which average `goal`."""
+    means = enumerate(moving_mean(returns))
+    return next((i for i, mean in means if i + 1 >= RECENT_EPISODES and mean >= goal), None)

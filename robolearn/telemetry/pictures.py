@@ -1,0 +1,90 @@
+"""A learning curve and a before-and-after animation, drawn with Pillow alone."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from PIL import Image, ImageDraw, ImageFont
+
+from robolearn.core.files import writing
+from robolearn.core.spec import Array
+from robolearn.telemetry.events import Event
+from robolearn.telemetry.meters import moving_mean
+
+_INK, _GRID, _GOAL = "#24292f", "#e6e8eb", "#cf222e"
+_LINES = ("#0969da", "#1a7f37", "#bf8700", "#8250df", "#57606a")
+_SIZE = (1600, 900)  # drawn at twice the size and halved, for smooth lines
+_LEFT, _TOP, _RIGHT, _BOTTOM = 150, 110, 1540, 770
+
+
+def draw_curves(path: Path, title: str, runs: Mapping[str, Sequence[Event]], goal: float) -> None:
+    """Plot each run's episodes as dots, and the mean of the last ten as a line."""
+    episodes = [episode for run in runs.values() for episode in run]
+    returns = [0.0, goal, *(episode["return"] for episode in episodes)]
+    xs = _ticks(0, max((episode["seconds"] for episode in episodes), default=1))
+    ys = _ticks(min(returns), max(returns))
+
+    def at(x: float, y: float) -> tuple[float, float]:
+        return (
+            float(np.interp(x, (xs[0], xs[-1]), (_LEFT, _RIGHT))),
+            float(np.interp(y, (ys[0], ys[-1]), (_BOTTOM, _TOP))),
+        )
+
+    image = Image.new("RGB", _SIZE, "white")
+    draw, font = ImageDraw.Draw(image), ImageFont.load_default(28)
+    draw.text((_LEFT, 35), title, _INK, ImageFont.load_default(38))
+    draw.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 70), "seconds from the first tick", _INK, font, "ma")
+    for y in ys:
+        draw.line([at(xs[0], y), at(xs[-1], y)], _GRID, 2)
+        draw.text((_LEFT - 20, at(0, y)[1]), f"{y:g}", _INK, font, "rm")
+    for x in xs:
+        draw.text((at(x, 0)[0], _BOTTOM + 20), f"{x:g}", _INK, font, "ma")
+    draw.line([at(xs[0], goal), at(xs[-1], goal)], _GOAL, 2)
+    draw.text((_LEFT + 10, at(0, goal)[1] - 8), "skill", _GOAL, font, "ld")
+    for index, (name, run) in enumerate(runs.items()):
+        colour = _LINES[index % len(_LINES)]
+        for x, y in (at(episode["seconds"], episode["return"]) for episode in run):
+            draw.ellipse((x - 5, y - 5, x + 5, y + 5), outline=colour, width=2)
+        means = moving_mean([episode["return"] for episode in run])
+        line = [at(episode["seconds"], mean) for episode, mean in zip(run, means, strict=True)]
+        draw.line(line, colour, 6, "curve")
+        draw.text(
+            (_RIGHT - 10, _BOTTOM - 15 - 40 * (len(runs) - 1 - index)), name, colour, font, "rd"
+        )
+    with writing(path):
+        image.reduce(2).save(path)
+
+
+def _ticks(low: float, high: float) -> list[float]:
+    """Return round numbers that cover the range in about six steps."""
+    rough = (high - low) / 7
+    power = 10 ** math.floor(math.log10(rough))
+    step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)
+    return [step * i for i in range(math.floor(low / step), math.ceil(high / step) + 1)]
+
+
+class Shot(NamedTuple):
+    frame: Array
+    earned: float  # so far in its episode
+
+
+def draw_animation(path: Path, clips: Mapping[str, Sequence[Shot]], period: float) -> None:
+    """Play the clips side by side under their names. A shorter one stays on its last frame."""
+    height, width = (2 * side for side in next(iter(clips.values()))[0].frame.shape[:2])
+    font, gap, header = ImageFont.load_default(16), 8, 32
+    pages = []
+    for index in range(0, max(map(len, clips.values())), 2):
+        page = Image.new("RGB", (len(clips) * (width + gap) + gap, height + header + gap), "white")
+        draw = ImageDraw.Draw(page)
+        for column, (name, clip) in enumerate(clips.items()):
+            shot, left = clip[min(index, len(clip) - 1)], gap + column * (width + gap)
+            page.paste(Image.fromarray(shot.frame).resize((width, height)), (left, header))
+            draw.text((left, gap), name, _INK, font)
+            draw.text((left + width, gap), f"return {shot.earned:.0f}", _INK, font, "ra")
+        pages.append(page.quantize(32, Image.Quantize.FASTOCTREE))
+    with writing(path):
+        pages[0].save(path, save_all=True, append_images=pages[1:], duration=2000 * period, loop=0)

@@ -1,0 +1,198 @@
+"""Converts between protobuf messages and the package's own types, checking all that comes in.
+
+Parsing a message proves little: an empty or truncated one parses, and so does NaN.
+"""
+
+from __future__ import annotations
+
+import io
+import math
+from typing import TypeVar
+
+import numpy as np
+import PIL.Image
+from google.protobuf.message import DecodeError, Message
+from PIL.JpegImagePlugin import JpegImageFile
+
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.spec import Array, Box, Discrete, Image, Space, Spec, conform
+from robolearn.core.step import Behaviour, Source, Step
+from robolearn.wire.v1 import learner_pb2
+from robolearn.wire.v1 import robot_pb2 as pb
+
+PROTOCOL_VERSION = 1
+
+_DTYPES = {
+    np.dtype("u1"): pb.Tensor.DTYPE_UINT8,
+    np.dtype("<f4"): pb.Tensor.DTYPE_FLOAT32,
+    np.dtype("<i8"): pb.Tensor.DTYPE_INT64,
+}
+_SEE_PROTOCOL = "Send what robot.proto describes"
+
+M = TypeVar("M", bound=Message)
+
+
+def parse(kind: type[M], data: bytes) -> M:
+    try:
+        return kind.FromString(data)
+    except (DecodeError, UnicodeDecodeError) as error:
+        cause = f"A message of {len(data)} bytes is not a {kind.__name__}"
+        raise InputError(cause, _SEE_PROTOCOL) from error
+
+
+def check_version(version: int) -> None:
+    if version != PROTOCOL_VERSION:
+        raise InputError(
+            f"protocol_version is {version}, not {PROTOCOL_VERSION}",
+            "Set it to 1, or upgrade the older side",
+        )
+
+
+def encode_refusal(code: pb.Refusal.Code, error: RobolearnError) -> pb.Refusal:
+    return pb.Refusal(code=code, cause=error.cause[:1000], remedy=error.remedy)
+
+
+def encode_tensor(array: Array) -> pb.Tensor:
+    return pb.Tensor(dtype=_DTYPES[array.dtype], shape=array.shape, data=array.tobytes())
+
+
+def decode_tensor(label: str, space: Space, tensor: pb.Tensor) -> Array:
+    """Return `tensor` as a member of `space`. Its size is checked before anything is allocated."""
+    if (shape := tuple(tensor.shape[:8])) != space.shape:
+        raise InputError(f"{label} has the shape {shape}, not {space.shape}", _SEE_PROTOCOL)
+    if tensor.dtype != _DTYPES[space.dtype]:
+        raise InputError(f"{label} does not have the dtype {space.dtype}", _SEE_PROTOCOL)
+    data = tensor.data
+    if tensor.encoding == pb.Tensor.ENCODING_JPEG and isinstance(space, Image):
+        return _decode_jpeg(label, space, data)
+    size = math.prod(shape) * space.dtype.itemsize
+    if tensor.encoding != pb.Tensor.ENCODING_RAW or len(data) != size:
+        raise InputError(f"{label} does not hold {size} raw bytes", _SEE_PROTOCOL)
+    array = np.frombuffer(data, space.dtype).reshape(shape)
+    return array if isinstance(space, Image) else conform(label, space, array)
+
+
+def compress_images(step: pb.Step, quality: int) -> None:
+    """Replace the raw images of a valid step with JPEG."""
+    for tensor in step.observation.values():
+        if tensor.dtype == pb.Tensor.DTYPE_UINT8 and tensor.encoding == pb.Tensor.ENCODING_RAW:
+            height, width, channels = tensor.shape
+            image = PIL.Image.frombytes(
+                "RGB" if channels == 3 else "L", (width, height), tensor.data
+            )
+            file = io.BytesIO()
+            image.save(file, "JPEG", quality=quality, subsampling=0)  # small targets keep colour
+            tensor.encoding, tensor.data = pb.Tensor.ENCODING_JPEG, file.getvalue()
+
+
+def _decode_jpeg(label: str, space: Image, data: bytes) -> Array:
+    try:
+        image = JpegImageFile(io.BytesIO(data))
+        if (image.height, image.width, len(image.getbands())) != space.shape:
+            raise InputError(f"{label} is a JPEG of another shape", _SEE_PROTOCOL)
+        return np.asarray(image).reshape(space.shape)
+    except (OSError, SyntaxError, ValueError) as error:
+        raise InputError(f"{label} is not a readable JPEG", _SEE_PROTOCOL) from error
+
+
+def encode_spec(spec: Spec) -> pb.Spec:
+    return pb.Spec(
+        observations={name: _encode_space(space) for name, space in spec.observations.items()},
+        action=_encode_space(spec.action),
+        period=spec.period,
+        simulated=spec.simulated,
+    )
+
+
+def decode_spec(spec: pb.Spec) -> Spec:
+    observations = {
+        name: _decode_space(f"observations.{name}", space)
+        for name, space in spec.observations.items()
+    }
+    action = _decode_space("action", spec.action)
+    if isinstance(action, Image):
+        raise InputError("The spec's action is an image", "Declare a box or a discrete space")
+    return Spec(observations, action, spec.period, spec.simulated)
+
+
+def _encode_space(space: Space) -> pb.Space:
+    match space:
+        case Image(height, width, channels):
+            return pb.Space(image=pb.Image(height=height, width=width, channels=channels))
+        case Box(low, high, units):
+            return pb.Space(box=pb.Box(low=low, high=high, units=units))
+        case Discrete(counts):
+            return pb.Space(discrete=pb.Discrete(counts=counts))
+
+
+def _decode_space(label: str, space: pb.Space) -> Space:
+    match space.WhichOneof("kind"):
+        case "image":
+            return Image(space.image.height, space.image.width, space.image.channels)
+        case "box":
+            return Box(list(space.box.low), list(space.box.high), space.box.units)
+        case "discrete":
+            return Discrete(list(space.discrete.counts))
+    raise InputError(f"The spec's {label} is missing or of an unknown kind", _SEE_PROTOCOL)
+
+
+def encode_step(step: Step) -> pb.Step:
+    return pb.Step(
+        episode=step.episode,
+        index=step.index,
+        observation={name: encode_tensor(value) for name, value in step.observation.items()},
+        applied=None if step.applied is None else encode_tensor(step.applied),
+        source=pb.Source.Name(step.source),
+        reward=step.reward,
+        terminated=step.terminated,
+        truncated=step.truncated,
+        skipped_ticks=step.skipped_ticks,
+        capture_time=step.capture_time,
+        applied_time=step.applied_time,
+        latency=step.latency,
+        partial=step.partial,
+    )
+
+
+def decode_step(spec: Spec, step: pb.Step) -> Step:
+    tensors = step.observation
+    if set(tensors) != spec.observations.keys():
+        raise InputError(
+            f"The step's observation holds {sorted(tensors)[:16]}, not {list(spec.observations)}",
+            _SEE_PROTOCOL,
+        )
+    if not abs(step.reward) <= np.finfo(np.float32).max.item():
+        raise InputError(f"The step's reward is {step.reward}", "Send a finite reward")
+    if not math.isfinite(step.capture_time + step.applied_time + step.latency):
+        raise InputError("The step's times are not finite", "Send seconds, or leave them out")
+    if not 0 <= step.source <= max(Source):
+        raise InputError(f"The step's source is {step.source}", _SEE_PROTOCOL)
+    applied = None
+    if step.index:
+        applied = decode_tensor("The applied action", spec.action, step.applied)
+    return Step(
+        episode=step.episode,
+        index=step.index,
+        observation={
+            name: decode_tensor(f"Observation '{name}'", space, tensors[name])
+            for name, space in spec.observations.items()
+        },
+        applied=applied,
+        source=Source(step.source or Source.POLICY),
+        reward=step.reward,
+        terminated=step.terminated,
+        truncated=step.truncated,
+        skipped_ticks=step.skipped_ticks,
+        capture_time=step.capture_time,
+        applied_time=step.applied_time,
+        latency=step.latency,
+        partial=step.partial,
+    )
+
+
+def encode_behaviour(behaviour: Behaviour) -> learner_pb2.Behaviour:
+    return learner_pb2.Behaviour(
+        sample=encode_tensor(behaviour.sample),
+        log_prob=behaviour.log_prob,
+        distribution=encode_tensor(behaviour.distribution),
+    )

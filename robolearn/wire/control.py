@@ -1,0 +1,86 @@
+"""Commands from another terminal, on local sockets that never wait for inference or learning."""
+
+from __future__ import annotations
+
+import os
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.process import Shutdown
+from robolearn.wire import codec
+from robolearn.wire.endpoint import Endpoint, runtime_folder
+from robolearn.wire.sockets import Dealer, Router, socket_lock
+from robolearn.wire.v1.control_pb2 import Command, Outcome
+
+Handler = Callable[[str, str], str]
+
+
+def server_socket(run_id: str) -> Endpoint:
+    return Endpoint.local(runtime_folder() / f"serve-{run_id}.control")
+
+
+def robot_socket() -> Endpoint:
+    return Endpoint.local(runtime_folder() / f"robot-{os.getpid()}.control")
+
+
+def robot_sockets() -> list[Endpoint]:
+    """Return the sockets of all this user's live robots on this machine."""
+    paths = sorted(runtime_folder().glob("robot-*.control"))
+    return [Endpoint.local(path) for path in paths if socket_lock(path).holder() is not None]
+
+
+@contextmanager
+def listening(endpoint: Endpoint, handle: Handler, shutdown: Shutdown) -> Iterator[None]:
+    """Answer commands in a thread with `handle(verb, argument)`, which says what it did."""
+    done = Shutdown()
+
+    def answer(router: Router) -> None:
+        while not done.requested:
+            if letter := router.receive(0.1):
+                try:
+                    command = codec.parse(Command, letter.open())
+                    outcome = Outcome(text=handle(command.verb, command.argument))
+                except RobolearnError as error:
+                    outcome = Outcome(
+                        exit_code=error.exit_code, text=error.cause, remedy=error.remedy
+                    )
+                router.send(letter.peer, outcome)
+
+    with closing(Router(endpoint)) as router:
+        thread = shutdown.spawn(answer, router)
+        try:
+            yield
+        finally:
+            done.request()
+            thread.join()
+
+
+def ask(
+    endpoints: Sequence[Endpoint], verb: str, argument: str, timeout: float
+) -> list[str | RobolearnError]:
+    """Send one command to all `endpoints` at once, so that a hung service delays no other."""
+    command = Command(verb=verb, argument=argument)
+    silent = RobolearnError(
+        f"The service did not answer within {timeout:g} s", "See whether its process is hung"
+    )
+    replies: list[str | RobolearnError] = [silent] * len(endpoints)
+    deadline = time.monotonic() + timeout
+    with ExitStack() as stack:
+        dealers = [stack.enter_context(closing(Dealer(endpoint))) for endpoint in endpoints]
+        unsent = dealers
+        while silent in replies and time.monotonic() < deadline:
+            unsent = [dealer for dealer in unsent if not dealer.send(command)]
+            for index, dealer in enumerate(dealers):
+                if (data := dealer.receive(0)) is not None:
+                    replies[index] = _reply(codec.parse(Outcome, data))
+            time.sleep(0.001)
+    return replies
+
+
+def _reply(outcome: Outcome) -> str | RobolearnError:
+    if outcome.exit_code == 0:
+        return outcome.text
+    kind = InputError if outcome.exit_code == InputError.exit_code else RobolearnError
+    return kind(outcome.text, outcome.remedy)

@@ -1,0 +1,57 @@
+"""A connection that explains its silences and recovers from them."""
+
+from __future__ import annotations
+
+import time
+from pathlib import Path
+
+from google.protobuf.message import Message
+
+from robolearn.wire.endpoint import Endpoint
+from robolearn.wire.keys import Keys
+from robolearn.wire.sockets import Dealer
+
+_WORTH_SAYING, _REDIAL = 0.5, 5.0  # seconds of silence
+
+
+class Redialler:
+    """A dealer that is replaced after a long silence.
+
+    ZeroMQ does not reconnect after a refused key or an oversized message, and after a network
+    partition TCP may wait minutes before it tries again.
+    """
+
+    def __init__(self, peer: str, endpoint: str, keys: str | None) -> None:
+        self.endpoint = Endpoint.parse(endpoint)
+        self._peer = peer
+        self._keys = Keys(Path(keys).expanduser()) if keys else None
+        self._dealer = Dealer(self.endpoint, self._keys)
+        self._heard = self._dialled = time.monotonic()
+        self._turned_away = False
+
+    def send(self, message: Message) -> bool:
+        return self._dealer.send(message)
+
+    def receive(self, timeout: float) -> bytes | None:
+        data = self._dealer.receive(timeout)
+        if data is not None:
+            self._heard, self._turned_away = time.monotonic(), False
+        return data
+
+    @property
+    def silence(self) -> float:
+        return time.monotonic() - self._heard
+
+    def mind_silence(self) -> str | None:
+        """Call while expecting a reply. Redials if it is time; returns what to tell the user."""
+        if self.silence < _WORTH_SAYING:
+            return None
+        self._turned_away |= self._dealer.handshake_failed()
+        if min(self.silence, time.monotonic() - self._dialled) > _REDIAL:
+            self._dealer.close(flush=False)
+            self._dealer, self._dialled = Dealer(self.endpoint, self._keys), time.monotonic()
+        hint = ", which turns the connection away: check --keys on both sides"
+        return f"waiting for {self._peer} at {self.endpoint}{hint if self._turned_away else ''}"
+
+    def close(self) -> None:
+        self._dealer.close()

@@ -1,0 +1,238 @@
+"""The two kinds of socket. Neither ever blocks on sending, nor on receiving past a time-out."""
+
+from __future__ import annotations
+
+import errno
+import logging
+import select
+import time
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple, cast
+
+import zmq
+from google.protobuf.message import Message
+
+from robolearn.core.clock import Every
+from robolearn.core.errors import InputError
+from robolearn.core.files import Lock
+from robolearn.core.network import ListenerSettings
+from robolearn.core.spec import MAX_MESSAGE_BYTES
+from robolearn.wire.endpoint import Endpoint
+from robolearn.wire.keys import Keys
+
+log = logging.getLogger(__name__)
+
+_LINGER_MS = 500
+_HANDSHAKE_FAILED = (
+    zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+
+
+class _Socket:
+    def __init__(self, kind: int, endpoint: Endpoint) -> None:
+        self.endpoint = endpoint
+        self._context = zmq.Context()
+        self._socket = self._context.socket(kind)
+        self._socket.linger = _LINGER_MS
+        self._socket.ipv6 = endpoint.host.startswith("[")
+        # ZeroMQ hangs up in silence above this. A message merely over our limit is refused by name.
+        self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
+
+    def _receive(self, timeout: float) -> list[bytes] | None:
+        """Wait with select, because ZeroMQ's own time-outs are whole milliseconds."""
+        deadline = time.monotonic() + timeout
+        while not cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+            left = deadline - time.monotonic()
+            if left <= 0:
+                return None
+            select.select([self._socket.fileno()], [], [], left)
+        return self._socket.recv_multipart()
+
+    def close(self) -> None:
+        self._context.destroy()
+
+
+class Dealer(_Socket):
+    """The connecting side. While the peer is away it refuses messages instead of queueing them."""
+
+    def __init__(self, endpoint: Endpoint, keys: Keys | None = None) -> None:
+        if endpoint.host == "*":
+            raise InputError(f"Cannot connect to {endpoint}", "Name the host in place of *")
+        secured = keys is not None and endpoint.path is None
+        identity = (keys.secret, keys.public, keys.upstream) if keys and secured else None
+        super().__init__(zmq.DEALER, endpoint)
+        if identity:
+            socket = self._socket
+            socket.curve_secretkey, socket.curve_publickey, socket.curve_serverkey = identity
+        self._socket.immediate = True
+        self._monitor = self._socket.get_monitor_socket(_HANDSHAKE_FAILED)
+        self._socket.connect(str(endpoint))
+
+    def send(self, message: Message) -> bool:
+        try:
+            self._socket.send(message.SerializeToString(), zmq.NOBLOCK)
+        except zmq.Again:
+            return False
+        return True
+
+    def receive(self, timeout: float) -> bytes | None:
+        frames = self._receive(timeout)
+        return None if frames is None else frames[0]
+
+    def handshake_failed(self) -> bool:
+        """Whether the peer has turned a connection away since the last call."""
+        failed = False
+        while self._monitor.poll(0):
+            failed = bool(self._monitor.recv_multipart())
+        return failed
+
+    def close(self, flush: bool = True) -> None:
+        self._socket.disable_monitor()
+        self._context.destroy(None if flush else 0)
+
+
+class Letter(NamedTuple):
+    peer: bytes
+    frames: list[bytes]
+
+    def open(self, limit: int = MAX_MESSAGE_BYTES) -> bytes:
+        """Return the one frame, if it is short enough to parse. Parsing can swell it 40 times."""
+        if len(self.frames) != 1:
+            raise InputError(
+                f"A message came in {len(self.frames)} frames",
+                "Send one frame from a DEALER socket, with no empty delimiter",
+            )
+        size, limit = len(self.frames[0]), min(limit, MAX_MESSAGE_BYTES)
+        if size > limit:
+            raise InputError(
+                f"A message has {size:,} bytes, but the limit is 16 MiB, and {limit:,} bytes here",
+                "Send only the observations that the spec declares",
+            )
+        return self.frames[0]
+
+
+class Router(_Socket):
+    """The listening side. Beyond loopback it needs keys, or to be told that it is insecure."""
+
+    def __init__(
+        self, endpoint: Endpoint, keys: Keys | None = None, insecure: bool = False
+    ) -> None:
+        if not (endpoint.is_local or keys or insecure):
+            raise InputError(
+                f"Listening on {endpoint} would let anyone on the network connect",
+                "Make keys with `robolearn keys` and pass --keys, or pass --insecure",
+            )
+        super().__init__(zmq.ROUTER, endpoint)
+        self._lock: Lock | None = None
+        self._gate: _Gate | None = None
+        self._socket.router_mandatory = True
+        self._socket.rcvhwm = 16  # for each peer; the rest waits in the peer's own queue
+        self._socket.tcp_keepalive = True
+        try:
+            if endpoint.path is not None:
+                self._lock = _claim(endpoint.path)
+            elif keys is not None:
+                self._socket.curve_secretkey, self._socket.curve_server = keys.secret, True
+                self._gate = _Gate(self._context, keys)
+            self._bind()
+        except InputError:
+            self.close()
+            raise
+
+    def _bind(self) -> None:
+        try:
+            self._socket.bind(str(self.endpoint))
+        except zmq.ZMQError as error:
+            if error.errno == errno.EADDRINUSE:
+                raise _in_use(self.endpoint) from error
+            raise InputError(
+                f"Cannot listen on {self.endpoint}: {error.strerror}",
+                "Give --listen a numeric address of this machine and a port above 1023",
+            ) from error
+        if self.endpoint.path is None:  # port 0 asks for any free one
+            bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
+            self.endpoint = replace(self.endpoint, port=int(bound.rpartition(":")[2]))
+
+    @property
+    def refused_keys(self) -> int:
+        return self._gate.refused if self._gate else 0
+
+    def send(self, peer: bytes, message: Message) -> bool:
+        try:
+            self._socket.send_multipart([peer, message.SerializeToString()], zmq.NOBLOCK)
+        except zmq.ZMQError as error:
+            if error.errno not in (errno.EAGAIN, errno.EHOSTUNREACH):
+                raise
+            return False
+        return True
+
+    def receive(self, timeout: float) -> Letter | None:
+        frames = self._receive(timeout)
+        return None if frames is None else Letter(frames[0], frames[1:])
+
+    def close(self) -> None:
+        if self._gate:
+            self._gate.stop()
+        super().close()
+        if self._lock and self.endpoint.path:
+            self.endpoint.path.unlink(missing_ok=True)
+            self._lock.path.unlink(missing_ok=True)
+            self._lock.release()
+
+
+def listen(endpoint: str, settings: ListenerSettings) -> Router:
+    keys = Keys(Path(settings.keys).expanduser()) if settings.keys else None
+    return Router(Endpoint.parse(endpoint), keys, settings.insecure)
+
+
+class _Gate:
+    """Admits only listed keys. Without it, CURVE lets in anyone who knows our public key."""
+
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], keys: Keys) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # imports asyncio, which is slow
+
+        self.refused = 0
+        self._keys = keys
+        self._warning = Every(10)
+        authenticator = ThreadAuthenticator(context)
+        authenticator.start()
+        authenticator.configure_curve_callback("*", self)
+        self.stop = authenticator.stop
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        if self._keys.allows(key):
+            return True
+        self.refused += 1
+        if self._warning.due():
+            log.warning("refused a key that is not in %s", self._keys.folder / "allowed")
+        return False
+
+
+def socket_lock(path: Path) -> Lock:
+    """Return the lock that is held for as long as someone listens on `path`."""
+    return Lock(path.with_name(path.name + ".lock"))
+
+
+def _claim(path: Path) -> Lock:
+    """Left alone, ZeroMQ would delete a file at `path`, or steal another listener's socket."""
+    if path.exists() and not path.is_socket():
+        raise InputError(f"{path} exists and is not a socket", "Choose another path")
+    lock = socket_lock(path)
+    try:
+        if not lock.acquire():
+            raise _in_use(Endpoint(path=path))
+    except OSError as error:
+        raise InputError(
+            f"Cannot listen on {path}: {error.strerror}", "Check the folder"
+        ) from error
+    return lock
+
+
+def _in_use(endpoint: Endpoint) -> InputError:
+    return InputError(
+        f"The address {endpoint} is already in use",
+        "Stop the program that has it, or choose another with --listen",
+    )
