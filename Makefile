@@ -4,7 +4,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/robolearn/wire/v1/*.proto)
 PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
 
-.PHONY: demo test test-all lint proto check-proto docs
+.PHONY: demo test test-slow lint proto check-proto docs
 
 demo: .venv/installed
 	$(BIN)/robolearn demo
@@ -12,7 +12,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -m "not slow"
 
-test-all: test
+test-slow: .venv/installed
 	$(BIN)/pytest -m slow
 
 lint: .venv/installed

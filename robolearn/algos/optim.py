@@ -16,9 +16,9 @@ class Adam(nn.Module):
     several learners can average theirs.
     """
 
-    def __init__(self, weights: Iterable[Tensor], rate: float, beta1: float = 0.9) -> None:
+    def __init__(self, weights: Iterable[Tensor], rate: float, beta1: float = 0.9, decay: float = 0.0) -> None:
         super().__init__()
-        self.weights, self._rate, self._beta1 = list(weights), rate, beta1
+        self.weights, self._rate, self._beta1, self._decay = list(weights), rate, beta1, decay
         self._means = self._state("mean", [torch.zeros_like(w) for w in self.weights])
         self._squares = self._state("square", [torch.zeros_like(w) for w in self.weights])
         self._steps = self._state("step", [w.new_zeros(()) for w in self.weights])
@@ -42,7 +42,8 @@ class Adam(nn.Module):
             beta1=self._beta1,
             beta2=0.999,
             eps=1e-8,
-            weight_decay=0.0,
+            weight_decay=self._decay,
+            decoupled_weight_decay=True,
             amsgrad=False,
             maximize=False,
         )

@@ -23,7 +23,7 @@ from robolearn.nets.settings import PolicySettings
 
 
 class SacRadConfig(PolicySettings):
-    warmup_steps: Natural = 400
+    warmup_steps: Natural = 200
     """Steps of random actions before the first update."""
     updates_per_step: Positive = 2.0
     """The cap on updates for each step in real time, and their exact number in lockstep."""
@@ -31,25 +31,29 @@ class SacRadConfig(PolicySettings):
     """How many of the newest readings are trained on. The default shrinks if it does not fit."""
     batch_size: Annotated[int, Field(ge=2, le=65536)] = 64
     """Transitions in each update."""
-    discount: Share = 0.98
+    discount: Share = 0.97
     """The weight of a reward one step later."""
     n_step: Annotated[int, Field(ge=1, le=100)] = 5
     """How many real rewards a target adds up before it relies on the critics."""
-    critic_rate: Positive = 2e-3
+    critic_rate: Positive = 3e-3
     """The critics' learning rate."""
-    encoder_rate: Positive = 1e-3
+    critic_decay: Annotated[float, Field(ge=0)] = 0.3
+    """The critics' decoupled weight decay, which keeps them from memorising the first episodes."""
+    action_gain: Positive = 4.0
+    """Multiplies the action where it enters the critics, so that other inputs do not drown it."""
+    encoder_rate: Positive = 3e-4
     """The encoder's learning rate."""
-    actor_rate: Positive = 2e-3
+    actor_rate: Positive = 3e-3
     """The actor's learning rate."""
     temperature_rate: Positive = 1e-3
     """The learning rate of the temperature's logarithm."""
-    initial_temperature: Positive = 0.05
+    initial_temperature: Positive = 0.2
     """The weight of entropy against reward at the start."""
-    critic_tau: Share = 0.03
+    critic_tau: Share = 0.1
     """How far the target critics move towards the critics each time."""
     encoder_tau: Share = 1.0
     """The same for the target encoder. At 1 there is none, which saves a third of the encoding."""
-    actor_every: Count = 2
+    actor_every: Count = 1
     """Update the actor, the temperature and the targets once in this many updates."""
 
 
@@ -79,7 +83,7 @@ class SacRad(Algorithm):
         self.needs = Needs(**config.model_dump(include=set(Needs.__dataclass_fields__)))
         self.policy = PolicyNetwork(spec, config)
         encoder, actions = self.policy.encoder, self.policy.view.action_size
-        self.critics = TwinCritics(encoder.size, actions, config)
+        self.critics = TwinCritics(encoder.size, actions, config.action_gain, config)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
         self._target_entropy = -actions
         initialise(self)
@@ -87,7 +91,7 @@ class SacRad(Algorithm):
         self.target_encoder = copy.deepcopy(encoder) if config.encoder_tau < 1 else None
         self.to(device)
 
-        self.critic_optimiser = Adam(self.critics.parameters(), config.critic_rate)
+        self.critic_optimiser = Adam(self.critics.parameters(), config.critic_rate, decay=config.critic_decay)
         self.encoder_optimiser = Adam(encoder.parameters(), config.encoder_rate)
         self.actor_optimiser = Adam(self.policy.actor.parameters(), config.actor_rate)
         self.temperature_optimiser = Adam([self.log_temperature], config.temperature_rate, 0.5)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
 
 from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
-from robolearn.core.settings import Settings, flag, read_toml
+from robolearn.core.settings import Settings, flag, read_toml, type_parts
 
 if TYPE_CHECKING:
     from robolearn.learn.settings import LearningSettings
@@ -61,7 +61,7 @@ class Parser(argparse.ArgumentParser):
         beneath: Callable[[argparse.Namespace, Values], Mapping[str, Any]] = lambda *_: {},
     ) -> tuple[argparse.Namespace, Values]:
         """Also take the chosen algorithm's flags, importing it only if there seem to be any."""
-        from robolearn.learn.settings import with_algorithm
+        from robolearn.learn.settings import validated, with_algorithm
 
         self.add_settings(model)
         rest = [argument for argument in arguments if argument not in ("-h", "--help")]
@@ -72,18 +72,20 @@ class Parser(argparse.ArgumentParser):
             self.add_settings(with_algorithm(model, {**beneath(parsed, given), **given}))
             parsed = self.parse_args(arguments)
         given = self.values(parsed)
-        return parsed, {**beneath(parsed, given), **given}
+        return parsed, validated(model, {**beneath(parsed, given), **given})
 
 
 def show(value: Any) -> str:
     """Write a value as it is typed after its flag."""
     if isinstance(value, list):
         return " ".join(map(show, value))
-    return "on" if value is True else f"{value:g}" if isinstance(value, float) else str(value)
+    if isinstance(value, bool):
+        return "on" if value else "off"
+    return f"{value:g}" if isinstance(value, float) else str(value)
 
 
 def _flag_options(annotation: Any) -> dict[str, Any]:
-    parts = list(_parts(annotation))
+    parts = type_parts(annotation)
     if bool in parts:
         return {"action": argparse.BooleanOptionalAction}
     if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), None):
@@ -91,9 +93,3 @@ def _flag_options(annotation: Any) -> dict[str, Any]:
     metavar = "N" if int in parts else "X" if float in parts else None
     is_list = any(get_origin(part) is list for part in parts)
     return {"metavar": metavar, "nargs": "+" if is_list else None}
-
-
-def _parts(annotation: Any) -> Iterator[Any]:
-    yield annotation
-    for inner in get_args(annotation):
-        yield from _parts(inner)

@@ -3,15 +3,14 @@ from __future__ import annotations
 from robolearn.cli.flags import Parser
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
-from robolearn.learn.settings import LearnSettings, check_tuning
+from robolearn.learn.settings import LearnSettings
 
 
 def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The run directory; resumed if it exists.")
     parsed, values = parser.parse_with_algorithm(LearnSettings, arguments)
-    tuning = check_tuning(LearnSettings, values)
     shutdown = Shutdown().on_signals()
     from robolearn.learn.service import run_learner  # slow, so bad input is refused before it
 
     settings = LearnSettings.parse(LearnSettings.pick(values))
-    run_learner(Run(parsed.directory), settings, tuning, shutdown)
+    run_learner(Run(parsed.directory), settings, LearnSettings.others(values), shutdown)

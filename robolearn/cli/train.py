@@ -10,14 +10,12 @@ from robolearn.cluster.train import TrainSettings, train
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
-from robolearn.learn.settings import check_tuning
 from robolearn.telemetry.display import Display
 
 
 def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The directory to keep the run in.")
     parsed, values = parser.parse_with_algorithm(TrainSettings, arguments, _saved)
-    check_tuning(TrainSettings, values)
     run, settings = Run(parsed.directory), TrainSettings.parse(TrainSettings.pick(values))
     display = Display(settings.robot, run.events, seconds=settings.seconds, steps=settings.steps)
     with closing(display):

@@ -26,7 +26,7 @@ class Child:
         self.role = command[0]
         self._command = [*command, "--settings-json", json.dumps(settings)]
         self._log, self._tail = log, Tail(log, from_start=False)
-        self._cause = self._remedy = ""
+        self.was_asked_to_end = False
         self.start()
 
     def start(self) -> None:
@@ -43,7 +43,7 @@ class Child:
                     stdout=output,
                     stderr=output,
                     env=environment,
-                    start_new_session=True,  # Ctrl-C reaches the supervisor, which keeps the order
+                    process_group=0,  # Ctrl-C reaches the supervisor, which keeps the order
                 )
 
     @property
@@ -80,6 +80,7 @@ class Child:
         return RobolearnError(f"`robolearn {self.role}` {how}", f"See {self._log}")
 
     def ask_to_end(self) -> None:
+        self.was_asked_to_end = True
         self._process.send_signal(signal.SIGTERM)
         self._process.send_signal(signal.SIGCONT)
 

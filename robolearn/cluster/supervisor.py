@@ -77,7 +77,7 @@ class Supervisor:
         robots_done = bool(self._robots) and self._lost.issuperset(self._robots)
         return robots_done or not self._lost.isdisjoint(self._services)
 
-    def _turn(self, restart: bool = True) -> None:
+    def _turn(self) -> None:
         time.sleep(_POLL)
         for child in (*self._robots, *self._services):
             code = child.exit_code
@@ -85,13 +85,13 @@ class Supervisor:
                 self._display.say(line)
             if code is None or child in self._lost:
                 continue
-            if restart and child in self._services and not child.gave_up and self._may_restart():
+            may_go_on = child in self._services and not (child.was_asked_to_end or child.gave_up)
+            if may_go_on and self._may_restart():
                 self._display.say(f"{child.failure().cause}; starting it again")
                 child.start()
                 continue
             self._lost.add(child)
-            ended_as_asked = code == 0 or (not restart and code == -signal.SIGTERM)
-            if not ended_as_asked:
+            if not (code == 0 or (child.was_asked_to_end and code == -signal.SIGTERM)):
                 self._failure = self._failure or child.failure()
         if self._refresh.due():
             self._display.show(read_status(self._run, exact=False))
@@ -107,7 +107,7 @@ class Supervisor:
 
         A lockstep run that ended by itself also gets the updates that those steps have earned.
         """
-        if self._plan.serve is None or self._plan.learn is None:
+        if self._plan.serve is None or self._plan.learn is None or self._failure:
             return
         deadline = time.monotonic() + _SECONDS_TO_DELIVER
         self._await_report("serve", lambda r: not r.get("unstored") or time.monotonic() > deadline)
@@ -127,10 +127,14 @@ class Supervisor:
 
     def _end(self, group: Sequence[Child]) -> None:
         began = time.monotonic()
+        # After a false start there is nothing to save, and no call to wait while torch is imported.
+        false_start = self._failure is not None and not self._run.has_data
         for child in group:
             child.ask_to_end()
+            if false_start and child in self._services:
+                child.kill()
         while not self._lost.issuperset(group):
-            self._turn(restart=False)
+            self._turn()
             for child in group:
                 if time.monotonic() - began > _SECONDS_TO_END[child.role]:
                     child.kill()

@@ -10,7 +10,7 @@ from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
 from robolearn.core.settings import Settings, read_toml
 from robolearn.data.run import Run
-from robolearn.learn.settings import LearnSettings, check_tuning
+from robolearn.learn.settings import LearnSettings, validated
 from robolearn.robot.settings import RobotSettings
 from robolearn.serve.settings import ServeSettings
 
@@ -58,4 +58,4 @@ def _check(role: str, values: dict[str, Any], is_here: bool) -> None:
     if role != "learn":
         _MODELS[role].parse(values)
     elif is_here:  # elsewhere there may be no torch to ask the algorithm about its settings
-        check_tuning(LearnSettings, values)
+        validated(LearnSettings, values)

@@ -68,7 +68,7 @@ def train(
             plan = _plan(run, settings, values, steps_before)
             Supervisor(run, plan, display, shutdown).run(remember_settings)
         except InputError:
-            if is_new and not run.has_data:
+            if is_new and not run.has_experience:
                 shutil.rmtree(run.path)
             raise
         remember_settings()
@@ -79,7 +79,7 @@ def _plan(run: Run, settings: TrainSettings, values: Mapping[str, Any], steps_be
         str(Endpoint.local(runtime_folder() / f"{role}-{run.id}")) for role in ("serve", "learn")
     )
     seed = values["seed"] + steps_before  # a resumed run does not replay its first episodes
-    tuning = {key: value for key, value in values.items() if key not in TrainSettings.model_fields}
+    tuning = TrainSettings.others(values)
     robots = []
     for index in range(settings.robots):
         robot = DriverSettings.pick(values) | {"server": server, "seed": seed + index}

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import io
 import tomllib
+from codecs import BOM_UTF16_BE, BOM_UTF16_LE
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, Any, Self
+from typing import Annotated, Any, Self, get_args
 
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
 
@@ -32,10 +34,10 @@ class Settings(BaseModel):
     @classmethod
     def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
         """Take choices in any letter case, and do not let `true` pass for the number 1."""
-        annotation = str(cls.model_fields[info.field_name or ""].annotation)
-        if isinstance(value, bool) and "bool" not in annotation:
+        parts = type_parts(cls.model_fields[info.field_name or ""].annotation)
+        if isinstance(value, bool) and bool not in parts:
             raise ValueError("it is not a true-or-false setting")
-        return value.lower() if isinstance(value, str) and "Literal" in annotation else value
+        return value.lower() if isinstance(value, str) and value.lower() in parts else value
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> Self:
@@ -61,6 +63,15 @@ class Settings(BaseModel):
         """Return those of `values` that are this model's."""
         return {key: value for key, value in values.items() if key in cls.model_fields}
 
+    @classmethod
+    def others(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        return {key: value for key, value in values.items() if key not in cls.model_fields}
+
+
+def type_parts(annotation: Any) -> list[Any]:
+    """Return an annotation and all that is nested in it, a Literal's choices included."""
+    return [annotation, *(part for inner in get_args(annotation) for part in type_parts(inner))]
+
 
 def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
@@ -75,9 +86,11 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise InputError(f"Cannot read {path}: {error.strerror}", "Check the path") from error
     if len(data) > MAX_CONFIG_BYTES:
         raise InputError(f"{path} is over the 1 MiB limit of a config file", "Check the path")
+    # Windows PowerShell writes UTF-16.
+    encoding = "utf-16" if data.startswith((BOM_UTF16_LE, BOM_UTF16_BE)) else "utf-8-sig"
     try:
-        return _plain_keys(tomllib.loads(data.decode("utf-8-sig")), path)
-    except UnicodeDecodeError as error:
+        return _plain_keys(tomllib.loads(io.TextIOWrapper(io.BytesIO(data), encoding).read()), path)
+    except UnicodeError as error:
         raise InputError(f"{path} is not UTF-8 text", "Save it as UTF-8") from error
     except (ValueError, RecursionError) as error:
         raise InputError(

@@ -43,9 +43,12 @@ class Run:
         return hashlib.sha256(where).hexdigest()[:12]
 
     @property
+    def has_experience(self) -> bool:
+        return bool(journal.files_in(self.experience) or journal.files_in(self.outbox))
+
+    @property
     def has_data(self) -> bool:
-        stored = journal.files_in(self.experience) + journal.files_in(self.outbox)
-        return bool(stored or self.checkpoints())
+        return self.has_experience or bool(self.checkpoints())
 
     def require(self) -> Run:
         if not (self._description.exists() or self.has_data):

@@ -77,6 +77,7 @@ class Ingest:
         self._connections: dict[int, _Connection] = {}
         self._warning = Every(10)
         self.refused = 0
+        publisher.on_publish = router.alarm.ring
 
     @property
     def has_server(self) -> bool:
@@ -85,7 +86,7 @@ class Ingest:
     def run(self, shutdown: Shutdown) -> None:
         sync = Every(_SYNC_INTERVAL)
         while not shutdown.requested:
-            if letter := self._router.receive(0.01):
+            if letter := self._router.receive(_SYNC_INTERVAL / 2):
                 self._read(letter)
             if sync.due():
                 self._sync()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -28,6 +29,11 @@ class Publisher:
 
     def __init__(self) -> None:
         self._taken = -1
+        self.on_publish: Callable[[], None] = lambda: None
+
+    def publish(self, policy: Checkpoint, valid_until: int) -> None:
+        self.newest = Publication(policy, valid_until)
+        self.on_publish()
 
     def number_above(self, version: int) -> None:
         """Never reuse a number that a checkpoint or a server has already seen."""

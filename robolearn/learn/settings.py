@@ -37,19 +37,18 @@ class LearnSettings(ListenerSettings, LearningSettings):
     """The seed of the networks and of sampling."""
 
 
-def check_tuning(model: type[LearningSettings], values: Mapping[str, Any]) -> dict[str, Any]:
-    """Validate `values`, and return those that are not `model`'s but the algorithm's.
+def validated(model: type[LearningSettings], values: Mapping[str, Any]) -> dict[str, Any]:
+    """Check and convert `values`, which may include settings of the algorithm.
 
     Asking the algorithm imports torch, so that is done only if there are any.
     """
-    tuning = {key: value for key, value in values.items() if key not in model.model_fields}
-    if tuning:
+    if model.others(values):
         model = with_algorithm(model, values)
     settings = model.parse(values)
     if settings.algo not in BUILT_IN:
         find_algorithm(settings.algo)
     read_preset(settings.preset, settings.algo)
-    return tuning
+    return settings.model_dump(mode="json", exclude_unset=True)
 
 
 def with_algorithm(model: type[LearningSettings], values: Mapping[str, Any]) -> Any:

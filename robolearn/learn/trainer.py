@@ -17,7 +17,7 @@ from robolearn.core.process import Shutdown
 from robolearn.core.spec import Array
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
-from robolearn.learn.publisher import Publication, Publisher
+from robolearn.learn.publisher import Publisher
 from robolearn.learn.sampler import ROUND, Milestone, Sampler, Work
 from robolearn.learn.settings import LearnSettings
 from robolearn.nets.policy import load_tensors
@@ -99,7 +99,7 @@ class Trainer:
         self._manifest = replace(self._manifest, policy_version=version)
         tensors = {name: policy.tensors[name] for name in weights}
         manifest = replace(policy.manifest, policy_version=version)
-        self.publisher.newest = Publication(Checkpoint(manifest, tensors), manifest.steps + ROUND)
+        self.publisher.publish(Checkpoint(manifest, tensors), manifest.steps + ROUND)
 
     def save(self) -> None:
         """Copy the state here, and write it in the background."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -34,6 +35,7 @@ class Keypoints(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         axes = (torch.linspace(-1, 1, side) for side in sides)
         self.register_buffer("grid", torch.cartesian_prod(*axes), persistent=False)
+        self._sharpness = settings.sharpness
         self.size = channels * (3 if settings.presence else 2)
         self.standardise = Standardise(self.size) if settings.presence else None
 
@@ -57,12 +59,30 @@ class Keypoints(nn.Module):
         weight = (by_colour @ picture.mix).flatten(3).permute(0, 3, 1, 2)
         maps = functional.conv2d(picture.pixels, weight, first.bias, first.stride, first.padding)
         for layer in others:
-            maps = layer(maps.relu_())
+            maps = layer(_InPlaceRelu.apply(maps) if learning else maps.relu_())
         maps = maps.flatten(2).contiguous()
-        points = (maps.softmax(2) @ self.grid).flatten(1)
+        points = ((maps * self._sharpness).softmax(2) @ self.grid).flatten(1)
         if self.standardise is None:
             return points
         return self.standardise(torch.cat([points, maps.mean(2)], 1), learning)
+
+
+class _InPlaceRelu(torch.autograd.Function):
+    """A ReLU whose backward pass is in place too, for a result that only one layer uses.
+
+    Writing that gradient to a new tensor took up to a third of an update on an AMD EPYC.
+    """
+
+    @staticmethod
+    def forward(context: Any, maps: Tensor) -> Tensor:
+        context.mark_dirty(maps.relu_())
+        context.save_for_backward(maps)
+        return maps
+
+    @staticmethod
+    def backward(context: Any, *gradients: Tensor) -> Tensor:
+        [gradient], [maps] = gradients, context.saved_tensors
+        return torch.ops.aten.threshold_backward(gradient, maps, 0, grad_input=gradient)
 
 
 class Standardise(nn.Module):

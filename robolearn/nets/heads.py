@@ -58,13 +58,14 @@ class GaussianActor(nn.Module):
 
 
 class TwinCritics(nn.Module):
-    def __init__(self, features: int, actions: int, settings: PolicySettings) -> None:
+    def __init__(self, features: int, actions: int, gain: float, settings: PolicySettings) -> None:
         super().__init__()
+        self._gain = gain
         self.layers = Mlps(2, features + actions, 1, settings)
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """Return both values, as (2, batch)."""
-        return self.layers(torch.cat([features, action], 1)).squeeze(2)
+        return self.layers(torch.cat([features, action * self._gain], 1)).squeeze(2)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

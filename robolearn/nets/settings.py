@@ -28,11 +28,13 @@ class PolicySettings(Settings):
     """The stride of each 3x3 convolution."""
     padding: bool = True
     """Pad convolutions, so that keypoints can reach the edges of the frame."""
+    sharpness: Annotated[float, Field(gt=0)] = 4.0
+    """Multiplies the spatial softmax's input, so that keypoints pick a spot from the start."""
     presence: bool = True
     """Give each keypoint its channel's mean too, and standardise all three over the batch."""
     width: Annotated[int, Field(ge=1, le=4096)] = 128
     """Units in each of the two hidden layers of the actor and the critics."""
     layer_norm: bool = True
     """Normalise the hidden layers."""
-    noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.9
+    noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.75
     """How much exploration noise carries over from one step to the next."""

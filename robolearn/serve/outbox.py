@@ -17,7 +17,8 @@ from robolearn.wire.v1.learner_pb2 import Record
 
 GRACE = 0.5  # seconds in memory alone
 _FILE_BYTES = 2**24
-_WINDOW_BYTES, _WINDOW_RECORDS = 2**24, 900  # in flight; under ZeroMQ's queue of 1,000
+_WINDOW_BYTES = 2**26
+_LEAST_IN_FLIGHT, _MOST_IN_FLIGHT = 32, 900  # records; ZeroMQ queues 1,000
 _SPEC = b"spec"  # starts a file's first entry
 
 
@@ -41,6 +42,7 @@ class Outbox:
         self._in_flight: deque[_Entry] = deque()
         self._unsent: deque[_Entry] = deque()
         self._in_memory: deque[_Entry] = deque()
+        self._acknowledged: deque[float] = deque(maxlen=_MOST_IN_FLIGHT - _LEAST_IN_FLIGHT)
         self._files = deque(journal.files_in(folder))
         self._writer: journal.Writer | None = None
         self._bytes = self._bytes_in_flight = 0
@@ -73,9 +75,15 @@ class Outbox:
         return entry
 
     def peek(self) -> bytes | None:
-        """Return the next record to send, unless enough are in flight already."""
-        full = self._bytes_in_flight >= _WINDOW_BYTES or len(self._in_flight) >= _WINDOW_RECORDS
-        if full or not self._unsent:
+        """Return the next record to send, unless enough are in flight already.
+
+        Enough is about what the link carried in the last second. With more, requests for weights
+        would queue behind a backlog on a slow link.
+        """
+        while self._acknowledged and self._acknowledged[0] < time.monotonic() - 1:
+            self._acknowledged.popleft()
+        full = len(self._in_flight) >= _LEAST_IN_FLIGHT + len(self._acknowledged)
+        if full or self._bytes_in_flight >= _WINDOW_BYTES or not self._unsent:
             return None
         entry = self._unsent[0]
         if entry.file is None:
@@ -101,6 +109,7 @@ class Outbox:
             if entry.sequence > stored.get(entry.source, 0):
                 break
             entries.popleft()
+            self._acknowledged.append(time.monotonic())
             self.transitions -= entry.is_transition
             self._bytes -= entry.size
             self._bytes_in_flight -= entry.size if entries is self._in_flight else 0

@@ -67,6 +67,8 @@ class Server:
         self._message_limit = MAX_MESSAGE_BYTES
         self._warning = Every(10)
         self.sessions: dict[int, Session] = {}
+        if uplink:
+            uplink.on_weights = router.alarm.ring
 
     @property
     def steps(self) -> int:
@@ -76,7 +78,7 @@ class Server:
 
     def run(self, shutdown: Shutdown) -> None:
         while not shutdown.requested:
-            self.turn(0.001 if self._asking else 0.1)
+            self.turn(0.1)
         farewell = time.monotonic() + _FAREWELL
         while self.sessions and time.monotonic() < farewell:
             self.turn(0.01)
@@ -93,9 +95,8 @@ class Server:
                 assert self._slot.current is not None, "no robot is admitted without a policy"
                 self._answer(self._slot.current, list(self._asking.values()))
             self._asking.clear()
-        if self._uplink:
-            for item in self._to_forward:
-                self._uplink.forward(item)
+        if self._uplink and self._to_forward:
+            self._uplink.forward(self._to_forward, urgent=bool(self._asking))
         self._to_forward.clear()
 
     @property

@@ -7,6 +7,7 @@ import math
 import secrets
 import time
 from collections import deque
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from robolearn.core.clock import Every
@@ -25,7 +26,7 @@ from robolearn.wire.v1 import robot_pb2
 
 log = logging.getLogger(__name__)
 
-_TURN = 0.01  # seconds between looks at the steps to forward
+_TURN = 0.02  # seconds between looks at the steps to forward
 _LOST_AFTER = 3.0  # seconds of silence
 _FLUSH_PATIENCE = 2.0  # seconds without progress, when shutting down
 
@@ -52,6 +53,7 @@ class Uplink:
         self.earlier_steps: int = earlier.get("steps", 0)  # those that did not pass through here
         self.stored_steps: int = earlier.get("stored_steps", 0)
         self.valid_until = 0
+        self.on_weights: Callable[[], None] = lambda: None
         self._start_over()
 
     @property
@@ -85,8 +87,11 @@ class Uplink:
         """Take note that a robot is about to send steps."""
         self._outbox.spec = self._outbox.spec or spec
 
-    def forward(self, item: Forward) -> None:
-        self._queue.append(item)
+    def forward(self, items: list[Forward], urgent: bool) -> None:
+        """Unless `urgent`, the sending thread sleeps on, and leaves the processor to the robot."""
+        self._queue += items
+        if urgent:
+            self._dealer.wake()
 
     def run(self, done: Shutdown) -> None:
         """Work until `done`, then for as long as the learner keeps taking what is left."""
@@ -231,6 +236,7 @@ class Uplink:
         name = "the learner's policy"
         self._slot.offer(Loaded.build(Checkpoint.from_bytes(data, name), name))
         self.valid_until = part.valid_until
+        self.on_weights()
 
     def _tell(self, news: str) -> None:
         if news != self._told:

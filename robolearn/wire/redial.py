@@ -29,6 +29,10 @@ class Redialler:
         self._heard = self._dialled = time.monotonic()
         self._turned_away = False
 
+    def wake(self) -> None:
+        """End the wait in `receive`, from another thread."""
+        self._dealer.alarm.ring()
+
     def send(self, message: Message) -> bool:
         return self._dealer.send(message)
 

@@ -4,8 +4,11 @@ from __future__ import annotations
 
 import errno
 import logging
+import os
 import select
 import time
+import weakref
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple, cast
@@ -31,6 +34,26 @@ _HANDSHAKE_FAILED = (
 )
 
 
+class Alarm:
+    """Lets another thread end a socket's wait early."""
+
+    def __init__(self) -> None:
+        self._reader, self._writer = os.pipe()
+        os.set_blocking(self._writer, False)
+        for descriptor in (self._reader, self._writer):
+            weakref.finalize(self, os.close, descriptor)
+
+    def ring(self) -> None:
+        with suppress(BlockingIOError):  # it is ringing already
+            os.write(self._writer, b"!")
+
+    def reset(self) -> None:
+        os.read(self._reader, 2**16)
+
+    def fileno(self) -> int:
+        return self._reader
+
+
 class _Socket:
     def __init__(self, kind: int, endpoint: Endpoint) -> None:
         self.endpoint = endpoint
@@ -40,6 +63,7 @@ class _Socket:
         self._socket.ipv6 = endpoint.host.startswith("[")
         # ZeroMQ hangs up in silence above this. A message merely over our limit is refused by name.
         self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
+        self.alarm = Alarm()
 
     def _receive(self, timeout: float) -> list[bytes] | None:
         """Wait with select, because ZeroMQ's own time-outs are whole milliseconds."""
@@ -48,7 +72,9 @@ class _Socket:
             left = deadline - time.monotonic()
             if left <= 0:
                 return None
-            select.select([self._socket.fileno()], [], [], left)
+            if self.alarm in select.select([self._socket, self.alarm], [], [], left)[0]:
+                self.alarm.reset()
+                return None
         return self._socket.recv_multipart()
 
     def close(self) -> None:

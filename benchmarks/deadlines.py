@@ -1,0 +1,61 @@
+"""Missed deadlines at 25 Hz while the `paper` preset saturates the learner, then with hot-loads.
+
+python benchmarks/deadlines.py [--seconds 180] [--loads 100]
+"""
+
+from __future__ import annotations
+
+import argparse
+import shutil
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from bench import report, scratch, support
+
+ROBOT = "gym:reach_task:YardstickReach-v0"
+
+
+def measure(phase: str, run: Path, wait: Callable[[], object]) -> None:
+    before, began = support.status(run), time.monotonic()
+    wait()
+    time.sleep(0.5)
+    after, seconds = support.status(run), time.monotonic() - began
+    grown = {key: after[key] - before[key] for key in ("steps", "missed_deadlines", "updates")}
+    report(
+        phase=phase,
+        seconds=round(seconds),
+        **grown,
+        hertz=round(grown["steps"] / seconds, 2),
+        policies_per_second=round((after["policy_version"] - before["policy_version"]) / seconds, 2),
+        latency_ms=after["latency_ms"],
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--seconds", type=float, default=180)
+    parser.add_argument("--loads", type=int, default=100)
+    args = parser.parse_args()
+    with scratch() as (folder, processes):
+        run = folder / "run"
+        train = processes.start("train", run, "--robot", ROBOT, "--preset", "paper", "--seed", 0)
+        copies = [folder / "first.safetensors", folder / "later.safetensors"]
+        support.wait_for(lambda: support.status(run)["updates"], 120)
+        shutil.copy(support.status(run)["checkpoint"], copies[0])
+        measure("saturated", run, lambda: time.sleep(args.seconds))
+        shutil.copy(support.status(run)["checkpoint"], copies[1])
+
+        def load() -> None:
+            for count in range(args.loads):
+                processes.run("policy", "load", run, copies[count % 2])
+            processes.run("policy", "follow", run)
+
+        measure(f"{args.loads} loads of {copies[1].stat().st_size / 1e6:.0f} MB", run, load)
+        train.interrupt()
+        final = support.status(run)
+        report(phase="whole run", **{key: final[key] for key in ("steps", "missed_deadlines")})
+
+
+if __name__ == "__main__":
+    main()

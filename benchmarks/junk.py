@@ -1,0 +1,46 @@
+"""Flood a server of our own with bad messages while a healthy robot trains on it.
+
+python benchmarks/junk.py [--messages 100000]
+"""
+
+from __future__ import annotations
+
+import argparse
+import time
+from contextlib import suppress
+
+import zmq
+from bench import fuzz, report, scratch, support
+
+from robolearn.robot.sim.arm import Reach
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--messages", type=int, default=100_000)
+    args = parser.parse_args()
+    with scratch() as (folder, processes), zmq.Context() as context:
+        server, learner, run = support.free_endpoint(), support.free_endpoint(), folder / "run"
+        services = [
+            processes.start("robot", "--robot", "sim-reach", "--server", server),
+            processes.start("serve", run, "--listen", server, "--learner", learner),
+            processes.start("learn", run, "--listen", learner),
+        ]
+        support.wait_for(lambda: support.status(run)["steps"])
+        began = time.monotonic()
+        with context.socket(zmq.DEALER) as vandal:
+            vandal.linger, vandal.sndtimeo = 0, 10_000
+            vandal.connect(server)
+            for frames in fuzz.hostile_messages(Reach.spec, args.messages, seed=0):
+                vandal.send_multipart(frames)
+                with suppress(zmq.Again):
+                    vandal.recv(zmq.NOBLOCK)
+            time.sleep(2)
+        seconds = round(time.monotonic() - began)
+        said = [service.interrupt() for service in services]
+        refused = support.status(run)["refused_messages"]
+        report(sent=args.messages, seconds=seconds, refused=refused, robot=said[0].splitlines()[-1])
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Small robots and environments for the tests."""
+
+import os
+import time
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+from gymnasium import spaces
+
+from robolearn import Box, Image, Reading, Robot, Spec
+
+ONE_NUMBER = spaces.Box(-1, 1, (1,))
+
+
+class Dot(Robot):
+    """Point at a dot, in odd units. Only the camera shows where it is.
+
+    An episode earns about -5 at random, -2.5 at best without looking, and 0 at best.
+    """
+
+    spec = Spec({"camera": Image(12, 16)}, Box([100], [300], "mm"), 0.01, simulated=True)
+
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def reset(self, seed):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.steps, self.reward = 0, 0.0
+        self.column = self.rng.integers(2, 14)
+        return self.read()
+
+    def read(self):
+        image = np.full((12, 16, 3), 90, np.uint8)
+        image[5:8, self.column - 1 : self.column + 1] = (20, 60, 240)
+        return Reading({"camera": image}, self.reward, truncated=self.steps == 10)
+
+    def apply(self, action):
+        self.reward = -abs((action[0] - 100) / 200 - self.column / 16) * 1.3
+        self.steps, self.column = self.steps + 1, self.rng.integers(2, 14)
+        return action
+
+    def stop(self):
+        pass
+
+
+class Counter(Robot):
+    """Stamps each reading with the steps taken, and writes its calls to ROBOT_DIARY if set."""
+
+    spec = Spec({"count": Box([0], [np.inf])}, Box([-1], [1]), 0.02, simulated=True)
+    episode_steps = 25
+
+    def __init__(self):
+        self.count = self.index = 0
+        self.calls = []
+
+    def note(self, call, detail=""):
+        self.calls.append(call)
+        if diary := os.environ.get("ROBOT_DIARY"):
+            with Path(diary).open("a") as file:
+                print(call, time.monotonic(), detail, file=file)
+
+    def reset(self, seed):
+        self.note("reset")
+        self.index = 0
+        return self.read()
+
+    def read(self):
+        return Reading({"count": [self.count]}, 1.0, truncated=self.index == self.episode_steps)
+
+    def apply(self, action):
+        self.note("apply", action[0])
+        self.count, self.index = self.count + 1, self.index + 1
+        return action
+
+    def stop(self):
+        self.note("stop")
+
+    def estop(self):
+        self.note("estop")
+
+
+class Hardware(Counter):
+    spec = Spec(Counter.spec.observations, Counter.spec.action, Counter.spec.period)
+
+
+class SlowReset(Hardware):
+    def reset(self, seed):
+        self.note("homing")
+        while "estop" not in self.calls:
+            time.sleep(0.01)
+        return super().reset(seed)
+
+
+class GoesNan(Counter):
+    def read(self):
+        return Reading({"count": [np.nan if self.count == 10 else self.count]})
+
+
+class Raises(Counter):
+    def apply(self, action):
+        if self.count == 10:
+            raise OSError("the cable fell out")
+        return super().apply(action)
+
+
+class Spaces(gym.Env):
+    """Samples its observations, and insists that actions are members of its action space."""
+
+    dt = 0.01
+
+    def __init__(self, observation_space=ONE_NUMBER, action_space=ONE_NUMBER):
+        self.observation_space, self.action_space = observation_space, action_space
+        self.observation_space.seed(0)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation = self.observation_space.sample()
+        return self.observation, {}
+
+    def step(self, action):
+        assert self.action_space.contains(action), action
+        self.action = action
+        return self.reset()[0], np.float32(1), False, False, {}
+
+
+gym.register("Unbounded-v0", Spaces, kwargs={"action_space": spaces.Box(-np.inf, np.inf, (1,))})

@@ -1,0 +1,117 @@
+"""Helpers for tests and benchmarks that run the real services."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+
+import numpy as np
+
+from robolearn.core.step import Step
+from robolearn.data import experience
+from robolearn.data.run import ROLES, Run
+from robolearn.data.status import read_status
+
+
+def wait_for(condition, seconds=60):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"still false after {seconds} s: {condition}"
+        time.sleep(0.02)
+    return result
+
+
+def free_endpoint():
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        return f"tcp://127.0.0.1:{probe.getsockname()[1]}"
+
+
+def status(path):
+    return read_status(Run(path), exact=False)
+
+
+def stored_steps(path):
+    return [record.step for _, record in experience.read(Run(path).experience)]
+
+
+def is_alive(pid):
+    try:
+        with open(f"/proc/{pid}/stat") as stat:  # noqa: PTH123
+            return stat.read().rpartition(")")[2].split()[0] != "Z"
+    except (FileNotFoundError, ProcessLookupError):
+        return False
+
+
+def make_step(spec, episode=1, index=0, fill=0, **fields):
+    observation = {name: np.full(s.shape, fill, s.dtype) for name, s in spec.observations.items()}
+    applied = np.zeros(spec.action.shape, spec.action.dtype) if index else None
+    return Step(episode, index, observation, **{"applied": applied, **fields})
+
+
+def make_checkpoint(spec, seed=0, version=1, **tuning):
+    """A checkpoint as a learner would write it, without running one."""
+    import torch
+
+    from robolearn.algos.sac_rad import SacRad, SacRadConfig
+    from robolearn.data.checkpoint import Checkpoint, Manifest
+
+    torch.manual_seed(seed)
+    config = SacRadConfig(**{"width": 16, "channels": 4, **tuning})
+    agent = SacRad(spec, config, torch.device("cpu"))
+    described = agent.policy.describe()
+    manifest = Manifest(spec, "sac-rad", config.model_dump(), described, 0, 1, version)
+    return Checkpoint(manifest, {name: t.numpy().copy() for name, t in agent.state_dict().items()})
+
+
+class Process(subprocess.Popen):
+    def __init__(self, command, folder, log, **options):
+        self.log = log
+        with log.open("wb") as output:
+            super().__init__(command, cwd=folder, stdout=output, stderr=output, **options)
+
+    @property
+    def output(self):
+        return self.log.read_text()
+
+    def says(self, text):
+        wait_for(lambda: text in self.output or self.poll() is not None)
+        return text in self.output
+
+    def finish(self, code=0, seconds=120):
+        assert self.wait(seconds) == code, self.output
+        assert "Traceback" not in self.output, self.output
+        return self.output
+
+    def interrupt(self):
+        self.send_signal(signal.SIGINT)
+        return self.finish()
+
+
+class Processes:
+    """Starts `robolearn` commands in a folder, and leaves none behind."""
+
+    def __init__(self, folder):
+        self._folder, self._started = folder, []
+
+    def start(self, *arguments, prefix=(), folder=None, **options):
+        command = [*prefix, sys.executable, "-m", "robolearn", *map(str, arguments)]
+        log = self._folder / f"output-{len(self._started)}.txt"
+        self._started.append(Process(command, folder or self._folder, log, **options))
+        return self._started[-1]
+
+    def run(self, *arguments, code=0, **options):
+        return self.start(*arguments, **options).finish(code)
+
+    def kill_all(self):
+        for process in self._started:
+            process.kill()
+            process.wait()
+        for live in self._folder.glob("**/live"):
+            for role in ROLES:
+                if pid := Run(live.parent).lock(role).holder():
+                    with suppress(ProcessLookupError):
+                        os.kill(pid, signal.SIGKILL)

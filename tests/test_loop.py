@@ -1,0 +1,206 @@
+"""The control loop on a clock that the test owns."""
+
+import itertools
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import robots
+
+from robolearn.core.clock import Ticker
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.process import Shutdown
+from robolearn.core.step import Source
+from robolearn.robot.driver import Driver
+from robolearn.robot.loop import Budget, ControlLoop
+from robolearn.robot.settings import DriverSettings
+
+PERIOD = robots.Counter.spec.period
+
+
+class FakeClock:
+    def __init__(self, overshoot=0.0):
+        self.now, self.overshoot = 0.0, overshoot
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds + self.overshoot
+
+
+class Rig:
+    """A loop whose server answers 0.5 after `delay(step)` seconds, or never for None."""
+
+    def __init__(self, robot=None, delay=lambda step: 0.001, **settings):
+        self.clock, self.robot, self.delay = FakeClock(), robot or robots.Counter(), delay
+        self.connected, self.sent, self.applied, self.idled = True, [], [], []
+        self.on_idle = lambda: None
+        apply = self.robot.apply
+        self.robot.apply = lambda a: (self.applied.append((self.clock.now, a[0])), apply(a))[1]
+        settings = DriverSettings(robot="test", **settings)
+        self.loop = ControlLoop(Driver(self.robot, settings), self, settings, Shutdown(), self.clock)
+
+    def run(self, **budget):
+        self.loop.run(Budget(**budget), iter([]))
+        return [step for step in self.sent if step.is_transition]
+
+    def connect(self, timeout):
+        self.connected = True
+
+    def send(self, step):
+        self.sent.append(step)
+
+    def receive(self, timeout):
+        delay = self.delay(self.sent[-1])
+        self.clock.sleep(timeout if delay is None else delay)
+        return None if delay is None else np.float32([0.5])
+
+    def idle(self, reason):
+        self.idled.append(reason)
+        self.on_idle()
+
+
+def test_sleeping_late_does_not_add_up():
+    clock = FakeClock(overshoot=0.001)
+    ticker = Ticker(0.04, 0.8, clock)
+    assert sum(ticker.wait() for _ in range(1000)) == 0
+    assert clock.now == pytest.approx(40.001)
+
+
+def test_every_step_is_sent_once_and_the_last_is_marked():
+    rig = Rig()
+    steps = rig.run(steps=60)
+    assert [step.observation["count"][0] for step in steps] == list(range(1, 61))
+    ends = [(step.index, step.partial) for step in steps if step.truncated]
+    assert ends == [(25, False), (25, False), (10, True)]
+    assert not any(step.terminated for step in steps)
+    assert rig.loop.returns == [25, 25]
+    assert np.diff([when for when, _ in rig.applied]) == pytest.approx(PERIOD)  # resets are free
+
+
+def test_seconds_count_from_the_first_tick():
+    rig = Rig(robots.Hardware())
+    rig.on_idle = lambda: rig.clock.now > 5 and rig.loop.command("arm")
+    assert len(rig.run(seconds=0.99)) == 50
+
+
+@pytest.mark.parametrize("delay", [None, 0.9 * PERIOD], ids=["missing", "late"])
+def test_the_fallback_is_applied_within_the_period(delay):
+    rig = Rig(delay=lambda step: delay if step.index == 3 else 0.001)
+    steps = rig.run(steps=10)
+    assert [step.index for step in steps if step.source is Source.FALLBACK] == [4]
+    assert (steps[3].applied, rig.loop.missed_deadlines) == ([0.0], 1)
+    when, action = rig.applied[3]
+    assert action == 0 and when < 4 * PERIOD
+
+
+def test_a_stall_is_counted_and_not_followed_by_a_burst():
+    rig = Rig()
+    apply = rig.robot.apply
+
+    def stalling(action):
+        applied = apply(action)
+        rig.clock.sleep(3.5 * PERIOD if rig.robot.count == 5 else 0)
+        return applied
+
+    rig.robot.apply = stalling
+    steps = rig.run(steps=10)
+    assert [step.skipped_ticks for step in steps] == [0, 0, 0, 0, 3, 0, 0, 0, 0, 0]
+    assert rig.loop.missed_deadlines == 3
+    assert np.diff([when for when, _ in rig.applied]).min() == pytest.approx(PERIOD)
+
+
+def test_learning_gets_what_was_applied_not_what_was_asked():
+    rig = Rig(max_change=0.2)
+    apply = rig.robot.apply
+    rig.robot.apply = lambda action: apply(action) / 2
+    assert [step.applied[0] for step in rig.run(steps=4)] == pytest.approx([0.1, 0.2, 0.25, 0.25])
+
+
+def test_lockstep_waits_for_slow_answers_and_never_sleeps():
+    answers = itertools.cycle([None] * 50 + [0.0])
+    rig = Rig(delay=lambda step: next(answers), pace="lockstep")
+    assert {step.source for step in rig.run(steps=5)} == {Source.POLICY}
+    quick = Rig(delay=lambda step: 0.0, pace="lockstep")
+    assert len(quick.run(steps=100)) == 100 and quick.clock.now == 0
+
+
+def test_hardware_does_not_even_reset_until_armed():
+    rig = Rig(robots.Hardware())
+    calls_when_armed = []
+
+    def arm_later():
+        if rig.clock.now > 1:
+            calls_when_armed.append(list(rig.robot.calls))
+            rig.loop.command("arm")
+
+    rig.on_idle = arm_later
+    assert len(rig.run(steps=3)) == 3
+    assert calls_when_armed == [[]]
+
+
+def test_hardware_cannot_be_armed_without_a_server():
+    rig = Rig(robots.Hardware())
+    rig.connected = False
+    with pytest.raises(RobolearnError, match="no policy server"):
+        rig.loop.command("arm")
+
+
+@pytest.mark.parametrize("kind", [robots.Counter, robots.Hardware])
+def test_the_watchdog_stops_the_robot_and_only_a_simulator_goes_on(kind):
+    rig = Rig(kind(), delay=lambda step: None if step.episode == 1 else 0.001, watchdog=0.2)
+    rig.loop.command("arm")
+    steps = rig.run(seconds=2)
+    first = [step for step in steps if step.episode == 1]
+    assert len(first) == 11 and first[-1].partial
+    assert rig.robot.calls[12] == "stop"
+    assert (len(steps) > len(first)) == kind.spec.simulated
+    assert set(rig.idled) == (
+        set() if kind.spec.simulated else {"stopped: the policy server does not answer"}
+    )
+
+
+@pytest.mark.parametrize(("verb", "resets"), [("pause", 1), ("stop", 2), ("estop", 2)])
+def test_a_hold_lasts_until_armed_even_for_a_simulator(verb, resets):
+    def hold_at_five(step):
+        if (step.episode, step.index) == (1, 5):
+            rig.loop.command(verb)
+        return 0.001
+
+    rig = Rig(delay=hold_at_five)
+    rig.on_idle = lambda: rig.clock.now > 3 and rig.loop.command("arm")
+    assert len(rig.run(steps=10)) == 10
+    assert [when > 3 for when, _ in rig.applied] == [False] * 5 + [True] * 5
+    assert rig.robot.calls.count("reset") == resets
+    assert ("estop" in rig.robot.calls) == (verb == "estop")
+
+
+def test_a_pause_does_not_soften_a_stop():
+    rig = Rig()
+    rig.loop.command("estop")
+    assert rig.loop.command("pause") == "emergency stop"
+
+
+def test_a_stale_reading_stops_the_robot_and_is_not_sent():
+    rig = Rig(robots.Hardware())
+    read = rig.robot.read
+    rig.robot.read = lambda: replace(read(), age=2.0 if rig.robot.count >= 4 else 0.0)
+    rig.loop.command("arm")
+    assert [step.index for step in rig.run(seconds=2)] == [1, 2, 3]
+    assert rig.robot.calls[:6] == ["reset", *["apply"] * 4, "stop"] and len(rig.applied) == 4
+    assert "2.00 s old" in rig.idled[0]
+
+
+@pytest.mark.parametrize(
+    ("kind", "error", "message"),
+    [
+        (robots.Raises, RobolearnError, r"apply\(\) raised OSError: the cable fell out.*robots.py"),
+        (robots.GoesNan, InputError, "'count' holds NaN"),
+    ],
+)
+def test_a_fault_in_the_robots_code_stops_it(kind, error, message):
+    rig = Rig(kind())
+    with pytest.raises(error, match=message):
+        rig.run(steps=100)
+    assert rig.robot.calls[-1] == "stop"

@@ -1,0 +1,122 @@
+import numpy as np
+import pytest
+import torch
+from support import make_checkpoint, make_step
+
+from robolearn import Box, Image, Spec
+from robolearn.core.errors import InputError
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.replay import Replay
+from robolearn.data.view import View
+from robolearn.nets.crop import crop, margins
+from robolearn.nets.heads import squashed_gaussian
+from robolearn.nets.normaliser import Colours, ZFilter
+from robolearn.nets.policy import TorchPolicy
+
+SPEC = Spec({"eye": Image(30, 40), "q": Box([0, 0], [1, 1])}, Box([-1, 100], [3, 101]), 0.1)
+
+
+def test_the_log_density_of_a_squashed_normal():
+    zero = torch.zeros(1, 1)
+    assert squashed_gaussian(zero, zero, zero + 0.5)[1].item() == pytest.approx(-0.803710, abs=1e-6)
+    assert squashed_gaussian(zero + 50, zero, zero)[1].isfinite()
+
+
+def test_the_zfilter():
+    whole, halves = ZFilter(1), ZFilter(1)
+    values = torch.tensor([[1.0], [2], [3], [4]])
+    whole.add(values)
+    halves.add(values[:2])
+    halves.add(values[2:])
+    for each in (whole, halves):
+        assert (each.moments.mean.item(), each.moments.variance.item()) == (2.5, 5 / 3)
+        assert each(torch.tensor([4.0, 100])).tolist() == pytest.approx([1.161895, 5])
+
+
+def test_whitening_makes_any_rare_colour_stand_out():
+    for rare in ([200, 30, 30], [30, 200, 200], [120, 120, 250]):
+        frames = torch.tensor([[60] * 3] * 500 + [[220] * 3] * 495 + [rare] * 5, dtype=torch.uint8)
+        colours = Colours(3)
+        colours.add(frames)
+        sizes = ((frames - colours.mean) @ colours.mix).norm(dim=1)
+        assert sizes[-1] > 5 * sizes[:995].max()
+
+
+def test_crops_span_both_margins_with_one_offset_for_each_stack():
+    torch.manual_seed(0)
+    rows, columns = torch.meshgrid(torch.arange(9), torch.arange(12), indexing="ij")
+    frame = torch.stack([rows, columns, rows + columns], 2).to(torch.uint8)
+    frames = frame.expand(500, 2, -1, -1, -1).contiguous()
+    cropped = crop(frames, (1, 2), random=True)
+    offsets = cropped[:, 0, 0, :2].int().tolist()
+    assert set(map(tuple, offsets)) == {(top, left) for top in range(3) for left in range(5)}
+    for pixels, (top, left) in zip(cropped, offsets, strict=True):
+        assert (pixels == frame[top : top + 7, left : left + 8].repeat(1, 1, 2)).all()
+    assert crop(frames, (1, 2), random=False)[0, 0, 0, :2].tolist() == [1, 2]
+
+
+def test_a_margin_never_rounds_to_zero():
+    assert margins(Image(36, 48), 0.01) == (1, 1)
+    assert margins(Image(90, 160), 0.01) == (1, 2)
+    assert margins(Image(90, 160), 0) == (0, 0)
+
+
+def test_each_action_is_scaled_by_its_own_range():
+    view = View(SPEC, 48, 1, 0)
+    assert view.from_unit(np.float32([[-1, 1], [0.5, 0]])).tolist() == [[-1, 101], [2, 100.5]]
+    assert view.to_unit(np.float32([2, 100.5])).tolist() == [0.5, 0]
+
+
+def policy_of(checkpoint):
+    return TorchPolicy.from_checkpoint(checkpoint, "the policy")
+
+
+def test_acting_sees_exactly_what_training_samples():
+    policy = policy_of(make_checkpoint(SPEC, image_size=20, frame_stack=3, action_history=2))
+    replay, memory = Replay(policy.observe(None, make_step(SPEC)).view, 100), None
+    for index in range(5):
+        applied = np.float32([index / 4, 100]) if index else None
+        step = make_step(SPEC, 1, index, fill=10 * index, applied=applied)
+        replay.add(0, step)
+        memory = policy.observe(memory, step)
+        stored, seen = replay._gather(replay._stack(np.array([index]))), policy._inputs([memory])
+        assert np.array_equal(stored.frames[0], seen.frames[0])
+        assert np.array_equal(stored.state, seen.state)
+
+
+def test_a_batch_of_robots_acts_as_each_would_alone():
+    policy = policy_of(make_checkpoint(SPEC))
+    memories = [policy.observe(None, make_step(SPEC, fill=fill)) for fill in (0, 1, 2)]
+    together = [decision.action for decision in policy.act(memories, None)]
+    alone = [policy.act([memory], None)[0].action for memory in memories]
+    assert np.allclose(together, alone) and not np.allclose(alone[0], alone[1])
+
+
+def test_warm_up_actions_are_uniform_and_drift():
+    checkpoint = make_checkpoint(SPEC)
+    policy, rng = TorchPolicy(policy_of(checkpoint)._network, False), np.random.default_rng(0)
+    memory = policy.observe(None, make_step(SPEC))
+    decisions = [policy.act([memory], rng)[0] for _ in range(8000)]
+    actions = np.array([decision.action[0] for decision in decisions])
+    assert np.histogram(actions, 4, (-1, 3))[0] == pytest.approx(2000, rel=0.2)
+    assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(0.75, abs=0.03)
+    assert decisions[0].behaviour is None
+
+
+def test_the_behaviour_explains_the_action():
+    policy = policy_of(make_checkpoint(SPEC))
+    [decision] = policy.act([policy.observe(None, make_step(SPEC))], np.random.default_rng(0))
+    mean, log_std = torch.tensor(decision.behaviour.distribution)
+    action = torch.tensor(decision.behaviour.sample).tanh()
+    density = torch.distributions.TransformedDistribution(
+        torch.distributions.Normal(mean, log_std.exp()), torch.distributions.TanhTransform()
+    )
+    assert decision.behaviour.log_prob == pytest.approx(density.log_prob(action).sum().item(), abs=1e-4)
+    assert decision.action == pytest.approx([1, 100.5] + action.numpy() * [2, 0.5])
+
+
+def test_a_missing_weight_is_fatal():
+    whole = make_checkpoint(SPEC)
+    tensors = {name: t for name, t in whole.tensors.items() if "actor.layers.biases.2" not in name}
+    with pytest.raises(InputError, match=r"biases\.2"):
+        policy_of(Checkpoint(whole.manifest, tensors))
