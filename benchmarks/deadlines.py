@@ -7,27 +7,48 @@ from __future__ import annotations
 
 import argparse
 import shutil
+import threading
 import time
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from bench import report, scratch, support
 
+from robolearn.core.clock import Ticker
+
 ROBOT = "gym:reach_task:YardstickReach-v0"
+
+
+def empty_loop(done: threading.Event) -> int:
+    """Count the ticks that the machine itself takes away, from a loop with nothing to do."""
+    ticker, skipped = Ticker(0.04, 0.8), 0
+    while not done.is_set():
+        skipped += ticker.wait()
+    return skipped
 
 
 def measure(phase: str, run: Path, wait: Callable[[], object]) -> None:
     before, began = support.status(run), time.monotonic()
-    wait()
-    time.sleep(0.5)
+    done = threading.Event()
+    with ThreadPoolExecutor() as pool:
+        control = pool.submit(empty_loop, done)
+        try:
+            wait()
+            time.sleep(0.5)
+        finally:
+            done.set()
     after, seconds = support.status(run), time.monotonic() - began
     grown = {key: after[key] - before[key] for key in ("steps", "missed_deadlines", "updates")}
     report(
         phase=phase,
         seconds=round(seconds),
         **grown,
+        missed_by_an_empty_loop=control.result(),
         hertz=round(grown["steps"] / seconds, 2),
-        policies_per_second=round((after["policy_version"] - before["policy_version"]) / seconds, 2),
+        policies_per_second=round(
+            (after["policy_version"] - before["policy_version"]) / seconds, 2
+        ),
         latency_ms=after["latency_ms"],
     )
 

@@ -64,11 +64,18 @@ def resume(steps: int) -> None:
         processes.run("train", run, "--robot", "sim-reach", "--pace", "lockstep", "--steps", 100)
         for start, stop in itertools.pairwise([100, steps // 4, steps // 2, steps]):
             extend_log(run, start, stop)
-            for attempt in ("after a crash with no checkpoint of these steps", "after a clean exit"):
+            for attempt in (
+                "after a crash with no checkpoint of these steps",
+                "after a clean exit",
+            ):
                 began = time.monotonic()
                 train = processes.start("train", run, "--resume", "--pace", "realtime")
                 support.wait_for(lambda t=train: "connected to the policy server" in t.output, 300)
-                report(steps=stop, attempt=attempt, seconds_to_first_tick=round(time.monotonic() - began, 1))
+                report(
+                    steps=stop,
+                    attempt=attempt,
+                    seconds_to_first_tick=round(time.monotonic() - began, 1),
+                )
                 train.interrupt()
 
 

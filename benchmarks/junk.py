@@ -1,4 +1,4 @@
-"""Flood a server of our own with bad messages while a healthy robot trains on it.
+"""Flood our own server with bad messages, and its learner with a tenth as many, during training.
 
 python benchmarks/junk.py [--messages 100000]
 """
@@ -15,6 +15,17 @@ from bench import fuzz, report, scratch, support
 from robolearn.robot.sim.arm import Reach
 
 
+def flood(context: zmq.Context[zmq.Socket[bytes]], endpoint: str, count: int) -> None:
+    with context.socket(zmq.DEALER) as vandal:
+        vandal.linger, vandal.sndtimeo = 0, 10_000
+        vandal.connect(endpoint)
+        for frames in fuzz.hostile_messages(Reach.spec, count, seed=0):
+            vandal.send_multipart(frames)
+            with suppress(zmq.Again):
+                vandal.recv(zmq.NOBLOCK)
+        time.sleep(2)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--messages", type=int, default=100_000)
@@ -28,14 +39,8 @@ def main() -> None:
         ]
         support.wait_for(lambda: support.status(run)["steps"])
         began = time.monotonic()
-        with context.socket(zmq.DEALER) as vandal:
-            vandal.linger, vandal.sndtimeo = 0, 10_000
-            vandal.connect(server)
-            for frames in fuzz.hostile_messages(Reach.spec, args.messages, seed=0):
-                vandal.send_multipart(frames)
-                with suppress(zmq.Again):
-                    vandal.recv(zmq.NOBLOCK)
-            time.sleep(2)
+        for endpoint, count in ((server, args.messages), (learner, args.messages // 10)):
+            flood(context, endpoint, count)
         seconds = round(time.monotonic() - began)
         said = [service.interrupt() for service in services]
         refused = support.status(run)["refused_messages"]

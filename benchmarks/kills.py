@@ -8,6 +8,7 @@ from __future__ import annotations
 import argparse
 import bisect
 import itertools
+import math
 import os
 import random
 import signal
@@ -92,7 +93,7 @@ def main() -> None:
     with scratch() as (folder, processes):
         run = folder / "run"
         train = processes.start("train", run, *FLAGS, "--replay-size", 1000, "--log-gb", 50)
-        for victim in rng.choices(VICTIMS, k=args.kills):
+        for victim in rng.sample(VICTIMS * math.ceil(args.kills / len(VICTIMS)), args.kills):
             await_recovery(run)
             kills.append((time.monotonic() - 15 * PERIOD, victim))
             time.sleep(rng.uniform(0, 0.5))

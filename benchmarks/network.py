@@ -95,7 +95,9 @@ def trial(name: str, seconds: int, seed: int) -> None:
             time.sleep(PARTITION_AT)
             partition()
             healed = time.monotonic()
-            support.wait_for(lambda: (s := support.status(near))["steps"] - s["stored_steps"] < 50, 600)
+            support.wait_for(
+                lambda: (s := support.status(near))["steps"] - s["stored_steps"] < 50, 600
+            )
             backlog_seconds = round(time.monotonic() - healed)
         taken = int(robot.finish(seconds=2 * seconds).split("stopped after ")[1].split()[0])
         support.wait_for(lambda: support.status(near)["stored_steps"] >= taken)

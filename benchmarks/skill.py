@@ -48,7 +48,9 @@ def main() -> None:
     goal, flags = TASKS[args.task]
     curves = {}
     for seed in args.seeds:
-        figures, curves[f"seed {seed}"] = train_to_skill(goal, [*flags, "--seed", str(seed), *extra])
+        figures, curves[f"seed {seed}"] = train_to_skill(
+            goal, [*flags, "--seed", str(seed), *extra]
+        )
         report(task=args.task, flags=extra, seed=seed, **figures)
     if args.picture:
         title = f"{flags[1].rpartition(':')[2]}: each episode's return, and the mean of ten"

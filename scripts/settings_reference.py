@@ -30,7 +30,9 @@ COMMANDS = {
 
 
 def default(field: FieldInfo) -> str:
-    return "required" if field.is_required() else "" if field.default is None else show(field.default)
+    return (
+        "required" if field.is_required() else "" if field.default is None else show(field.default)
+    )
 
 
 def page() -> str:
@@ -45,7 +47,9 @@ def page() -> str:
     lines += ["| Flag | Default | `paper` | Meaning |", "|---|---|---|---|"]
     paper = read_preset("paper", "sac-rad")
     for key, field in SacRadConfig.model_fields.items():
-        lines.append(f"| `{flag(key)}` | {default(field)} | {show(paper[key])} | {field.description} |")
+        lines.append(
+            f"| `{flag(key)}` | {default(field)} | {show(paper[key])} | {field.description} |"
+        )
     return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
 
 

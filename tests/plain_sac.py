@@ -15,9 +15,11 @@ from robolearn.nets.crop import margins
 class Camera(nn.Module):
     def __init__(self, tuned, config):
         super().__init__()
-        self.convolutions = copy.deepcopy(tuned.convolutions).to(memory_format=torch.contiguous_format)
+        self.convolutions = copy.deepcopy(tuned.convolutions).to(
+            memory_format=torch.contiguous_format
+        )
         self.sharpness = config.sharpness
-        self.norm = nn.BatchNorm1d(tuned.size, 1e-4, 0.05, affine=False) if config.presence else None
+        self.presence, self.mean, self.variance = config.presence, 0, 1
 
     def forward(self, pixels):
         maps = self.convolutions[0](pixels)
@@ -28,7 +30,13 @@ class Camera(nn.Module):
         y = (attention.sum(3) * torch.linspace(-1, 1, height)).sum(2)
         x = (attention.sum(2) * torch.linspace(-1, 1, width)).sum(2)
         points = torch.stack([y, x], 2).flatten(1)
-        return self.norm(torch.cat([points, maps.mean((2, 3))], 1)) if self.norm else points
+        if not self.presence:
+            return points
+        features = torch.cat([points, maps.mean((2, 3))], 1)
+        if self.training:
+            self.mean = 0.95 * self.mean + 0.05 * features.detach().mean(0)
+            self.variance = 0.95 * self.variance + 0.05 * features.detach().var(0)
+        return 0.3 * (features - self.mean) / (self.variance + 1e-4) ** 0.5
 
 
 def perceptron(tuned, which, config):
@@ -52,16 +60,20 @@ class PlainSac:
         self.log_alpha = torch.tensor(config.initial_temperature).log().requires_grad_()
         self.critic_optimiser = torch.optim.AdamW(
             [
-                {"params": self.critics.parameters(), "lr": config.critic_rate, "weight_decay": config.critic_decay},
+                {"params": self.critics.parameters(), "lr": config.critic_rate},
                 {"params": self.encoder.parameters(), "lr": config.encoder_rate, "weight_decay": 0},
             ]
         )
         self.actor_optimiser = torch.optim.Adam(self.actor.parameters(), config.actor_rate)
-        self.alpha_optimiser = torch.optim.Adam([self.log_alpha], config.temperature_rate, (0.5, 0.999))
+        self.alpha_optimiser = torch.optim.Adam(
+            [self.log_alpha], config.temperature_rate, (0.5, 0.999)
+        )
 
     def prepare(self, inputs):
         pictures = []
-        for frames, seen, image in zip(inputs.frames, self.seen.frames, self.view.cameras.values(), strict=True):
+        for frames, seen, image in zip(
+            inputs.frames, self.seen.frames, self.view.cameras.values(), strict=True
+        ):
             dy, dx = margins(image, self.config.crop)
             tops, lefts = (torch.randint(2 * margin + 1, (len(frames),)) for margin in (dy, dx))
             crops = [
@@ -70,7 +82,11 @@ class PlainSac:
             ]
             pixels = self.normalise_colours(torch.stack(crops).float(), seen)
             pictures.append(pixels.permute(0, 1, 4, 2, 3).flatten(1, 2))
-        state = (inputs.state - self.seen.state.mean(0)) / (self.seen.state.std(0) + 1e-8) if self.view.state_size else inputs.state
+        state = (
+            (inputs.state - self.seen.state.mean(0)) / (self.seen.state.std(0) + 1e-8)
+            if self.view.state_size
+            else inputs.state
+        )
         return pictures, state.clamp(-5, 5)
 
     def normalise_colours(self, pixels, seen):
@@ -83,21 +99,33 @@ class PlainSac:
     @staticmethod
     def encode(encoder, pictures, state, learning=False):
         encoder.train(learning)
-        return torch.cat([*(camera(p) for camera, p in zip(encoder, pictures, strict=True)), state], 1)
+        return torch.cat(
+            [*(camera(p) for camera, p in zip(encoder, pictures, strict=True)), state], 1
+        )
 
     def sample(self, features):
         mean, spread = self.actor(features).chunk(2, 1)
         log_std = -10 + 6 * (torch.tanh(spread + torch.tensor(2 / 3).atanh()) + 1)
         sample = mean + log_std.exp() * torch.randn(mean.shape)
         action = sample.tanh()
-        log_prob = Normal(mean, log_std.exp()).log_prob(sample) - (1 - sample.double().tanh() ** 2).log().float()
+        log_prob = (
+            Normal(mean, log_std.exp()).log_prob(sample)
+            - (1 - sample.double().tanh() ** 2).log().float()
+        )
         return action, log_prob.sum(1)
 
     def values(self, critics, features, action):
-        return [critic(torch.cat([features, action * self.config.action_gain], 1))[:, 0] for critic in critics]
+        return [
+            critic(torch.cat([features, action * self.config.action_gain], 1))[:, 0]
+            for critic in critics
+        ]
 
     def update(self, batch):
         config, alpha = self.config, self.log_alpha.exp().item()
+        boldness = max(0, 1 - (self.updates / config.bold_updates) ** 2) if config.bold_updates else 0
+        speed = 1 + 2 * boldness
+        self.critic_optimiser.param_groups[0].update(lr=speed * config.critic_rate, weight_decay=0.3 * boldness)
+        self.actor_optimiser.param_groups[0].update(lr=speed * config.actor_rate)
         with torch.no_grad():
             after = self.prepare(batch.after)
             action, log_prob = self.sample(self.encode(self.encoder, *after))
@@ -113,11 +141,16 @@ class PlainSac:
         if self.updates % config.actor_every == 0:
             action, log_prob = self.sample(features.detach())
             value = torch.min(*self.values(self.critics, features.detach(), action))
-            losses["actor_loss"], losses["entropy"] = (alpha * log_prob - value).mean(), -log_prob.mean()
+            losses["actor_loss"], losses["entropy"] = (
+                (alpha * log_prob - value).mean(),
+                -log_prob.mean(),
+            )
             descend(self.actor_optimiser, losses["actor_loss"])
-            wanted = -action.shape[1]
-            descend(self.alpha_optimiser, (self.log_alpha.exp() * (-log_prob.detach() - wanted)).mean())
-            average(self.target_critics, self.critics, config.critic_tau)
+            wanted = config.target_entropy * action.shape[1]
+            descend(
+                self.alpha_optimiser, (self.log_alpha.exp() * (-log_prob.detach() - wanted)).mean()
+            )
+            average(self.target_critics, self.critics, speed * config.critic_tau)
             average(self.target_encoder, self.encoder, config.encoder_tau)
         self.updates += 1
         return {name: loss.item() for name, loss in losses.items()}
@@ -127,7 +160,9 @@ class PlainSac:
 
         def stacked(prefix, networks):
             return {
-                f"{prefix}.layers.weights.{i}": torch.stack([net[3 * i].weight.T for net in networks])
+                f"{prefix}.layers.weights.{i}": torch.stack(
+                    [net[3 * i].weight.T for net in networks]
+                )
                 for i in range(3)
             }
 

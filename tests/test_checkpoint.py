@@ -1,5 +1,7 @@
 import json
 import os
+import subprocess
+import sys
 from dataclasses import replace
 
 import numpy as np
@@ -101,6 +103,24 @@ def test_a_full_disk_during_a_save_leaves_the_last_one(run, monkeypatch, stage):
         SMALL.save(run.checkpoint_path(50))
     assert Checkpoint.load(run.newest_checkpoint()).manifest.steps == 50
     assert sorted(run.path.rglob("*")) == before
+
+
+@pytest.mark.parametrize(
+    ("call", "count", "steps"), [("fsync", 1, 50), ("replace", 1, 50), ("fsync", 2, 7)]
+)
+def test_a_kill_at_each_stage_of_a_save_leaves_a_whole_checkpoint(run, call, count, steps):
+    script = f"""
+import itertools, os, pathlib, sys
+from robolearn.data.checkpoint import Checkpoint
+real, calls = os.{call}, itertools.count(1)
+os.{call} = lambda *args: os.kill(os.getpid(), 9) if next(calls) == {count} else real(*args)
+Checkpoint.load(pathlib.Path(sys.argv[1])).save(pathlib.Path(sys.argv[2]))
+"""
+    paths = [resolve(f"{run}@gripper"), run.checkpoint_path(50)]
+    assert subprocess.call([sys.executable, "-c", script, *paths]) == -9
+    assert Checkpoint.load(run.newest_checkpoint()).manifest.steps == steps
+    run.prune_checkpoints(keep=5)
+    assert not list(run.path.glob("checkpoints/.*"))
 
 
 def test_resuming_passes_over_a_damaged_checkpoint_but_never_starts_at_random(run):

@@ -17,7 +17,9 @@ SPEC = Spec(
 
 
 def test_a_spec_survives_the_wire():
-    assert codec.decode_spec(codec.parse(pb.Spec, codec.encode_spec(SPEC).SerializeToString())) == SPEC
+    assert (
+        codec.decode_spec(codec.parse(pb.Spec, codec.encode_spec(SPEC).SerializeToString())) == SPEC
+    )
 
 
 def test_a_step_has_the_bytes_that_the_proto_file_promises():

@@ -33,14 +33,24 @@ def test_links_lead_somewhere(page):
 @pytest.mark.slow
 @pytest.mark.parametrize("name", ["getting-started.md", "machines.md"])
 def test_the_commands_run_as_typed(tmp_path, name):
-    """Except that installing has its own tests, the demo is cut short, and the port is a free one."""
+    """Except that installing has its own tests, the demo is short, and the port is a free one."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-    script, endpoint = "".join(block for block in blocks if "pip install" not in block), free_endpoint()
-    for command, more in [("demo", "--seconds 1"), ("serve", f"--listen {endpoint}"), ("robot", f"--server {endpoint}")]:
+    script, endpoint = (
+        "".join(block for block in blocks if "pip install" not in block),
+        free_endpoint(),
+    )
+    for command, more in [
+        ("demo", "--seconds 1"),
+        ("serve", f"--listen {endpoint}"),
+        ("robot", f"--server {endpoint}"),
+    ]:
         script = script.replace(f"robolearn {command}", f"robolearn {command} {more}")
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shell = subprocess.Popen(
-        ["bash", "-exc", script + "wait"], cwd=tmp_path, env=os.environ | {"PATH": path}, process_group=0
+        ["bash", "-exc", script + "wait"],
+        cwd=tmp_path,
+        env=os.environ | {"PATH": path},
+        process_group=0,
     )
     try:
         assert script and shell.wait(600) == 0
@@ -63,7 +73,9 @@ def test_the_bare_client_trains_against_the_real_services(processes, tmp_path):
         processes.start("serve", "run", "--listen", server, "--learner", learner),
         processes.start("learn", "run", "--listen", learner, "--warmup-steps", 20),
     ]
-    subprocess.run([sys.executable, ROOT / "examples/bare_client.py", server, "3"], check=True, timeout=120)
+    subprocess.run(
+        [sys.executable, ROOT / "examples/bare_client.py", server, "3"], check=True, timeout=120
+    )
     for service in services:
         service.interrupt()
     final = status(tmp_path / "run")

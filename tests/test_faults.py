@@ -1,17 +1,28 @@
-"""Kill, stall and starve the real processes. benchmarks/faults.py does the same at length."""
+"""Kill, stall and starve the real processes. benchmarks/ does the same at length."""
 
 import itertools
+import json
 import os
+import random
 import resource
+import select
 import signal
+import socket
+import subprocess
+import sys
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
-from support import free_endpoint, is_alive, status, stored_steps, wait_for
+from robots import SlowReset
+from support import free_endpoint, is_alive, make_checkpoint, status, stored_steps, wait_for
 
+from robolearn.core.process import Shutdown
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run, resolve
 from robolearn.data.status import read_status
+from robolearn.wire.endpoint import Endpoint
 
 SMALL = ("--warmup-steps", 20, "--batch-size", 16, "--width", 16)
 
@@ -46,7 +57,9 @@ def robot_state(run):
 
 def test_a_dead_learner_is_restarted_and_no_step_is_lost(processes, tmp_path, calls):
     run = tmp_path / "run"
-    train = processes.start("train", run, "--robot", "robots:Counter", "--checkpoint-seconds", 0.3, *SMALL)
+    train = processes.start(
+        "train", run, "--robot", "robots:Counter", "--checkpoint-seconds", 0.3, *SMALL
+    )
     grows(run, "updates", 20)
     kill(run, "learn")
     wait_for(lambda: list(Run(run).outbox.glob("*.log")))
@@ -59,9 +72,13 @@ def test_a_dead_learner_is_restarted_and_no_step_is_lost(processes, tmp_path, ca
     assert stored_counts(run) == list(range(1, calls().count("apply") + 1))
 
 
-def test_hardware_obeys_with_the_others_stalled_and_waits_after_an_outage(processes, tmp_path, calls, cli):
+def test_hardware_obeys_with_the_others_stalled_and_waits_after_an_outage(
+    processes, tmp_path, calls, cli
+):
     run = tmp_path / "run"
-    train = processes.start("train", run, "--robot", "robots:Hardware", *SMALL, "--updates-per-step", 50)
+    train = processes.start(
+        "train", run, "--robot", "robots:Hardware", *SMALL, "--updates-per-step", 50
+    )
     wait_for(lambda: robot_state(run) == "not armed yet")
     assert calls() == []
     assert cli("arm", run)[:2] == (0, "robots:Hardware: armed\n")
@@ -127,10 +144,8 @@ def test_the_robot_stops_and_all_is_saved_when_the_supervisor_is_killed(processe
     assert Checkpoint.load(resolve(str(run))).manifest.steps >= 10
 
 
-def test_an_emergency_stop_reaches_a_robot_that_is_busy_homing(processes, tmp_path, calls, cli):
-    from robots import SlowReset
-    from support import make_checkpoint
-
+@pytest.mark.parametrize("way", ["estop", pytest.param("ctrl-c", marks=pytest.mark.slow)])
+def test_a_robot_that_is_busy_homing_can_be_stopped(processes, tmp_path, calls, cli, way):
     make_checkpoint(SlowReset.spec).save(tmp_path / "policy.safetensors")
     server = free_endpoint()
     processes.start("serve", "run", "--listen", server, "--checkpoint", "policy.safetensors")
@@ -138,9 +153,72 @@ def test_an_emergency_stop_reaches_a_robot_that_is_busy_homing(processes, tmp_pa
     assert robot.says("waiting for `robolearn arm`")
     assert cli("arm", tmp_path / "run")[0] == 0
     wait_for(lambda: "homing" in calls())
-    assert cli("estop")[0] == 0
-    assert robot.says("emergency stop")
-    assert calls() == ["homing", "estop", "reset", "stop"]
+    if way == "estop":
+        assert cli("estop")[0] == 0 and robot.says("emergency stop")
+    robot.interrupt()
+    assert calls() == ["homing", "estop", "reset", "stop", "stop"]
+
+
+@contextmanager
+def flaky_relay(to):
+    """Relay TCP to a local endpoint, and hang up in mid-message after every few thousand bytes."""
+    done, rng, cuts = Shutdown(), random.Random(0), []
+
+    def relay(listener):
+        while not done.requested:
+            if not select.select([listener], [], [], 0.1)[0]:
+                continue
+            with suppress(OSError), listener.accept()[0] as near:  # noqa: SIM117
+                with socket.create_connection(("127.0.0.1", Endpoint.parse(to).port)) as far:
+                    budget = rng.randint(3000, 6000)
+                    while budget > 0 and not done.requested:
+                        for source in select.select([near, far], [], [], 0.1)[0]:
+                            data = source.recv(budget if source is near else 2**16)
+                            (far if source is near else near).sendall(data)
+                            budget -= len(data) * (source is near) if data else budget
+                    cuts.append(budget)
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        thread = done.spawn(relay, listener)
+        yield f"tcp://127.0.0.1:{listener.getsockname()[1]}", cuts
+        done.request()
+        thread.join()
+
+
+def test_every_step_arrives_once_over_a_link_that_keeps_breaking(processes, tmp_path):
+    server, learner = free_endpoint(), free_endpoint()
+    with flaky_relay(learner) as (relay, cuts):
+        processes.start("learn", "far", "--listen", learner, *SMALL)
+        processes.start("serve", "near", "--listen", server, "--learner", relay)
+        flags = ("--server", server, "--steps", 200, "--period", 0.01, "--watchdog", 60)
+        processes.run("robot", "--robot", "robots:Counter", *flags)
+        wait_for(lambda: status(tmp_path / "near")["stored_steps"] >= 200)
+    assert len(cuts) >= 4
+    assert stored_counts(tmp_path / "far") == list(range(1, 201))
+
+
+def test_an_endless_config_file_is_refused_within_a_memory_cap(processes):
+    def cap():
+        resource.setrlimit(resource.RLIMIT_AS, (2**31, 2**31))
+        resource.setrlimit(resource.RLIMIT_CPU, (20, 20))
+
+    single = os.environ | {"OPENBLAS_NUM_THREADS": "1"}
+    options = {"code": 2, "preexec_fn": cap, "env": single}
+    assert "1 MiB" in processes.run("train", "run", "--config", "/dev/zero", **options)
+    assert "not a file" in processes.run("eval", "/dev/zero", "--robot", "sim-reach", **options)
+
+
+@pytest.mark.slow
+def test_the_long_fault_suite_in_short():
+    def benchmark(name, *flags):
+        script = Path(__file__).parents[1] / "benchmarks" / name
+        output = subprocess.check_output([sys.executable, script, *map(str, flags)], timeout=400)
+        return [json.loads(line) for line in output.splitlines()]
+
+    *victims, total = benchmark("kills.py", "--kills", 12)
+    assert total["doubled"] == 0 and total["stored"] == total["counted_as_stored"]
+    assert [v["most_steps_lost"] for v in victims if v["victim"].startswith("learn")] == [0, 0]
+    assert benchmark("junk.py", "--messages", 2000)[0]["refused"] > 1000
 
 
 def test_a_full_disk_ends_the_run_cleanly_with_the_last_state_intact(processes, tmp_path):

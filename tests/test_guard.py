@@ -30,7 +30,9 @@ def test_no_sequence_of_commands_gets_past(control, below, above, speed, change,
     position, last = np.zeros(2), np.zeros(2)
     for asked in (asked for asked, ticks in sequence for _ in range(ticks)):
         action, _ = guard.filter(asked, {"q": np.float32([*position, 0, 0])})
-        move = {"velocity": action * PERIOD, "delta": action, "position": action - position}[control]
+        move = {"velocity": action * PERIOD, "delta": action, "position": action - position}[
+            control
+        ]
         position = position + move
         assert action.dtype == np.float32 and action.shape == (2,)
         assert (action >= SPEC.action.low).all() and (action <= SPEC.action.high).all()

@@ -69,7 +69,9 @@ def test_pictures_keep_their_content():
     env, robot = open_robot(observation_space=pixels(3, 20, 30))
     assert (robot.reset(0).observation["observation"] == env.observation.transpose(1, 2, 0)).all()
     env, robot = open_robot(observation_space=spaces.Box(0, 1, (8, 8, 3)))
-    assert robot.reset(0).observation["observation"] == pytest.approx(env.observation * 255, abs=0.51)
+    assert robot.reset(0).observation["observation"] == pytest.approx(
+        env.observation * 255, abs=0.51
+    )
 
 
 @pytest.mark.parametrize(
@@ -115,7 +117,9 @@ def test_the_period(settings, period):
     assert Driver.open(DriverSettings(**settings)).spec.period == period
 
 
-@pytest.mark.parametrize(("render", "names"), [("add", ["observation", "render"]), ("only", ["render"])])
+@pytest.mark.parametrize(
+    ("render", "names"), [("add", ["observation", "render"]), ("only", ["render"])]
+)
 def test_the_rendered_frame_as_a_camera(render, names):
     robot = Driver.open(DriverSettings(robot="gym:Pendulum-v1", render=render, render_size=40))
     seen = robot.reset(0).observation

@@ -19,7 +19,12 @@ ROOT = Path(__file__).parents[1]
 def run(*command, folder, code=0):
     environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
     result = subprocess.run(
-        list(map(str, command)), cwd=folder, env=environment, capture_output=True, text=True, check=False
+        list(map(str, command)),
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
     )
     assert result.returncode == code, result.stdout + result.stderr
     return result.stdout + result.stderr
@@ -51,7 +56,9 @@ def test_the_demo_runs_once_installed(tmp_path, source, origin):
     # so the editable robolearn, stay out of reach.
     [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
-    assert "before-and-after.gif" in run("env/bin/robolearn", "demo", "--seconds", 2, folder=tmp_path)
+    assert "before-and-after.gif" in run(
+        "env/bin/robolearn", "demo", "--seconds", 2, folder=tmp_path
+    )
     paper = ("train", "run", "--robot", "sim-reach", "--preset", "paper", "--steps", 5)
     assert "warm-up 1000 steps" in run("env/bin/robolearn", *paper, folder=tmp_path)
 
@@ -59,7 +66,9 @@ def test_the_demo_runs_once_installed(tmp_path, source, origin):
 def test_a_robot_computer_needs_no_torch(tmp_path, source, processes):
     run("env/bin/pip", "install", "-r", source / "requirements-robot.txt", folder=tmp_path)
     run("env/bin/pip", "install", "--no-deps", source, folder=tmp_path)
-    assert "No module named 'torch'" in run("env/bin/python", "-c", "import torch", folder=tmp_path, code=1)
+    assert "No module named 'torch'" in run(
+        "env/bin/python", "-c", "import torch", folder=tmp_path, code=1
+    )
     make_checkpoint(Reach.spec).save(tmp_path / "policy.safetensors")
     server = free_endpoint()
     processes.start("serve", "run", "--listen", server, "--checkpoint", "policy.safetensors")

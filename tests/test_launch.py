@@ -67,6 +67,8 @@ def test_a_mistake_in_a_topology_is_named(tmp_path, text, message):
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")
 def test_the_systemd_units_verify():
     units = sorted((ROOT / "services").glob("*.service"))
-    result = subprocess.run(["systemd-analyze", "verify", *units], capture_output=True, text=True, check=False)
+    result = subprocess.run(
+        ["systemd-analyze", "verify", *units], capture_output=True, text=True, check=False
+    )
     assert (len(units), result.returncode) == (3, 0)
     assert "robolearn" not in result.stdout + result.stderr

@@ -27,7 +27,9 @@ def test_late_foreign_and_unusable_answers_are_dropped_and_counted():
         session = codec.parse(pb.ToServer, letter.open()).session
 
         def answer(episode, index, value, session=session):
-            action = pb.Action(episode=episode, index=index, action=codec.encode_tensor(np.float32([value])))
+            action = pb.Action(
+                episode=episode, index=index, action=codec.encode_tensor(np.float32([value]))
+            )
             server.send(letter.peer, pb.ToRobot(session=session, action=action))
 
         server.send(letter.peer, pb.ToRobot(session=session, welcome={}))

@@ -39,7 +39,9 @@ class Rig:
         apply = self.robot.apply
         self.robot.apply = lambda a: (self.applied.append((self.clock.now, a[0])), apply(a))[1]
         settings = DriverSettings(robot="test", **settings)
-        self.loop = ControlLoop(Driver(self.robot, settings), self, settings, Shutdown(), self.clock)
+        self.loop = ControlLoop(
+            Driver(self.robot, settings), self, settings, Shutdown(), self.clock
+        )
 
     def run(self, **budget):
         self.loop.run(Budget(**budget), iter([]))

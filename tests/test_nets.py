@@ -99,7 +99,7 @@ def test_warm_up_actions_are_uniform_and_drift():
     decisions = [policy.act([memory], rng)[0] for _ in range(8000)]
     actions = np.array([decision.action[0] for decision in decisions])
     assert np.histogram(actions, 4, (-1, 3))[0] == pytest.approx(2000, rel=0.2)
-    assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(0.75, abs=0.03)
+    assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == pytest.approx(0.85, abs=0.03)
     assert decisions[0].behaviour is None
 
 
@@ -111,7 +111,9 @@ def test_the_behaviour_explains_the_action():
     density = torch.distributions.TransformedDistribution(
         torch.distributions.Normal(mean, log_std.exp()), torch.distributions.TanhTransform()
     )
-    assert decision.behaviour.log_prob == pytest.approx(density.log_prob(action).sum().item(), abs=1e-4)
+    assert decision.behaviour.log_prob == pytest.approx(
+        density.log_prob(action).sum().item(), abs=1e-4
+    )
     assert decision.action == pytest.approx([1, 100.5] + action.numpy() * [2, 0.5])
 
 

@@ -36,7 +36,9 @@ def episode(rewards, **ending):
 
 
 def by_start(batch):
-    rows = zip(batch.before.state[:, 0], batch.reward, batch.discount, batch.after.state[:, 0], strict=True)
+    rows = zip(
+        batch.before.state[:, 0], batch.reward, batch.discount, batch.after.state[:, 0], strict=True
+    )
     return {int(start): tuple(map(float, rest)) for start, *rest in rows}
 
 

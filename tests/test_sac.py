@@ -53,14 +53,16 @@ def test_the_target(discount, expected):
 def test_terminal_rewards_are_learned():
     agent = agent_for(Spec({"q": STATE}, ACTION, 0.1))
     batch = replace(tensors(agent, 0), reward=torch.ones(16), discount=torch.zeros(16))
-    assert [agent.update(batch) for _ in range(100)][-1]["value"].item() == pytest.approx(1, abs=0.02)
+    assert [agent.update(batch) for _ in range(100)][-1]["value"].item() == pytest.approx(
+        1, abs=0.02
+    )
 
 
 @pytest.mark.parametrize(
     ("spec", "preset", "tuning"),
     [
         (BOTH, "paper", {}),
-        (BOTH, None, {"frame_stack": 2}),
+        (BOTH, None, {"frame_stack": 2, "bold_updates": 3}),
         (Spec({"eye": Image(24, 24)}, ACTION, 0.1), None, {}),
         (Spec({"q": STATE}, ACTION, 0.1), None, {}),
         (Spec({"q": STATE}, ACTION, 0.1), "paper", {}),
@@ -128,7 +130,11 @@ def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
     assert policy.view.cameras["image"].shape == (90, 160, 3)
     shapes = [tuple(layer.weight.shape) for layer in policy.encoder.cameras[0].convolutions]
     assert shapes == [(32, 9, 3, 3), *[(32, 32, 3, 3)] * 3]
-    assert [tuple(w.shape[1:]) for w in policy.actor.layers.weights] == [(74, 1024), (1024, 1024), (1024, 10)]
+    assert [tuple(w.shape[1:]) for w in policy.actor.layers.weights] == [
+        (74, 1024),
+        (1024, 1024),
+        (1024, 10),
+    ]
 
 
 @pytest.mark.cuda

@@ -132,7 +132,9 @@ def poison(path):
         (lambda path: save(path.parent, 2, replace(SPEC, period=0.01)), "period"),
     ],
 )
-def test_a_bad_checkpoint_is_refused_and_the_old_one_drives_on(robot, tmp_path, cli, damage, message):
+def test_a_bad_checkpoint_is_refused_and_the_old_one_drives_on(
+    robot, tmp_path, cli, damage, message
+):
     before = robot.act()
     damage(path := save(tmp_path, 2))
     code, _, error = cli("policy", "load", tmp_path / "run", path)
@@ -217,7 +219,9 @@ def test_robots_that_ask_together_are_one_batch_and_status_lives_on(robot, tmp_p
             wait_for(lambda before=report.read_text(): report.read_text() != before)  # noqa: B008
     for other in others:
         [action] = np.frombuffer(other.receive().action.action.data, "<f4")
-        assert action == pytest.approx(action_of(tmp_path / "v1.safetensors", other.session), abs=1e-6)
+        assert action == pytest.approx(
+            action_of(tmp_path / "v1.safetensors", other.session), abs=1e-6
+        )
         other.close()
     assert sizes[:2] == [1, 3]
 
@@ -226,7 +230,9 @@ def test_a_robot_that_cannot_join_is_told_why(robot, monkeypatch):
     with closing(Client(robot.endpoint, 2)) as other:
         assert other.ask(step=pb.Step()).refusal.code == pb.Refusal.CODE_UNKNOWN_SESSION
         assert "protocol_version is 2" in other.hello(version=2).refusal.cause
-        refusal = other.hello(replace(SPEC, observations={**SPEC.observations, "eye": Image(9, 9)})).refusal
+        refusal = other.hello(
+            replace(SPEC, observations={**SPEC.observations, "eye": Image(9, 9)})
+        ).refusal
         assert refusal.code == pb.Refusal.CODE_INCOMPATIBLE
         assert "observations.eye.shape is (9, 9, 3), not (12, 12, 3)" in refusal.cause
         other.session = robot.session

@@ -20,7 +20,9 @@ LOCKSTEP = ("--pace", "lockstep")
 def test_it_learns_from_pixels_and_eval_agrees(processes, tmp_path, cli):
     run = tmp_path / "my run"
     tuning = ("--warmup-steps", 100, "--updates-per-step", 1, "--discount", 0.5, "--n-step", 1)
-    processes.run("train", run, "--robot", "robots:Dot", *LOCKSTEP, "--steps", 705, "--seed", 0, *tuning)
+    processes.run(
+        "train", run, "--robot", "robots:Dot", *LOCKSTEP, "--steps", 705, "--seed", 0, *tuning
+    )
 
     final = json.loads(cli("status", run, "--json")[1])
     counts = {key: final[key] for key in ("running", "steps", "stored_steps", "updates")}
@@ -30,7 +32,9 @@ def test_it_learns_from_pixels_and_eval_agrees(processes, tmp_path, cli):
     assert records[-1].HasField("behaviour") and records[-1].policy_version > 30
 
     def evaluate(ref, seed=1):
-        code, output, _ = cli("eval", ref, "--robot", "robots:Dot", *LOCKSTEP, "--seed", seed, "--json")
+        code, output, _ = cli(
+            "eval", ref, "--robot", "robots:Dot", *LOCKSTEP, "--seed", seed, "--json"
+        )
         assert code == 0
         return json.loads(output)
 
@@ -93,7 +97,9 @@ ORDERS = list(itertools.permutations(["robot", "serve", "learn"]))
 
 
 @pytest.mark.parametrize(
-    "order", [ORDERS[0], *(pytest.param(o, marks=pytest.mark.slow) for o in ORDERS[1:])], ids="-".join
+    "order",
+    [ORDERS[0], *(pytest.param(o, marks=pytest.mark.slow) for o in ORDERS[1:])],
+    ids="-".join,
 )
 def test_services_start_in_any_order_and_say_what_they_wait_for(processes, tmp_path, order):
     server, learner = free_endpoint(), free_endpoint()
@@ -109,7 +115,11 @@ def test_services_start_in_any_order_and_say_what_they_wait_for(processes, tmp_p
     started["robot"].finish()
     started["serve"].interrupt()
     started["learn"].interrupt()
-    counts = [np.frombuffer(step.observation["count"].data, "<f4")[0] for step in stored_steps(tmp_path / "run") if step.index]
+    counts = [
+        np.frombuffer(step.observation["count"].data, "<f4")[0]
+        for step in stored_steps(tmp_path / "run")
+        if step.index
+    ]
     assert counts == list(range(1, 31))
     checkpoint = Checkpoint.load(resolve(str(tmp_path / "run")))  # though there was no update
     assert (checkpoint.manifest.steps, checkpoint.manifest.updates) == (30, 0)

@@ -28,7 +28,10 @@ class Rig:
     def __init__(self, folder, **tuning):
         config = SacRadConfig(width=8, batch_size=4, warmup_steps=10, **tuning)
         self.run, self.agent = Run(folder), SacRad(SPEC, config, CPU)
-        self.replay, self.events = Replay(self.agent.policy.view, 1000), EventWriter(self.run.events)
+        self.replay, self.events = (
+            Replay(self.agent.policy.view, 1000),
+            EventWriter(self.run.events),
+        )
         self.rng = np.random.default_rng(0)
         self.sampler = Sampler(self.replay, self.agent.needs, Transfer(CPU), self.rng, 100)
         manifest = Manifest(SPEC, "sac-rad", {}, self.agent.policy.describe())
@@ -52,7 +55,10 @@ class Rig:
 def test_updates_stop_at_the_cap(tmp_path, lockstep, ratio, updates):
     rig, shutdown = Rig(tmp_path, updates_per_step=ratio), Shutdown()
     rig.sampler.set_lockstep(lockstep)
-    threads = [shutdown.spawn(rig.sampler.run, shutdown), shutdown.spawn(rig.trainer.run, rig.sampler, shutdown)]
+    threads = [
+        shutdown.spawn(rig.sampler.run, shutdown),
+        shutdown.spawn(rig.trainer.run, rig.sampler, shutdown),
+    ]
     for index in range(61):
         rig.sampler.deliver(0, make_step(SPEC, index=index))
     wait_for(lambda: rig.sampler.steps == 60 and rig.sampler.is_idle)
@@ -72,6 +78,13 @@ def test_a_published_policy_never_changes_and_holds_only_the_policy(tmp_path):
     np.testing.assert_equal(first.policy.tensors, before)
     assert rig.published.manifest.policy_version == first.version + 1
     assert all(name.startswith("policy.") for name in rig.published.tensors)
+
+
+def test_a_restarted_learner_numbers_on_from_what_the_server_has_seen(tmp_path):
+    rig = Rig(tmp_path)
+    for seen, version in ((0, 0), (40, 41), (41, 41)):
+        rig.trainer.publisher.number_above(seen)
+        assert rig.published.manifest.policy_version == version
 
 
 def test_a_diverged_learner_goes_back_instead_of_publishing_and_in_the_end_gives_up(tmp_path):
@@ -110,7 +123,9 @@ def test_the_output_queue_drops_instead_of_blocking(tmp_path):
 def test_a_default_replay_shrinks_to_fit_and_a_chosen_one_is_refused(tmp_path, monkeypatch):
     agent = Rig(tmp_path).agent
     arguments = (Run(tmp_path), agent.policy.view, agent.needs)
-    monkeypatch.setattr(capacity, "memory_bytes", lambda: 4000 * Replay.row_bytes(agent.policy.view))
+    monkeypatch.setattr(
+        capacity, "memory_bytes", lambda: 4000 * Replay.row_bytes(agent.policy.view)
+    )
     assert capacity.fit_replay(*arguments, log_bytes=10**9, chosen=False) == 3000
     with pytest.raises(InputError, match=r"100,000 steps.*of memory"):
         capacity.fit_replay(*arguments, log_bytes=10**9, chosen=True)

@@ -16,9 +16,10 @@ class Adam(nn.Module):
     several learners can average theirs.
     """
 
-    def __init__(self, weights: Iterable[Tensor], rate: float, beta1: float = 0.9, decay: float = 0.0) -> None:
+    def __init__(self, weights: Iterable[Tensor], rate: float, beta1: float = 0.9) -> None:
         super().__init__()
-        self.weights, self._rate, self._beta1, self._decay = list(weights), rate, beta1, decay
+        self.weights, self._beta1 = list(weights), beta1
+        self.rate, self.decay = rate, 0.0
         self._means = self._state("mean", [torch.zeros_like(w) for w in self.weights])
         self._squares = self._state("square", [torch.zeros_like(w) for w in self.weights])
         self._steps = self._state("step", [w.new_zeros(()) for w in self.weights])
@@ -38,11 +39,11 @@ class Adam(nn.Module):
         adam(
             *(self.weights, alike, self._means, self._squares, [], self._steps),
             fused=True,
-            lr=self._rate,
+            lr=self.rate,
             beta1=self._beta1,
             beta2=0.999,
             eps=1e-8,
-            weight_decay=self._decay,
+            weight_decay=self.decay,
             decoupled_weight_decay=True,
             amsgrad=False,
             maximize=False,

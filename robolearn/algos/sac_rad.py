@@ -21,6 +21,10 @@ from robolearn.nets.heads import TwinCritics, squashed_gaussian
 from robolearn.nets.policy import PolicyNetwork
 from robolearn.nets.settings import PolicySettings
 
+# A bold start: quick rates and targets, with critics kept small so that they cannot memorise the
+# first few episodes. That finds a skill early, but is too noisy to perfect it.
+_BOLD_SPEED, _BOLD_DECAY = 3.0, 0.3
+
 
 class SacRadConfig(PolicySettings):
     warmup_steps: Natural = 200
@@ -31,28 +35,30 @@ class SacRadConfig(PolicySettings):
     """How many of the newest readings are trained on. The default shrinks if it does not fit."""
     batch_size: Annotated[int, Field(ge=2, le=65536)] = 64
     """Transitions in each update."""
-    discount: Share = 0.97
+    discount: Share = 0.98
     """The weight of a reward one step later."""
     n_step: Annotated[int, Field(ge=1, le=100)] = 5
     """How many real rewards a target adds up before it relies on the critics."""
-    critic_rate: Positive = 3e-3
+    critic_rate: Positive = 1e-3
     """The critics' learning rate."""
-    critic_decay: Annotated[float, Field(ge=0)] = 0.3
-    """The critics' decoupled weight decay, which keeps them from memorising the first episodes."""
     action_gain: Positive = 4.0
     """Multiplies the action where it enters the critics, so that other inputs do not drown it."""
     encoder_rate: Positive = 3e-4
     """The encoder's learning rate."""
-    actor_rate: Positive = 3e-3
+    actor_rate: Positive = 1e-3
     """The actor's learning rate."""
     temperature_rate: Positive = 1e-3
     """The learning rate of the temperature's logarithm."""
     initial_temperature: Positive = 0.2
     """The weight of entropy against reward at the start."""
-    critic_tau: Share = 0.1
+    target_entropy: Annotated[float, Field(lt=math.log(2))] = -0.75
+    """The entropy for each action that the temperature is tuned to keep. Higher explores more."""
+    critic_tau: Share = 0.03
     """How far the target critics move towards the critics each time."""
     encoder_tau: Share = 1.0
     """The same for the target encoder. At 1 there is none, which saves a third of the encoding."""
+    bold_updates: Natural = 9000
+    """Start bold, and fade to the rates and critic_tau above over this many updates."""
     actor_every: Count = 1
     """Update the actor, the temperature and the targets once in this many updates."""
 
@@ -68,7 +74,7 @@ class SacRad(Algorithm):
                 "Use a robot whose action space is a box",
             )
         if not spec.cameras:
-            return {"batch_size": 256, "updates_per_step": 1.0, "n_step": 3, "discount": 0.99}
+            return {"batch_size": 256, "updates_per_step": 1.0, "n_step": 3, "target_entropy": -1}
         recipe: dict[str, Any] = {}
         if spec.state_size == 0:  # only a stack shows speed
             recipe |= {"frame_stack": 3}
@@ -85,13 +91,13 @@ class SacRad(Algorithm):
         encoder, actions = self.policy.encoder, self.policy.view.action_size
         self.critics = TwinCritics(encoder.size, actions, config.action_gain, config)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
-        self._target_entropy = -actions
+        self._target_entropy = config.target_entropy * actions
         initialise(self)
         self.target_critics = copy.deepcopy(self.critics)
         self.target_encoder = copy.deepcopy(encoder) if config.encoder_tau < 1 else None
         self.to(device)
 
-        self.critic_optimiser = Adam(self.critics.parameters(), config.critic_rate, decay=config.critic_decay)
+        self.critic_optimiser = Adam(self.critics.parameters(), config.critic_rate)
         self.encoder_optimiser = Adam(encoder.parameters(), config.encoder_rate)
         self.actor_optimiser = Adam(self.policy.actor.parameters(), config.actor_rate)
         self.temperature_optimiser = Adam([self.log_temperature], config.temperature_rate, 0.5)
@@ -102,6 +108,7 @@ class SacRad(Algorithm):
         self.policy.normaliser.add(fresh, colours=self.updates == 0)
 
     def update(self, batch: Batch[Tensor]) -> Metrics:
+        critic_tau = self._follow_schedule()
         temperature = self.log_temperature.detach().exp()
         target = self._target(batch, temperature)
         seen = self.policy.normaliser(batch.before, augment=True)
@@ -113,11 +120,23 @@ class SacRad(Algorithm):
         metrics = {"critic_loss": critic_loss.detach(), "value": values.detach().mean()}
         if self.updates % self._config.actor_every == 0:
             metrics |= self._update_actor(features.detach(), temperature)
-            track(self.target_critics, self.critics, self._config.critic_tau)
+            track(self.target_critics, self.critics, critic_tau)
             if self.target_encoder is not None:
                 track(self.target_encoder, self.policy.encoder, self._config.encoder_tau)
         self.updates += 1
         return metrics
+
+    def _follow_schedule(self) -> float:
+        """Set this update's rates, and return its critic_tau."""
+        config = self._config
+        boldness = 0.0
+        if self.updates < config.bold_updates:
+            boldness = 1 - (self.updates / config.bold_updates) ** 2
+        speed = 1 + (_BOLD_SPEED - 1) * boldness
+        self.actor_optimiser.rate = speed * config.actor_rate
+        self.critic_optimiser.rate = speed * config.critic_rate
+        self.critic_optimiser.decay = boldness * _BOLD_DECAY
+        return min(1.0, speed * config.critic_tau)
 
     @torch.no_grad()
     def _target(self, batch: Batch[Tensor], temperature: Tensor) -> Tensor:

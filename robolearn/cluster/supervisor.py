@@ -15,6 +15,7 @@ from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import last_report, read_status, reporting
 from robolearn.telemetry.display import Display
+from robolearn.wire.endpoint import runtime_folder
 
 Values = Mapping[str, Any]
 
@@ -42,6 +43,7 @@ class Supervisor:
         self._lost: set[Child] = set()
         self._restarts, self._stored_at_restart = 0, -1
         self._refresh = Every(0.25)
+        self._private = f"ipc://{runtime_folder()}/"
 
     def run(self, until: Callable[[], bool] = lambda: False) -> None:
         """Return when the robots have finished, `until()` is true or the user interrupts."""
@@ -64,6 +66,7 @@ class Supervisor:
         return {"robots": [robot.pid for robot in self._robots if robot not in self._lost]}
 
     def _start(self) -> None:
+        self._display.say(f"starting in {self._run}")
         for role, settings in (("serve", self._plan.serve), ("learn", self._plan.learn)):
             if settings is not None:
                 log = self._run.logs / f"{role}.log"
@@ -82,7 +85,8 @@ class Supervisor:
         for child in (*self._robots, *self._services):
             code = child.exit_code
             for line in child.news():
-                self._display.say(line)
+                if self._private not in line:  # the services finding each other is no news
+                    self._display.say(line)
             if code is None or child in self._lost:
                 continue
             may_go_on = child in self._services and not (child.was_asked_to_end or child.gave_up)
@@ -117,12 +121,14 @@ class Supervisor:
             )
 
     def _await_report(self, role: str, ready: Callable[[Values], bool]) -> None:
-        since = time.time() + _POLL
+        since, reminder = time.time() + _POLL, Every(5, at_once=False)
         while self._lost.isdisjoint(self._services):
             report = last_report(self._run, role)
             overdue = time.time() > since + 2  # it is starting or hung, and reports nothing new
             if (report.get("time", 0) > since or overdue) and ready(report):
                 return
+            if reminder.due():
+                self._display.say("waiting for the learner to take in the last steps")
             self._turn()
 
     def _end(self, group: Sequence[Child]) -> None:

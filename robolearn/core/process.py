@@ -25,8 +25,10 @@ class Shutdown:
 
     def on_signals(self) -> Shutdown:
         """End on Ctrl-C, SIGTERM or SIGHUP, and when the supervisor that started us is gone."""
-        for number in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
-            signal.signal(number, self.request)
+        signal.signal(signal.SIGINT, self.request)
+        signal.signal(signal.SIGTERM, self.request)
+        if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as it is under nohup
+            signal.signal(signal.SIGHUP, self.request)
         if supervisor := os.environ.pop(SUPERVISOR_VARIABLE, None):
             self.spawn(self._watch_supervisor, int(supervisor))
         return self

@@ -8,6 +8,8 @@ from typing import Literal
 
 from robolearn.core.spec import Array, Observation
 
+MAX_REWARD = 1e9  # its square must fit in float32, with room to spare
+
 Pace = Literal["realtime", "lockstep"]
 
 

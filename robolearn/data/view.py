@@ -83,7 +83,8 @@ class View:
     def to_unit(self, action: Array) -> Array:
         """Map an action from the robot's range to [-1, 1]."""
         low, high = self._action_range
-        return (2 * (action - low) / np.where(high > low, high - low, 1) - 1).astype(np.float32)
+        share = (action - low) / np.where(high > low, high - low, 1)
+        return (2 * np.minimum(np.maximum(share, 0), 1) - 1).astype(np.float32)
 
     def from_unit(self, action: Array) -> Array:
         low, high = self._action_range

@@ -29,6 +29,8 @@ def choose_device(name: str) -> torch.device:
 
 
 def prepare_process(threads: int | None) -> None:
+    """Call before starting any thread: each inherits the lowered priority."""
+    os.nice(10)
     torch.set_num_threads(threads or max(1, min(usable_cores() - 1, _MOST_THREADS)))
     torch.set_flush_denormal(True)  # a peaked softmax is full of them, and they are slow
     torch.backends.cudnn.benchmark = True
@@ -39,11 +41,6 @@ def prepare_process(threads: int | None) -> None:
         libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_ARENA_MAX, 1)
-
-
-def yield_to_the_robot() -> None:
-    """Lower this thread's priority, and that of the threads that it starts from now on."""
-    os.nice(10)
 
 
 class Transfer:

@@ -44,13 +44,18 @@ def await_spec(
 ) -> tuple[Spec, Callable[[InputError], None]] | None:
     """Wait for a server to describe its robot. Return the spec, and a way to turn it down."""
     while not shutdown.requested:
-        if letter := router.receive(0.1):
+        letter = router.receive(0.1)
+        try:
+            message = codec.parse(pb.ToLearner, letter.open() if letter else b"")
+        except InputError:
+            continue
+        if letter and message.HasField("open"):
+            refuse = _refuser(router, letter, message)
             try:
-                message = codec.parse(pb.ToLearner, letter.open())
                 codec.check_version(message.open.protocol_version)
-                return codec.decode_spec(message.open.spec), _refuser(router, letter, message)
-            except InputError:
-                continue  # junk, or a server that has yet to notice that its learner is new
+                return codec.decode_spec(message.open.spec), refuse
+            except InputError as error:
+                refuse(error)
     return None
 
 
@@ -122,7 +127,7 @@ class Ingest:
         connection = self._connections.setdefault(message.connection, fresh)
         connection.peer = letter.peer
         self._set_lockstep(opening.lockstep)
-        self._publisher.number_above(opening.policy_version)
+        self._publisher.number_above(min(opening.policy_version, 2**62))
         self._sync()
         self._acknowledge(message.connection, connection)
 

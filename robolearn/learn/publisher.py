@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 from robolearn.data.checkpoint import Checkpoint
@@ -25,20 +26,26 @@ class Publication:
 
 
 class Publisher:
+    """Numbers the versions from `first` on. Call `publish` before anything else."""
+
     newest: Publication
 
-    def __init__(self) -> None:
-        self._taken = -1
+    def __init__(self, first: int) -> None:
+        self._next = first
+        self._lock = threading.RLock()
         self.on_publish: Callable[[], None] = lambda: None
 
-    def publish(self, policy: Checkpoint, valid_until: int) -> None:
-        self.newest = Publication(policy, valid_until)
+    def publish(self, policy: Checkpoint, valid_until: int) -> int:
+        with self._lock:
+            version, self._next = self._next, self._next + 1
+            numbered = Checkpoint(replace(policy.manifest, policy_version=version), policy.tensors)
+            self.newest = Publication(numbered, valid_until)
         self.on_publish()
+        return version
 
-    def number_above(self, version: int) -> None:
-        """Never reuse a number that a checkpoint or a server has already seen."""
-        self._taken = max(self._taken, version)
-
-    def next_version(self) -> int:
-        self._taken += 1
-        return self._taken
+    def number_above(self, seen: int) -> None:
+        """A server may have seen later numbers than the checkpoint that we restarted from."""
+        with self._lock:
+            if seen > self.newest.version:
+                self._next = seen + 1
+                self.publish(self.newest.policy, self.newest.valid_until)

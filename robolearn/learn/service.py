@@ -21,7 +21,7 @@ from robolearn.data.replay import Replay
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.learn.capacity import fit_replay
-from robolearn.learn.device import Transfer, choose_device, prepare_process, yield_to_the_robot
+from robolearn.learn.device import Transfer, choose_device, prepare_process
 from robolearn.learn.ingest import Ingest, await_spec
 from robolearn.learn.resume import last_whole_checkpoint, refill_replay
 from robolearn.learn.sampler import Sampler
@@ -39,8 +39,8 @@ def run_learner(
 ) -> None:
     """`tuning` holds those of the algorithm's settings that the user gave."""
     choose_device(settings.device)
-    prepare_process(settings.threads)
     run.check_free("learn")
+    prepare_process(settings.threads)
     with ExitStack() as stack:
         router = stack.enter_context(closing(listen(settings.listen, settings)))
         stack.enter_context(run.claim("learn"))
@@ -128,7 +128,6 @@ class Learner:
     def run(self, shutdown: Shutdown) -> None:
         settle()
         ingest = shutdown.spawn(self._ingest.run, shutdown)
-        yield_to_the_robot()  # ingest keeps its priority: it makes steps safe
         sampler = shutdown.spawn(self._sampler.run, shutdown)
         try:
             self._trainer.run(self._sampler, shutdown)

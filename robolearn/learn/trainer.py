@@ -47,9 +47,7 @@ class Trainer:
         self._saving: Future[None] | None = None
         self._rollbacks = 0
         self._good = self._snapshot(_whole_state(algorithm))
-        self.publisher = Publisher()
-        if manifest.steps or manifest.updates:
-            self.publisher.number_above(manifest.policy_version)
+        self.publisher = Publisher(first=manifest.policy_version + (manifest.steps > 0))
 
     @property
     def updates(self) -> int:
@@ -94,12 +92,10 @@ class Trainer:
 
     def publish(self) -> None:
         weights = self._algorithm.policy.state_dict(prefix=POLICY_PREFIX)
-        policy = self._checked(self._snapshot(weights))
-        version = self.publisher.next_version()
+        checked = self._checked(self._snapshot(weights))
+        policy = Checkpoint(checked.manifest, {name: checked.tensors[name] for name in weights})
+        version = self.publisher.publish(policy, valid_until=policy.manifest.steps + ROUND)
         self._manifest = replace(self._manifest, policy_version=version)
-        tensors = {name: policy.tensors[name] for name in weights}
-        manifest = replace(policy.manifest, policy_version=version)
-        self.publisher.publish(Checkpoint(manifest, tensors), manifest.steps + ROUND)
 
     def save(self) -> None:
         """Copy the state here, and write it in the background."""

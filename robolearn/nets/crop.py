@@ -45,4 +45,6 @@ def _windows(frames: Tensor, top: Tensor, left: Tensor, height: int, width: int)
     frame = torch.arange(batch * stack, device=frames.device).view(batch, stack, 1)
     row = frame * full_height + top.view(-1, 1, 1) + torch.arange(height, device=frames.device)
     first_pixel = row * full_width + left.view(-1, 1, 1)
-    return every_row.index_select(0, first_pixel.flatten()).view(batch, stack, height, width, channels)
+    return every_row.index_select(0, first_pixel.flatten()).view(
+        batch, stack, height, width, channels
+    )

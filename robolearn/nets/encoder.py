@@ -15,6 +15,9 @@ from robolearn.nets.crop import margins
 from robolearn.nets.normaliser import Picture
 from robolearn.nets.settings import PolicySettings
 
+_MOMENTUM = 0.05
+_FEATURE_SCALE = 0.3  # keypoints are many and alike, and at full scale would drown the state
+
 
 class Keypoints(nn.Module):
     """Convolutions and a spatial softmax: where in the frame each channel responds most."""
@@ -86,7 +89,10 @@ class _InPlaceRelu(torch.autograd.Function):
 
 
 class Standardise(nn.Module):
-    """Batch normalisation with no weights. All passes but the learning one use running figures."""
+    """Scales each feature by running figures, which only the learning pass updates.
+
+    Unlike batch normalisation, learning and acting then compute the same function.
+    """
 
     mean: Tensor
     variance: Tensor
@@ -97,9 +103,11 @@ class Standardise(nn.Module):
         self.register_buffer("variance", torch.ones(size))
 
     def forward(self, values: Tensor, learning: bool) -> Tensor:
-        return functional.batch_norm(
-            values, self.mean, self.variance, training=learning, momentum=0.05, eps=1e-4
-        )
+        if learning:
+            variance, mean = torch.var_mean(values.detach(), 0)
+            self.mean.lerp_(mean, _MOMENTUM)
+            self.variance.lerp_(variance, _MOMENTUM)
+        return (values - self.mean) * (_FEATURE_SCALE * (self.variance + 1e-4).rsqrt())
 
 
 class Encoder(nn.Module):

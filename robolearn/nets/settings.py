@@ -31,10 +31,10 @@ class PolicySettings(Settings):
     sharpness: Annotated[float, Field(gt=0)] = 4.0
     """Multiplies the spatial softmax's input, so that keypoints pick a spot from the start."""
     presence: bool = True
-    """Give each keypoint its channel's mean too, and standardise all three over the batch."""
+    """Give each keypoint its channel's mean too, and standardise all three."""
     width: Annotated[int, Field(ge=1, le=4096)] = 128
     """Units in each of the two hidden layers of the actor and the critics."""
     layer_norm: bool = True
     """Normalise the hidden layers."""
-    noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.75
+    noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.85
     """How much exploration noise carries over from one step to the next."""

@@ -15,6 +15,7 @@ from robolearn.core.errors import InputError, RobolearnError, describe
 from robolearn.core.limits import Limits
 from robolearn.core.robot import Reading, Robot
 from robolearn.core.spec import Array, Spec, conform
+from robolearn.core.step import MAX_REWARD
 from robolearn.robot.settings import DriverSettings
 
 BUILT_IN = {
@@ -84,8 +85,8 @@ class Driver(Robot):
                 "Return a Reading from reset() and read()",
             )
         reward = float(np.asarray(reading.reward).item())
-        if not abs(reward) <= np.finfo(np.float32).max.item():
-            raise InputError(f"The reward is {reward}", "Fix the robot's code: it must be finite")
+        if not abs(reward) <= MAX_REWARD:
+            raise InputError(f"The reward is {reward}", "Fix the robot's code: keep it within ±1e9")
         observation = self.spec.conform(reading.observation)
         age = math.inf if math.isnan(reading.age) else reading.age
         return Reading(observation, reward, bool(reading.terminated), bool(reading.truncated), age)

@@ -60,7 +60,7 @@ class ControlLoop:
         clock: Clock = time,
     ) -> None:
         self._robot, self._link, self._shutdown, self._clock = robot, link, shutdown, clock
-        period = robot.spec.period
+        self.period = period = robot.spec.period
         self._ticker = (
             Ticker(period, settings.deadline, clock) if settings.pace == "realtime" else None
         )

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import logging
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager
 
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.run import Run
@@ -16,6 +17,8 @@ from robolearn.robot.settings import RobotSettings
 from robolearn.wire import control
 
 log = logging.getLogger(__name__)
+
+_GRACE = 0.5  # seconds beyond a period for the loop to stop by itself
 
 
 def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
@@ -33,12 +36,26 @@ def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
     shutdown.check()
 
 
+@contextmanager
 def taking_commands(
     loop: ControlLoop, name: str, run_id: Callable[[], str], shutdown: Shutdown
-) -> AbstractContextManager[None]:
+) -> Iterator[None]:
     """Obey pause, stop, estop and arm, when meant for all robots or for this one's run."""
+    ended = threading.Event()
 
     def handle(verb: str, meant_for: str) -> str:
         return f"{name}: {loop.command(verb)}" if meant_for in ("", run_id()) else ""
 
-    return control.listening(control.robot_socket(), handle, shutdown)
+    def enforce_shutdown() -> None:
+        """Ctrl-C must also stop a robot whose loop is stuck, in a long reset for instance."""
+        while not ended.wait(0.1):
+            if shutdown.requested and not ended.wait(loop.period + _GRACE):
+                loop.command("estop")
+                return
+
+    shutdown.spawn(enforce_shutdown)
+    with control.listening(control.robot_socket(), handle, shutdown):
+        try:
+            yield
+        finally:
+            ended.set()

@@ -27,6 +27,7 @@ _SILENT_AFTER = 3.0  # seconds
 _TURN = 0.005  # seconds of reading before those who have asked get their answers
 _FAREWELL = 0.3  # seconds for robots that are ending with us to send their last steps
 _UNSEEN = 32
+_LONGEST_STEP = MAX_MESSAGE_BYTES - 2**15  # so that its record is within the limit too
 
 
 @dataclass(eq=False)
@@ -95,6 +96,7 @@ class Server:
                 assert self._slot.current is not None, "no robot is admitted without a policy"
                 self._answer(self._slot.current, list(self._asking.values()))
             self._asking.clear()
+            self._slot.answered.set()
         if self._uplink and self._to_forward:
             self._uplink.forward(self._to_forward, urgent=bool(self._asking))
         self._to_forward.clear()
@@ -232,7 +234,7 @@ class Server:
             if first or not spec.simulated:  # hardware holds later policies to its period
                 self._slot.robot_spec = spec
         if first:
-            self._message_limit = 2**20 + 2 * spec.observation_bytes
+            self._message_limit = min(2**20 + 2 * spec.observation_bytes, _LONGEST_STEP)
             settle()
         return None
 

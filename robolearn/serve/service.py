@@ -28,6 +28,8 @@ from robolearn.wire.sockets import listen
 
 log = logging.getLogger(__name__)
 
+_SECONDS_TO_START = 10.0
+
 
 def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
     first = resolve(settings.checkpoint) if settings.checkpoint else None
@@ -81,6 +83,7 @@ class _PolicyCommands:
     def __call__(self, verb: str, argument: str) -> str:
         match verb:
             case "load":
+                self._await_first_policy()
                 return self.load(Path(argument))
             case "rollback":
                 return self._announce(verb, self._slot.rollback())
@@ -88,9 +91,16 @@ class _PolicyCommands:
                 return self._announce(verb, self._slot.follow())
         raise InputError(f"A server cannot '{verb}'", "Use load, rollback or follow")
 
+    def _await_first_policy(self) -> None:
+        """While a run is starting, nothing tells yet whether a checkpoint is of its robot."""
+        deadline = time.monotonic() + _SECONDS_TO_START
+        while self._slot.current is None and time.monotonic() < deadline:
+            time.sleep(0.05)
+
     def load(self, path: Path) -> str:
-        spare = Loaded.build(Checkpoint.load(path), str(path))
-        return self._announce("load", self._slot.load(spare))
+        checkpoint = Checkpoint.load(path)
+        self._slot.await_lull()
+        return self._announce("load", self._slot.load(Loaded.build(checkpoint, str(path))))
 
     def _announce(self, verb: str, loaded: Loaded) -> str:
         version = loaded.manifest.policy_version

@@ -16,6 +16,7 @@ from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
 
 _HISTORY = 8
+_LONGEST_WAIT = 0.05
 
 
 @dataclass(frozen=True)
@@ -43,11 +44,21 @@ class Slot:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # held while acting: after a swap, the old policy is done
+        self.answered = threading.Event()
         self.current: Loaded | None = None
         self.newest: Loaded | None = None
         self.pinned = False
         self.robot_spec: Spec | None = None
         self._history: deque[Loaded] = deque(maxlen=_HISTORY)
+
+    def await_lull(self) -> None:
+        """Wait until just after the next answer, when there is most time before another is due.
+
+        Building a network takes milliseconds of the interpreter, which an answer would wait for.
+        """
+        self.answered.clear()
+        if self.answered.wait(_LONGEST_WAIT):
+            time.sleep(0.001)  # for the answer to leave
 
     def offer(self, loaded: Loaded) -> None:
         """Take the learner's newest."""

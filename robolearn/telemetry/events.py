@@ -7,6 +7,7 @@ import math
 import queue
 import threading
 import time
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, SupportsFloat
 
@@ -74,8 +75,7 @@ class Tail:
     def events(self) -> list[Event]:
         events = []
         for line in self.lines():
-            try:
-                events.append(json.loads(line))
-            except ValueError:
-                continue  # torn by a crash or a full disk
+            with suppress(ValueError, TypeError):  # torn by a crash or a full disk
+                if "kind" in (event := json.loads(line)):
+                    events.append(event)
         return events

@@ -16,7 +16,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.spec import Array, Box, Discrete, Image, Space, Spec, conform
-from robolearn.core.step import Behaviour, Source, Step
+from robolearn.core.step import MAX_REWARD, Behaviour, Source, Step
 from robolearn.wire.v1 import learner_pb2
 from robolearn.wire.v1 import robot_pb2 as pb
 
@@ -161,8 +161,8 @@ def decode_step(spec: Spec, step: pb.Step) -> Step:
             f"The step's observation holds {sorted(tensors)[:16]}, not {list(spec.observations)}",
             _SEE_PROTOCOL,
         )
-    if not abs(step.reward) <= np.finfo(np.float32).max.item():
-        raise InputError(f"The step's reward is {step.reward}", "Send a finite reward")
+    if not abs(step.reward) <= MAX_REWARD:
+        raise InputError(f"The step's reward is {step.reward}", "Send one within ±1e9")
     if not math.isfinite(step.capture_time + step.applied_time + step.latency):
         raise InputError("The step's times are not finite", "Send seconds, or leave them out")
     if not 0 <= step.source <= max(Source):

@@ -27,8 +27,14 @@ def robot_socket() -> Endpoint:
 
 def robot_sockets() -> list[Endpoint]:
     """Return the sockets of all this user's live robots on this machine."""
-    paths = sorted(runtime_folder().glob("robot-*.control"))
-    return [Endpoint.local(path) for path in paths if socket_lock(path).holder() is not None]
+    live = []
+    for path in sorted(runtime_folder().glob("robot-*.control")):
+        if socket_lock(path).holder() is not None:
+            live.append(Endpoint.local(path))
+        else:  # left by a robot that was killed
+            path.unlink(missing_ok=True)
+            socket_lock(path).path.unlink(missing_ok=True)
+    return live
 
 
 @contextmanager

@@ -67,12 +67,12 @@ class _Socket:
 
     def _receive(self, timeout: float) -> list[bytes] | None:
         """Wait with select, because ZeroMQ's own time-outs are whole milliseconds."""
-        deadline = time.monotonic() + timeout
+        deadline, alarm = time.monotonic() + timeout, self.alarm.fileno()
         while not cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             left = deadline - time.monotonic()
             if left <= 0:
                 return None
-            if self.alarm in select.select([self._socket, self.alarm], [], [], left)[0]:
+            if alarm in select.select([self._socket.fileno(), alarm], [], [], left)[0]:
                 self.alarm.reset()
                 return None
         return self._socket.recv_multipart()

@@ -60,7 +60,7 @@ class Reach(Robot):
             "image": CAMERA,
             "joints": Box([-TRAVEL] * 5 + [-MAX_SPEED] * 5, [TRAVEL] * 5 + [MAX_SPEED] * 5),
         },
-        action=Box([-MAX_SPEED] * 5, [MAX_SPEED] * 5, "rad/s"),
+        action=Box([-MAX_SPEED] * 5, [MAX_SPEED] * 5),
         period=PERIOD,
         simulated=True,
     )

@@ -1,0 +1,41 @@
+"""How long after a reading the fallback is applied, when the server freezes without warning.
+
+python benchmarks/fallback.py [--freezes 20]
+"""
+
+from __future__ import annotations
+
+import argparse
+import itertools
+import os
+import signal
+import time
+
+from bench import report, scratch, support
+
+from robolearn.core.step import Source
+from robolearn.robot.sim.arm import PERIOD
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--freezes", type=int, default=20)
+    args = parser.parse_args()
+    with scratch() as (folder, processes):
+        run, train = folder / "run", processes.start("train", "run", "--robot", "sim-reach")
+        support.wait_for(lambda: support.status(run)["updates"])
+        [server] = support.status(run)["pids"]["serve"]
+        for number in [signal.SIGSTOP, signal.SIGCONT] * args.freezes:
+            os.kill(server, number)
+            time.sleep(0.5)
+        train.interrupt()
+        delays = [
+            1000 * (step.applied_time - before.capture_time)
+            for before, step in itertools.pairwise(support.stored_steps(run))
+            if step.source == Source.FALLBACK
+        ]
+        report(fallbacks=len(delays), latest_ms=round(max(delays), 1), period_ms=1000 * PERIOD)
+
+
+if __name__ == "__main__":
+    main()
