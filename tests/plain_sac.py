@@ -19,20 +19,22 @@ class Camera(nn.Module):
             memory_format=torch.contiguous_format
         )
         self.sharpness = config.sharpness
-        self.presence, self.mean, self.variance = config.presence, 0, 1
+        self.contrast, self.mean, self.variance = config.contrast, 0, 1
 
     def forward(self, pixels):
         maps = self.convolutions[0](pixels)
         for layer in self.convolutions[1:]:
             maps = layer(maps.relu())
+        if self.contrast:
+            maps = abs(maps - maps.mean((2, 3), keepdim=True))
         height, width = maps.shape[2:]
         attention = (maps * self.sharpness).flatten(2).softmax(2).reshape(maps.shape)
         y = (attention.sum(3) * torch.linspace(-1, 1, height)).sum(2)
         x = (attention.sum(2) * torch.linspace(-1, 1, width)).sum(2)
         points = torch.stack([y, x], 2).flatten(1)
-        if not self.presence:
+        if not self.contrast:
             return points
-        features = torch.cat([points, maps.mean((2, 3))], 1)
+        features = torch.cat([points, (maps**2).mean((2, 3)).sqrt()], 1)
         if self.training:
             self.mean = 0.95 * self.mean + 0.05 * features.detach().mean(0)
             self.variance = 0.95 * self.variance + 0.05 * features.detach().var(0)
@@ -122,9 +124,13 @@ class PlainSac:
 
     def update(self, batch):
         config, alpha = self.config, self.log_alpha.exp().item()
-        boldness = max(0, 1 - (self.updates / config.bold_updates) ** 2) if config.bold_updates else 0
+        boldness = (
+            max(0, 1 - (self.updates / config.bold_updates) ** 2) if config.bold_updates else 0
+        )
         speed = 1 + 2 * boldness
-        self.critic_optimiser.param_groups[0].update(lr=speed * config.critic_rate, weight_decay=0.3 * boldness)
+        self.critic_optimiser.param_groups[0].update(
+            lr=speed * config.critic_rate, weight_decay=0.3 * boldness
+        )
         self.actor_optimiser.param_groups[0].update(lr=speed * config.actor_rate)
         with torch.no_grad():
             after = self.prepare(batch.after)

@@ -39,8 +39,8 @@ class Keypoints(nn.Module):
         axes = (torch.linspace(-1, 1, side) for side in sides)
         self.register_buffer("grid", torch.cartesian_prod(*axes), persistent=False)
         self._sharpness = settings.sharpness
-        self.size = channels * (3 if settings.presence else 2)
-        self.standardise = Standardise(self.size) if settings.presence else None
+        self.size = channels * (3 if settings.contrast else 2)
+        self.standardise = Standardise(self.size) if settings.contrast else None
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -64,10 +64,14 @@ class Keypoints(nn.Module):
         for layer in others:
             maps = layer(_InPlaceRelu.apply(maps) if learning else maps.relu_())
         maps = maps.flatten(2).contiguous()
-        points = ((maps * self._sharpness).softmax(2) @ self.grid).flatten(1)
         if self.standardise is None:
-            return points
-        return self.standardise(torch.cat([points, maps.mean(2)], 1), learning)
+            return self._locate(maps)
+        contrast = (maps - maps.mean(2, keepdim=True)).abs()
+        strength = torch.linalg.vector_norm(contrast, dim=2) / math.sqrt(maps.shape[2])
+        return self.standardise(torch.cat([self._locate(contrast), strength], 1), learning)
+
+    def _locate(self, maps: Tensor) -> Tensor:
+        return ((maps * self._sharpness).softmax(2) @ self.grid).flatten(1)
 
 
 class _InPlaceRelu(torch.autograd.Function):

@@ -30,8 +30,8 @@ class PolicySettings(Settings):
     """Pad convolutions, so that keypoints can reach the edges of the frame."""
     sharpness: Annotated[float, Field(gt=0)] = 4.0
     """Multiplies the spatial softmax's input, so that keypoints pick a spot from the start."""
-    presence: bool = True
-    """Give each keypoint its channel's mean too, and standardise all three."""
+    contrast: bool = True
+    """Put keypoints where a channel is most unlike its mean, add how much so, and standardise."""
     width: Annotated[int, Field(ge=1, le=4096)] = 128
     """Units in each of the two hidden layers of the actor and the critics."""
     layer_norm: bool = True
