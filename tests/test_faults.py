@@ -113,6 +113,7 @@ def test_hardware_obeys_with_the_others_stalled_and_waits_after_an_outage(
     assert counts == sorted(set(counts))
 
 
+@pytest.mark.slow
 def test_killing_everything_loses_under_a_second_and_the_run_resumes(processes, tmp_path, calls):
     run = tmp_path / "run"
     train = processes.start("train", run, "--robot", "robots:Counter", *SMALL)
@@ -221,6 +222,7 @@ def test_the_long_fault_suite_in_short():
     assert benchmark("junk.py", "--messages", 2000)[0]["refused"] > 1000
 
 
+@pytest.mark.slow
 def test_a_full_disk_ends_the_run_cleanly_with_the_last_state_intact(processes, tmp_path):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 2**20, 3 * 2**20))

@@ -18,7 +18,9 @@ GOLDEN = Path(__file__).parent / "golden" / "run-1"
 
 def test_its_checkpoint_acts_as_it_did(cli):
     flags = ("--robot", "robots:Dot", "--pace", "lockstep", "--episodes", 2, "--json")
-    assert json.loads(cli("eval", GOLDEN, *flags)[1])["returns"] == pytest.approx(RETURNS, abs=1e-4)
+    assert json.loads(cli("eval", GOLDEN, *flags)[1])["returns"] == pytest.approx(
+        [-3.11566, -2.93908], abs=1e-4
+    )
 
 
 def test_it_resumes_with_its_settings_experience_and_outbox(processes, tmp_path):

@@ -38,7 +38,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
     print(
         "A simulated arm is about to learn, from its wrist camera and in real time, to\n"
         f"close in on a red disc. It has the skill when {RECENT_EPISODES} episodes in a row\n"
-        f"average a return of {_GOAL:g}, which takes two or three minutes. Ctrl-C stops it.\n",
+        f"average a return of {_GOAL:g}, which takes about three minutes. Ctrl-C stops it.\n",
         flush=True,
     )
     with closing(Display("A camera arm learns to reach", run.events, goal=_GOAL)) as display:

@@ -122,4 +122,3 @@ def load_tensors(module: nn.Module, arrays: dict[str, Array]) -> None:
 def use_one_thread() -> None:
     """A single observation is too small to share out, and the other cores are the learner's."""
     torch.set_num_threads(1)
-    torch.set_flush_denormal(True)

@@ -98,9 +98,8 @@ class _PolicyCommands:
             time.sleep(0.05)
 
     def load(self, path: Path) -> str:
-        checkpoint = Checkpoint.load(path)
-        self._slot.await_lull()
-        return self._announce("load", self._slot.load(Loaded.build(checkpoint, str(path))))
+        spare = self._slot.build_in_a_lull(Checkpoint.load(path), str(path))
+        return self._announce("load", self._slot.load(spare))
 
     def _announce(self, verb: str, loaded: Loaded) -> str:
         version = loaded.manifest.policy_version

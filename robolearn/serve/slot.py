@@ -44,21 +44,23 @@ class Slot:
 
     def __init__(self) -> None:
         self.lock = threading.Lock()  # held while acting: after a swap, the old policy is done
-        self.answered = threading.Event()
+        self.answered, self._building = threading.Event(), threading.Lock()
         self.current: Loaded | None = None
         self.newest: Loaded | None = None
         self.pinned = False
         self.robot_spec: Spec | None = None
         self._history: deque[Loaded] = deque(maxlen=_HISTORY)
 
-    def await_lull(self) -> None:
-        """Wait until just after the next answer, when there is most time before another is due.
+    def build_in_a_lull(self, checkpoint: Checkpoint, name: str) -> Loaded:
+        """Start just after an answer, when there is most time before the next, and one at a time.
 
         Building a network takes milliseconds of the interpreter, which an answer would wait for.
         """
-        self.answered.clear()
-        if self.answered.wait(_LONGEST_WAIT):
-            time.sleep(0.001)  # for the answer to leave
+        with self._building:
+            self.answered.clear()
+            if self.answered.wait(_LONGEST_WAIT):
+                time.sleep(0.001)  # for the answer to leave
+            return Loaded.build(checkpoint, name)
 
     def offer(self, loaded: Loaded) -> None:
         """Take the learner's newest."""

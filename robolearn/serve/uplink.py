@@ -234,10 +234,8 @@ class Uplink:
         self._rest_until = now if self._lockstep else now + (now - self._weights_began)
         data, self._weights = bytes(self._weights), bytearray()
         name = "the learner's policy"
-        checkpoint = Checkpoint.from_bytes(data, name)
-        if not self._lockstep:
-            self._slot.await_lull()
-        self._slot.offer(Loaded.build(checkpoint, name))
+        build = Loaded.build if self._lockstep else self._slot.build_in_a_lull
+        self._slot.offer(build(Checkpoint.from_bytes(data, name), name))
         self.valid_until = part.valid_until
         self.on_weights()
 
