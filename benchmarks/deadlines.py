@@ -16,6 +16,7 @@ from pathlib import Path
 from bench import report, scratch, support
 
 from robolearn.core.clock import Ticker
+from robolearn.core.step import Source
 
 ROBOT = "gym:reach_task:YardstickReach-v0"
 
@@ -29,6 +30,7 @@ def empty_loop(done: threading.Event) -> int:
 
 
 def measure(phase: str, run: Path, wait: Callable[[], object]) -> None:
+    time.sleep(1)  # the status lags, and what came before must not be counted here
     before, began = support.status(run), time.monotonic()
     done = threading.Event()
     with ThreadPoolExecutor() as pool:
@@ -42,6 +44,7 @@ def measure(phase: str, run: Path, wait: Callable[[], object]) -> None:
     grown = {key: after[key] - before[key] for key in ("steps", "missed_deadlines", "updates")}
     report(
         phase=phase,
+        first_step=before["steps"],
         seconds=round(seconds),
         **grown,
         missed_by_an_empty_loop=control.result(),
@@ -75,7 +78,13 @@ def main() -> None:
         measure(f"{args.loads} loads of {copies[1].stat().st_size / 1e6:.0f} MB", run, load)
         train.interrupt()
         final = support.status(run)
-        report(phase="whole run", **{key: final[key] for key in ("steps", "missed_deadlines")})
+        steps = [step for step in support.stored_steps(run) if step.index]
+        late = [n for n, s in enumerate(steps) if s.skipped_ticks or s.source == Source.FALLBACK]
+        report(
+            phase="whole run",
+            missed_at_steps=late,
+            **{key: final[key] for key in ("steps", "missed_deadlines")},
+        )
 
 
 if __name__ == "__main__":
