@@ -29,6 +29,16 @@ class Parser(argparse.ArgumentParser):
             message += suggestion(message.split()[2].partition("=")[0], map(flag, self._keys))
         raise InputError(message[0].upper() + message[1:], f"See `{self.prog} --help`")
 
+    def format_help(self) -> str:
+        """Leave the flags out of the usage line: there can be fifty."""
+        operands = [
+            ("[{}]" if action.nargs == "?" else "{}").format(action.metavar)
+            for action in self._actions
+            if not action.option_strings
+        ]
+        self.usage = " ".join([self.prog, *operands, "[flags]"])
+        return super().format_help()
+
     def add_settings(self, model: type[Settings]) -> None:
         """Flags are only collected here. The model converts and checks them, as it does keys."""
         if not self._keys:

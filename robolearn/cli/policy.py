@@ -12,6 +12,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument(
         "verb",
         choices=["load", "rollback", "follow"],
+        metavar="load|rollback|follow",
         help="load pins REF; rollback pins what drove before that; follow takes the learner's.",
     )
     parser.add_argument("directory", metavar="RUN", help="The server's run directory.")

@@ -83,8 +83,7 @@ def draw_animation(path: Path, clips: Mapping[str, Sequence[Shot]], period: floa
         for column, (name, clip) in enumerate(clips.items()):
             shot, left = clip[min(index, len(clip) - 1)], gap + column * (width + gap)
             page.paste(Image.fromarray(shot.frame).resize((width, height)), (left, header))
-            draw.text((left, gap), name, _INK, font)
-            draw.text((left + width, gap), f"return {shot.earned:.0f}", _INK, font, "ra")
+            draw.text((left, gap), f"{name}: return {shot.earned:.0f}", _INK, font)
         pages.append(page.quantize(32, Image.Quantize.FASTOCTREE))
     with writing(path):
         pages[0].save(path, save_all=True, append_images=pages[1:], duration=2000 * period, loop=0)
