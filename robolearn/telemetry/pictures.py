@@ -51,7 +51,8 @@ def draw_curves(path: Path, title: str, runs: Mapping[str, Sequence[Event]], goa
             draw.ellipse((x - 5, y - 5, x + 5, y + 5), outline=colour, width=2)
         means = moving_mean([episode["return"] for episode in run])
         line = [at(episode["seconds"], mean) for episode, mean in zip(run, means, strict=True)]
-        draw.line(line, colour, 6, "curve")
+        if len(line) > 1:
+            draw.line(line, colour, 6, "curve")
         draw.text(
             (_RIGHT - 10, _BOTTOM - 15 - 40 * (len(runs) - 1 - index)), name, colour, font, "rd"
         )
