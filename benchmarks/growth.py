@@ -70,7 +70,7 @@ def resume(steps: int) -> None:
             ):
                 began = time.monotonic()
                 train = processes.start("train", run, "--resume", "--pace", "realtime")
-                support.wait_for(lambda t=train: "connected to the policy server" in t.output, 300)
+                support.wait_for(lambda: support.status(run)["robots"], 300)
                 report(
                     steps=stop,
                     attempt=attempt,
