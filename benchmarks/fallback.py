@@ -11,10 +11,17 @@ import os
 import signal
 import time
 
+import numpy as np
 from bench import report, scratch, support
 
 from robolearn.core.step import Source
 from robolearn.robot.sim.arm import PERIOD
+
+
+def oversleep(seconds: float) -> float:
+    began = time.monotonic()
+    time.sleep(seconds)
+    return time.monotonic() - began - seconds
 
 
 def main() -> None:
@@ -25,16 +32,22 @@ def main() -> None:
         run, train = folder / "run", processes.start("train", "run", "--robot", "sim-reach")
         support.wait_for(lambda: support.status(run)["updates"])
         [server] = support.status(run)["pids"]["serve"]
+        overslept = []
         for number in [signal.SIGSTOP, signal.SIGCONT] * args.freezes:
             os.kill(server, number)
-            time.sleep(0.5)
+            overslept += [oversleep(PERIOD) for _ in range(12)]
         train.interrupt()
         delays = [
             1000 * (step.applied_time - before.capture_time)
             for before, step in itertools.pairwise(support.stored_steps(run))
             if step.source == Source.FALLBACK
         ]
-        report(fallbacks=len(delays), latest_ms=round(max(delays), 1), period_ms=1000 * PERIOD)
+        report(
+            fallbacks=len(delays),
+            period_ms=1000 * PERIOD,
+            median_99th_and_latest_ms=np.percentile(delays, [50, 99, 100]).round(1).tolist(),
+            most_that_an_empty_loop_overslept_ms=round(1000 * max(overslept), 1),
+        )
 
 
 if __name__ == "__main__":

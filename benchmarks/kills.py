@@ -1,6 +1,6 @@
 """SIGKILL the services at random moments, then compare what the robot did with what was stored.
 
-python benchmarks/kills.py [--kills 200] [--seed 0]
+python benchmarks/kills.py [--kills 200] [--seed 0] [--victims serve ...]
 """
 
 from __future__ import annotations
@@ -88,12 +88,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--kills", type=int, default=200)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=VICTIMS)
     args = parser.parse_args()
     rng, kills, stored_before = random.Random(args.seed), [], 0
+    deck = args.victims * math.ceil(args.kills / len(args.victims))
     with scratch() as (folder, processes):
         run = folder / "run"
         train = processes.start("train", run, *FLAGS, "--replay-size", 1000, "--log-gb", 50)
-        for victim in rng.sample(VICTIMS * math.ceil(args.kills / len(VICTIMS)), args.kills):
+        for victim in rng.sample(deck, args.kills):
             await_recovery(run)
             kills.append((time.monotonic() - 15 * PERIOD, victim))
             time.sleep(rng.uniform(0, 0.5))

@@ -163,6 +163,16 @@ def test_the_watchdog_stops_the_robot_and_only_a_simulator_goes_on(kind):
     )
 
 
+@pytest.mark.parametrize("episode_steps", [1, 4, 10])
+def test_the_watchdog_counts_on_through_short_episodes(episode_steps):
+    robot = robots.Hardware()
+    robot.episode_steps = episode_steps
+    rig = Rig(robot, delay=lambda step: None, watchdog=0.2)
+    rig.loop.command("arm")
+    assert len(rig.run(seconds=2)) == 11
+    assert set(rig.idled) == {"stopped: the policy server does not answer"}
+
+
 @pytest.mark.parametrize(("verb", "resets"), [("pause", 1), ("stop", 2), ("estop", 2)])
 def test_a_hold_lasts_until_armed_even_for_a_simulator(verb, resets):
     def hold_at_five(step):

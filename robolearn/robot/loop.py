@@ -71,6 +71,7 @@ class ControlLoop:
         self.returns: list[float] = []  # of the episodes that the robot itself ended
         self._episode, self._return = 0, 0.0
         self._first_tick = math.inf
+        self._unanswered = 0.0  # seconds of ticks; a new episode does not start the count again
         self._fault: str | None = None
 
     def command(self, verb: str) -> str:
@@ -106,6 +107,7 @@ class ControlLoop:
         while not self._finished:
             self._holds = self.latch.holds
             if not self._link.connected:
+                self._unanswered = 0.0
                 if self.latch.held_by is None:
                     self.latch.trip("the policy server was away")
                 self._link.connect(_PATIENCE)
@@ -132,7 +134,7 @@ class ControlLoop:
         self._guard.rest()
         self._episode += 1
         self._return = 0.0 if whole else self._return
-        self._answered = now = self._clock.monotonic()
+        now = self._clock.monotonic()
         self._first_tick = min(self._first_tick, now)
         if self._ticker:
             self._ticker.restart()
@@ -170,12 +172,13 @@ class ControlLoop:
         applied = self._robot.apply(action)
         if self._held:  # an emergency stop from the other thread may have come just before
             self._robot.stop()
-        if source is Source.POLICY:
-            self._answered = answered
-        elif answered - self._answered > self._watchdog:
+        if source is Source.FALLBACK and self._unanswered + answered - asked > self._watchdog:
             self._link.connected = False
 
         skipped = self._ticker.wait() if self._ticker else 0
+        self._unanswered += self._clock.monotonic() - asked
+        if source is Source.POLICY:
+            self._unanswered = 0.0
         self.missed_deadlines += skipped + (source is Source.FALLBACK)
         reading = self._robot.read()
         if not self._is_fresh(reading):
