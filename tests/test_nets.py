@@ -7,7 +7,7 @@ from robolearn import Box, Image, Spec
 from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.replay import Replay
-from robolearn.data.view import View
+from robolearn.data.view import View, shrink
 from robolearn.nets.crop import crop, margins
 from robolearn.nets.heads import squashed_gaussian
 from robolearn.nets.normaliser import Colours, ZFilter
@@ -59,6 +59,25 @@ def test_a_margin_never_rounds_to_zero():
     assert margins(Image(36, 48), 0.01) == (1, 1)
     assert margins(Image(90, 160), 0.01) == (1, 2)
     assert margins(Image(90, 160), 0) == (0, 0)
+
+
+@pytest.mark.parametrize("to", [Image(4, 6), Image(3, 7), Image(9, 14), Image(1, 1)])
+def test_shrinking_misses_no_pixel_and_keeps_colours_apart(to):
+    for y, x in np.ndindex(10, 15):
+        frame = np.zeros((10, 15, 3), np.uint8)
+        frame[y, x, 1] = 255
+        small = shrink(frame, to)
+        row, column, channel = np.unravel_index(small.argmax(), to.shape)
+        assert small.any((0, 1)).tolist() == [False, True, False] and channel == 1
+        assert abs(row + 0.5 - (y + 0.5) * to.height / 10) < 1.5
+        assert abs(column + 0.5 - (x + 0.5) * to.width / 15) < 1.5
+
+
+def test_shrinking_gives_the_nearest_mean_however_large_the_boxes():
+    frame = np.random.default_rng(0).integers(200, 256, (600, 90, 1), np.uint8)
+    for to in (Image(200, 30, 1), Image(2, 2, 1)):
+        boxes = frame.reshape(to.height, 600 // to.height, to.width, -1, 1)
+        assert abs(shrink(frame, to) - boxes.mean((1, 3))).max() <= 0.5
 
 
 def test_each_action_is_scaled_by_its_own_range():

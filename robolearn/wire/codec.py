@@ -69,6 +69,8 @@ def decode_tensor(label: str, space: Space, tensor: pb.Tensor) -> Array:
     if tensor.encoding != pb.Tensor.ENCODING_RAW or len(data) != size:
         raise InputError(f"{label} does not hold {size} raw bytes", _SEE_PROTOCOL)
     array = np.frombuffer(data, space.dtype).reshape(shape)
+    if isinstance(space, Box) and math.isfinite(sum(array.tolist())):  # the usual case, quickly
+        return array.copy()
     return array if isinstance(space, Image) else conform(label, space, array)
 
 
