@@ -97,8 +97,8 @@ class Processes:
     def __init__(self, folder):
         self._folder, self._started = folder, []
 
-    def start(self, *arguments, prefix=(), folder=None, **options):
-        command = [*prefix, sys.executable, "-m", "robolearn", *map(str, arguments)]
+    def start(self, *arguments, prefix=(), folder=None, python=sys.executable, **options):
+        command = [*prefix, python, "-m", "robolearn", *map(str, arguments)]
         log = self._folder / f"output-{len(self._started)}.txt"
         self._started.append(Process(command, folder or self._folder, log, **options))
         return self._started[-1]

@@ -1,17 +1,26 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import make_checkpoint, make_step
 
 from robolearn import Box, Image, Spec
+from robolearn.algos.optim import initialise
 from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.replay import Replay
-from robolearn.data.view import View, shrink
-from robolearn.nets.crop import crop, margins
+from robolearn.data.view import Inputs, View, shrink
+from robolearn.nets.crop import crop
+from robolearn.nets.forward import Forward
+from robolearn.nets.layout import margins
+from robolearn.nets.network import PolicyNetwork
+from robolearn.nets.settings import PolicySettings
 from robolearn.nets.heads import squashed_gaussian
 from robolearn.nets.normaliser import Colours, ZFilter
-from robolearn.nets.policy import TorchPolicy
+from robolearn.nets.policy import GaussianPolicy
 
 SPEC = Spec({"eye": Image(30, 40), "q": Box([0, 0], [1, 1])}, Box([-1, 100], [3, 101]), 0.1)
 
@@ -87,7 +96,7 @@ def test_each_action_is_scaled_by_its_own_range():
 
 
 def policy_of(checkpoint):
-    return TorchPolicy.from_checkpoint(checkpoint, "the policy")
+    return GaussianPolicy.from_checkpoint(checkpoint, "the policy")
 
 
 def test_acting_sees_exactly_what_training_samples():
@@ -103,6 +112,38 @@ def test_acting_sees_exactly_what_training_samples():
         assert np.array_equal(stored.state, seen.state)
 
 
+@settings(max_examples=40)
+@given(
+    st.lists(st.builds(Image, *[st.integers(1, 30)] * 2, st.sampled_from([1, 3])), max_size=2),
+    st.fixed_dictionaries(
+        {
+            "frame_stack": st.integers(1, 3),
+            "crop": st.sampled_from([0, 0.1]),
+            "keypoints": st.sampled_from(["blobs", "softmax"]),
+            "strides": st.lists(st.integers(1, 4), min_size=1, max_size=3),
+            **dict.fromkeys(["whiten", "padding", "layer_norm"], st.booleans()),
+        }
+    ),
+)
+def test_acting_computes_what_the_trained_network_does(cameras, chosen):
+    torch.manual_seed(0)
+    spec = replace(SPEC, observations={"q": SPEC.action, **dict(zip("ab", cameras, strict=False))})
+    network = PolicyNetwork(spec, PolicySettings(channels=4, width=8, **chosen))
+    initialise(network)
+    shapes = [(5, chosen["frame_stack"], *image.shape) for image in cameras]
+    frames = tuple(torch.randint(256, shape, dtype=torch.uint8) for shape in shapes)
+    inputs = Inputs(frames, 3 + torch.randn(5, 2))
+    with torch.no_grad():
+        for weight in network.parameters():
+            weight += 0.2 * torch.randn_like(weight)
+        network.normaliser.add(inputs, colours=True)
+        network.encoder(*network.normaliser(inputs, augment=True), learning=True)
+        expected = torch.cat(network(inputs), 1).numpy()
+    tensors = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
+    found = Forward(network.view, network.settings, tensors)(inputs.map(torch.Tensor.numpy))
+    assert np.hstack(found) == pytest.approx(expected, abs=2e-3)
+
+
 def test_a_batch_of_robots_acts_as_each_would_alone():
     policy = policy_of(make_checkpoint(SPEC))
     memories = [policy.observe(None, make_step(SPEC, fill=fill)) for fill in (0, 1, 2)]
@@ -113,7 +154,8 @@ def test_a_batch_of_robots_acts_as_each_would_alone():
 
 def test_warm_up_actions_are_uniform_and_drift():
     checkpoint = make_checkpoint(SPEC)
-    policy, rng = TorchPolicy(policy_of(checkpoint)._network, False), np.random.default_rng(0)
+    untrained = replace(checkpoint, manifest=replace(checkpoint.manifest, updates=0))
+    policy, rng = policy_of(untrained), np.random.default_rng(0)
     memory = policy.observe(None, make_step(SPEC))
     decisions = [policy.act([memory], rng)[0] for _ in range(8000)]
     actions = np.array([decision.action[0] for decision in decisions])

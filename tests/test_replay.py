@@ -67,6 +67,17 @@ def test_a_stall_cuts_it_on_hardware_only(simulated, starts):
     assert set(by_start(sample(filled(*steps, spec=replace(SPEC, simulated=simulated))))) == starts
 
 
+@pytest.mark.parametrize(("recency", "newer_half"), [(0, 0.5), (1, 0.75), (2, 0.875)])
+def test_recent_steps_are_drawn_more_often(recency, newer_half):
+    asked = replace(needs(batch_size=4000), recency=recency)
+    batch = filled(*episode([0] * 249)).sample(asked, np.random.default_rng(0))
+    assert np.mean(batch.before.state >= 200) == pytest.approx(newer_half, abs=0.025)
+
+
+def test_fresh_rewards_are_those_of_transitions_only():
+    assert filled(*episode([1, 2]), make_step(SPEC, 2)).newest(4).rewards.tolist() == [1, 2]
+
+
 def test_nothing_to_sample():
     assert sample(filled()) is None
     assert sample(filled(make_step(SPEC))) is None
@@ -75,7 +86,7 @@ def test_nothing_to_sample():
 def test_action_history_is_the_applied_actions_oldest_first():
     steps = [make_step(SPEC)]
     steps += [make_step(SPEC, 1, i, applied=np.float32([500 * i])) for i in (1, 2, 3)]
-    history = filled(*steps, history=2).newest(4).state[:, 1:]
+    history = filled(*steps, history=2).newest(4).readings.state[:, 1:]
     assert history.tolist() == [[0, 0], [0, -0.5], [-0.5, 0], [0, 0.5]]
 
 
@@ -103,7 +114,8 @@ def test_all_stamps_of_a_sample_agree_while_the_ring_wraps(seed, stack, n_step, 
                 assert inputs.frames[0][row, :, 0, 0, 0].tolist() == expected
                 assert inputs.state[row, 0] == path[newest]
             assert batch.reward[row] == sum(path[at + 1 : end + 1])
-            assert (batch.action[row, 0] + 1) * 1000 == pytest.approx(path[at + 1], abs=0.01)
+            mean = np.mean(path[at + 1 : end + 1])
+            assert (batch.action[row, 0] + 1) * 1000 == pytest.approx(mean, abs=0.01)
 
 
 def test_each_frame_is_stored_once():

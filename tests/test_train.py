@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 from support import free_endpoint, is_alive, status, stored_steps, wait_for
 
+from robolearn.core.step import Source
 from robolearn.data import experience
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run, resolve
@@ -59,7 +60,7 @@ def test_a_seeded_lockstep_run_repeats_and_resumes_whole(processes, tmp_path, cl
     later = Checkpoint.load(resolve(str(tmp_path / "a")))
     assert (later.manifest.steps, later.manifest.updates) == (140, 90)
     moved = {name for name in a.tensors if not np.array_equal(a.tensors[name], later.tensors[name])}
-    assert moved and all(name.startswith("policy.normaliser.state") for name in moved)
+    assert moved and all(name.startswith(("policy.normaliser.state", "rewards.")) for name in moved)
     assert later.tensors["policy.normaliser.state.moments.count"] == 142  # each reading once
 
     assert "observations.observation.shape is (2,), not (3,)" in changed.finish(code=2)
@@ -91,6 +92,15 @@ def test_a_live_run_pins_follows_and_ends_cleanly_on_ctrl_c(processes, tmp_path,
     taken = sum(int(part.split()[0]) for part in said.split("stopped after ")[1:])
     assert taken == final["steps"] == final["stored_steps"]
     assert Checkpoint.load(resolve(str(run))).manifest.steps == taken
+
+
+def test_inline_each_answer_comes_from_the_update_before_it(processes, tmp_path):
+    flags = ("--robot", "robots:Counter", "--period", 0.1, "--schedule", "inline", "--steps", 24)
+    processes.run("train", "run", *flags, *SMALL, "--warmup-steps", 10)
+    steps = [record for _, record in experience.read(Run(tmp_path / "run").experience)][2:]
+    answered = [record for record in steps if record.step.source == Source.POLICY]
+    assert len(answered) > 12
+    assert all(record.policy_version >= record.step.index - 2 for record in answered)
 
 
 ORDERS = list(itertools.permutations(["robot", "serve", "learn"]))
@@ -157,7 +167,9 @@ def test_the_demo_leaves_its_pictures(processes, tmp_path):
     assert Image.open(curve).size == (800, 450) and Image.open(animation).n_frames > 40
 
 
-@pytest.mark.parametrize("module", ["robot", "status", "policy", "safety", "train", "up", "keys"])
+@pytest.mark.parametrize(
+    "module", ["robot", "serve", "evaluate", "status", "policy", "safety", "train", "up", "keys"]
+)
 def test_these_commands_do_not_import_torch(module):
     check = f"import sys, robolearn.cli.{module}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -15,17 +15,17 @@ from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay import Replay
 from robolearn.data.run import Run
 from robolearn.learn import capacity
-from robolearn.learn.device import Transfer
 from robolearn.learn.sampler import Sampler
 from robolearn.learn.settings import LearnSettings
 from robolearn.learn.trainer import Trainer
+from robolearn.learn.transfer import Transfer
 from robolearn.telemetry.events import EventWriter, Tail
 
 CPU, SPEC = torch.device("cpu"), Counter.spec
 
 
 class Rig:
-    def __init__(self, folder, **tuning):
+    def __init__(self, folder, schedule="free", **tuning):
         config = SacRadConfig(width=8, batch_size=4, warmup_steps=10, **tuning)
         self.run, self.agent = Run(folder), SacRad(SPEC, config, CPU)
         self.replay, self.events = (
@@ -33,7 +33,7 @@ class Rig:
             EventWriter(self.run.events),
         )
         self.rng = np.random.default_rng(0)
-        self.sampler = Sampler(self.replay, self.agent.needs, Transfer(CPU), self.rng, 100)
+        self.sampler = Sampler(self.replay, self.agent.needs, Transfer(CPU), self.rng, 100, schedule)
         manifest = Manifest(SPEC, "sac-rad", {}, self.agent.policy.describe())
         self.trainer = Trainer(self.run, LearnSettings(), self.agent, manifest, self.events)
         self.trainer.publish()
@@ -43,7 +43,7 @@ class Rig:
             self.replay.add(0, make_step(SPEC, self.replay.rows_added // 5, index))
         batch = self.replay.sample(self.agent.needs, self.rng)
         batch.reward[:] = reward
-        self.trainer.do(Transfer(CPU).batch(batch))
+        self.trainer.do(Transfer(CPU).send(batch))
 
     @property
     def published(self):
@@ -51,9 +51,12 @@ class Rig:
 
 
 @pytest.mark.parametrize("lockstep", [False, True])
-@pytest.mark.parametrize(("ratio", "updates"), [(0.1, 5), (3, 150)])
-def test_updates_stop_at_the_cap(tmp_path, lockstep, ratio, updates):
-    rig, shutdown = Rig(tmp_path, updates_per_step=ratio), Shutdown()
+@pytest.mark.parametrize(
+    ("schedule", "ratio", "updates"),
+    [("free", 0.1, 5), ("free", 3, 150), ("paired", 3, 50), ("inline", 3, 50)],
+)
+def test_updates_stop_at_the_cap(tmp_path, lockstep, schedule, ratio, updates):
+    rig, shutdown = Rig(tmp_path, schedule, updates_per_step=ratio), Shutdown()
     rig.sampler.set_lockstep(lockstep)
     threads = [
         shutdown.spawn(rig.sampler.run, shutdown),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Hashable
 from typing import Any, ClassVar
 
 import torch
@@ -10,9 +11,8 @@ from torch import Tensor, nn
 
 from robolearn.core.settings import Settings
 from robolearn.core.spec import Spec
-from robolearn.data.replay import Batch, Needs
-from robolearn.data.view import Inputs
-from robolearn.nets.policy import PolicyNetwork
+from robolearn.data.replay import Batch, Fresh, Needs
+from robolearn.nets.network import PolicyNetwork
 
 Metrics = dict[str, Tensor]
 
@@ -34,9 +34,21 @@ class Algorithm(nn.Module, ABC):
         """
 
     @abstractmethod
-    def observe(self, fresh: Inputs[Tensor]) -> None:
-        """See each new reading once, for running statistics."""
+    def observe(self, fresh: Fresh[Tensor]) -> None:
+        """See each new step once, for running statistics."""
 
     @abstractmethod
+    def plan(self) -> Hashable:
+        """Return all that the next update depends on besides tensors, such as whose turn it is."""
+
+    @abstractmethod
+    def learn(self, batch: Batch[Tensor], plan: Any) -> Metrics:
+        """Train on one batch, changing tensors in place and reading no tensor's value.
+
+        On a GPU this is recorded once for each plan, and from then on replayed without Python.
+        """
+
     def update(self, batch: Batch[Tensor]) -> Metrics:
-        """Train on one batch and count it in `updates`, without waiting for the device."""
+        metrics = self.learn(batch, self.plan())
+        self.updates += 1
+        return metrics

@@ -50,9 +50,9 @@ class Adam(nn.Module):
         )
 
 
-def minimise(loss: Tensor, *optimisers: Adam) -> None:
+def minimise(losses: Sequence[Tensor], *optimisers: Adam) -> None:
     """One backward pass, for these optimisers' weights and no others, and one step of each."""
-    gradients = iter(torch.autograd.grad(loss, [w for each in optimisers for w in each.weights]))
+    gradients = iter(torch.autograd.grad(losses, [w for each in optimisers for w in each.weights]))
     for optimiser in optimisers:
         if optimiser.weights:
             optimiser.step([next(gradients) for _ in optimiser.weights])

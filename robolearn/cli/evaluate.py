@@ -12,6 +12,7 @@ from robolearn.core.process import Shutdown, settle
 from robolearn.core.settings import Count, Seed
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import resolve
+from robolearn.nets.policy import use_one_thread
 from robolearn.robot.driver import Driver
 from robolearn.robot.local import LocalLink
 from robolearn.robot.loop import Budget, ControlLoop
@@ -55,8 +56,6 @@ def _evaluate(checkpoint: Checkpoint, name: str, settings: EvalSettings) -> Cont
                 f"{name} was trained on another robot: here, {difference}",
                 "Give the --robot, --render and --period that it was trained with",
             )
-        from robolearn.nets.policy import use_one_thread
-
         use_one_thread()
         shutdown = Shutdown().on_signals()
         with closing(LocalLink(Loaded.build(checkpoint, name).policy)) as link:

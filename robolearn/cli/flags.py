@@ -13,7 +13,7 @@ from robolearn.core.plugins import suggestion
 from robolearn.core.settings import Settings, flag, read_toml, type_parts
 
 if TYPE_CHECKING:
-    from robolearn.learn.settings import LearningSettings
+    from robolearn.learn.settings import ComputeSettings
 
 Values = dict[str, Any]
 
@@ -66,7 +66,7 @@ class Parser(argparse.ArgumentParser):
 
     def parse_with_algorithm(
         self,
-        model: type[LearningSettings],
+        model: type[ComputeSettings],
         arguments: Sequence[str],
         beneath: Callable[[argparse.Namespace, Values], Mapping[str, Any]] = lambda *_: {},
     ) -> tuple[argparse.Namespace, Values]:

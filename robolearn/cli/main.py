@@ -27,6 +27,7 @@ COMMANDS = {
     "learn": ("learn", "Run a learner"),
     "up": ("up", "Run this machine's part of a topology file"),
     "keys": ("keys", "Make keys for services on several machines"),
+    "bench": ("bench", "Measure this machine: update, latency, skill"),
 }
 
 
@@ -76,7 +77,7 @@ def _run(command: str, arguments: list[str]) -> None:
             raise
         raise InputError(
             f"`robolearn {command}` needs torch, which is not installed",
-            "Run `pip install torch`; only `robolearn robot` and the control commands do without",
+            "Run `pip install torch`; serving, evaluating and running a robot do without",
         ) from error
     finally:
         logger.removeHandler(handler)

@@ -79,6 +79,12 @@ class Child:
         how = f"was killed by signal {-code}" if code < 0 else f"ended with code {code}"
         return RobolearnError(f"`robolearn {self.role}` {how}", f"See {self._log}")
 
+    def check(self) -> None:
+        """Raise its failure, if it has ended with one."""
+        if self.exit_code:
+            self.news()
+            raise self.failure()
+
     def ask_to_end(self) -> None:
         self.was_asked_to_end = True
         self._process.send_signal(signal.SIGTERM)
@@ -86,4 +92,7 @@ class Child:
 
     def kill(self) -> None:
         self._process.kill()
+        self.wait()
+
+    def wait(self) -> None:
         self._process.wait()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Generic, NamedTuple
+from typing import Any, Generic, NamedTuple, Protocol
 
 import numpy as np
 
@@ -26,11 +26,15 @@ class Needs:
     replay_size: int
     warmup_steps: int
     updates_per_step: float
+    recency: float = 0.0
 
 
 @dataclass(frozen=True)
 class Batch(Generic[A]):
-    """Transitions of up to n steps. The target of each is `reward + discount * value(after)`."""
+    """Transitions of up to n steps. The target of each is `reward + discount * value(after)`.
+
+    `action` is the mean over those steps: that, and not the first alone, is what led to `after`.
+    """
 
     before: Inputs[A]
     action: A
@@ -41,6 +45,37 @@ class Batch(Generic[A]):
     def map(self, convert: Callable[[A], B]) -> Batch[B]:
         vectors = (convert(self.action), convert(self.reward), convert(self.discount))
         return Batch(self.before.map(convert), *vectors, self.after.map(convert))
+
+    @property
+    def parts(self) -> list[A]:
+        parts: list[A] = []
+        self.map(parts.append)
+        return parts
+
+
+@dataclass(frozen=True)
+class Fresh(Generic[A]):
+    """What is new in the replay: readings, each with a stack of one frame, and the rewards."""
+
+    readings: Inputs[A]
+    rewards: A
+
+    def map(self, convert: Callable[[A], B]) -> Fresh[B]:
+        return Fresh(self.readings.map(convert), convert(self.rewards))
+
+
+class Frames(Protocol):
+    """Where one camera's frames are kept: an array, or the like on a GPU."""
+
+    def __setitem__(self, slot: int, frame: Array, /) -> None: ...
+    def take(self, slots: Array, axis: int, /) -> Any: ...
+
+
+Allocate = Callable[[tuple[int, ...]], Frames]
+
+
+def in_memory(shape: tuple[int, ...]) -> Frames:
+    return np.empty(shape, np.uint8)
 
 
 class _Tail(NamedTuple):
@@ -56,9 +91,9 @@ class Replay:
     neighbours in its trajectory, or itself where that is cut, so walking off an end stays there.
     """
 
-    def __init__(self, view: View, size: int) -> None:
+    def __init__(self, view: View, size: int, allocate: Allocate = in_memory) -> None:
         self._view, self._size = view, size
-        self._frames = [np.empty((size, *image.shape), np.uint8) for image in view.cameras.values()]
+        self._frames = [allocate((size, *image.shape)) for image in view.cameras.values()]
         self._state = np.empty((size, view.state_size), np.float32)
         self._action = np.empty((size, view.action_size), np.float32)  # which led to this row
         self._reward = np.empty(size, np.float32)
@@ -106,34 +141,35 @@ class Replay:
         stalled = step.skipped_ticks > 0 and not self._view.spec.simulated
         return step.follows(tail.step) and tail.row >= self._oldest and not stalled
 
-    def newest(self, count: int) -> Inputs[Array]:
-        """Return the last `count` rows as they were added, each with a stack of one frame."""
-        slots = np.arange(max(self._oldest, self.rows_added - count), self.rows_added) % self._size
-        return self._gather(slots[:, None])
+    def newest(self, count: int) -> Fresh[Array]:
+        rows = np.arange(max(self._oldest, self.rows_added - count), self.rows_added)
+        slots = rows % self._size
+        earned = slots[self._previous[slots] != rows]
+        return Fresh(self._gather(slots[:, None]), self._reward[earned])
 
     def sample(self, needs: Needs, rng: np.random.Generator) -> Batch[Array] | None:
-        """Draw a batch uniformly, or return None if there is next to nothing to draw from."""
-        start = self._draw(needs.batch_size, rng)
+        """Draw a batch, or return None if there is next to nothing to draw from."""
+        start = self._draw(needs.batch_size, needs.recency, rng)
         if start is None:
             return None
-        end = start
-        reward = np.zeros(len(start), np.float32)
-        discount = np.ones(len(start), np.float32)
+        path = [start]
         for _ in range(needs.n_step):
-            following = self._next[end % self._size]
-            moved, end = following != end, following
-            reward += moved * discount * self._reward[end % self._size]
-            discount[moved] *= needs.discount
-        discount[self._terminated[end % self._size]] = 0
-        action = self._action[self._next[start % self._size] % self._size]
+            path.append(self._next[path[-1] % self._size])
+        rows, end = np.array(path), path[-1]
+        moved, slots = (rows[1:] != rows[:-1]).astype(np.float32), rows[1:] % self._size
+        length, powers = moved.sum(0), needs.discount ** np.arange(needs.n_step, dtype=np.float32)
+        reward = powers @ (moved * self._reward[slots])
+        discount = needs.discount**length * ~self._terminated[slots[-1]]
+        action = (moved[..., None] * self._action[slots]).sum(0) / length[:, None]
         before, after = (self._gather(self._stack(rows) % self._size) for rows in (start, end))
         return Batch(before, action, reward, discount, after)
 
-    def _draw(self, count: int, rng: np.random.Generator) -> Array | None:
+    def _draw(self, count: int, recency: float, rng: np.random.Generator) -> Array | None:
         """Choose rows that have a successor, and whose stack has not been overwritten."""
         chosen = np.zeros(0, np.int64)
         for _ in range(_DRAWS if len(self) else 0):
-            rows = rng.integers(self._oldest, self.rows_added, 2 * count)
+            places = len(self) * rng.random(2 * count) ** (1 / (1 + recency))
+            rows = self._oldest + np.minimum(places.astype(np.int64), len(self) - 1)
             whole = (self._stack(rows) >= self._oldest).all(1)
             chosen = np.append(chosen, rows[whole & (self._next[rows % self._size] != rows)])
             if len(chosen) >= count:

@@ -7,13 +7,17 @@ import os
 import resource
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
+
+import torch
 
 from robolearn.core.errors import InputError
 from robolearn.data import journal
-from robolearn.data.replay import Needs, Replay
+from robolearn.data.replay import Needs, Replay, in_memory
 from robolearn.data.run import Run
 from robolearn.data.view import View
+from robolearn.learn.transfer import DeviceFrames, Transfer
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +54,15 @@ def fit_replay(run: Run, view: View, needs: Needs, log_bytes: int, chosen: bool)
             log.warning("%s, so it will hold %s", cause, f"{fits:,}")
             size = fits
     return size
+
+
+def make_replay(view: View, size: int, transfer: Transfer) -> Replay:
+    """Keep the frames on a GPU if that leaves it as much again for training."""
+    device, needed = transfer.device, 2 * size * Replay.row_bytes(view)
+    fits = device.type == "cuda" and needed <= torch.cuda.mem_get_info(device)[0]
+    if device.type == "cuda" and not fits:
+        log.info("the replay is too large for the GPU, so batches are copied there as needed")
+    return Replay(view, size, partial(DeviceFrames, transfer) if fits else in_memory)
 
 
 def memory_bytes() -> int:

@@ -12,9 +12,9 @@ from robolearn.core.clock import Every
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.spec import Spec
-from robolearn.core.step import Step
 from robolearn.data.experience import ExperienceLog
 from robolearn.learn.publisher import Publisher
+from robolearn.learn.sampler import Sampler
 from robolearn.wire import codec
 from robolearn.wire.sockets import Letter, Router
 from robolearn.wire.v1 import learner_pb2 as pb
@@ -74,11 +74,10 @@ class Ingest:
         spec: Spec,
         experience: ExperienceLog,
         publisher: Publisher,
-        deliver: Callable[[int, Step], None],
-        set_lockstep: Callable[[bool], None],
+        sampler: Sampler,
     ) -> None:
         self._router, self._spec, self._log, self._publisher = router, spec, experience, publisher
-        self._deliver, self._set_lockstep = deliver, set_lockstep
+        self._sampler = sampler
         self._connections: dict[int, _Connection] = {}
         self._warning = Every(10)
         self.refused = 0
@@ -126,7 +125,7 @@ class Ingest:
         fresh = _Connection(letter.peer, list(opening.sources), time.monotonic())
         connection = self._connections.setdefault(message.connection, fresh)
         connection.peer = letter.peer
-        self._set_lockstep(opening.lockstep)
+        self._sampler.set_lockstep(opening.lockstep)
         self._publisher.number_above(min(opening.policy_version, 2**62))
         self._sync()
         self._acknowledge(message.connection, connection)
@@ -157,7 +156,7 @@ class Ingest:
             self._log.written.sequences[record.source] = record.sequence  # or it is sent for ever
             raise
         self._log.append(record, data)
-        self._deliver(record.session, step)
+        self._sampler.deliver(record.session, step)
 
     def _sync(self) -> None:
         recently = time.monotonic() - _FORGET_AFTER
@@ -187,7 +186,7 @@ class Ingest:
                         offset=offset,
                         size=len(data),
                         data=data[offset : offset + size],
-                        valid_until=newest.valid_until,
+                        **self._sampler.term(newest.policy.manifest.steps)._asdict(),
                     )
                     self._send(connection.peer, number, weights=part)
 

@@ -13,7 +13,6 @@ from robolearn.data.checkpoint import Checkpoint
 @dataclass(frozen=True)
 class Publication:
     policy: Checkpoint
-    valid_until: int
 
     @property
     def version(self) -> int:
@@ -35,11 +34,11 @@ class Publisher:
         self._lock = threading.RLock()
         self.on_publish: Callable[[], None] = lambda: None
 
-    def publish(self, policy: Checkpoint, valid_until: int) -> int:
+    def publish(self, policy: Checkpoint) -> int:
         with self._lock:
             version, self._next = self._next, self._next + 1
             numbered = Checkpoint(replace(policy.manifest, policy_version=version), policy.tensors)
-            self.newest = Publication(numbered, valid_until)
+            self.newest = Publication(numbered)
         self.on_publish()
         return version
 
@@ -48,4 +47,4 @@ class Publisher:
         with self._lock:
             if seen > self.newest.version:
                 self._next = seen + 1
-                self.publish(self.newest.policy, self.newest.valid_until)
+                self.publish(self.newest.policy)

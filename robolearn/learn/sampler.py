@@ -4,18 +4,17 @@ from __future__ import annotations
 
 import queue
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, replace
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from torch import Tensor
 
 from robolearn.core.process import Shutdown
-from robolearn.core.spec import Array
 from robolearn.core.step import Step
-from robolearn.data.replay import Batch, Needs, Replay
-from robolearn.data.view import Inputs
-from robolearn.learn.device import Transfer
+from robolearn.data.replay import Batch, Fresh, Needs, Replay
+from robolearn.learn.settings import Schedule
+from robolearn.learn.transfer import Transfer
 from robolearn.telemetry.meters import Returns
 
 ROUND = 20  # steps between two refreshes of the normaliser and, in lockstep, of the policy
@@ -28,8 +27,13 @@ class Milestone:
     """Goes through the tensor queue after the batches that the first `steps` steps have earned."""
 
     steps: int
-    fresh: Inputs[Tensor]  # the readings since the last one
+    fresh: Fresh[Tensor]  # since the last one
     score: float | None
+
+
+class Term(NamedTuple):
+    valid_until: int
+    binds_realtime: bool
 
 
 Work = Batch[Tensor] | Milestone
@@ -39,8 +43,9 @@ T = TypeVar("T")
 class Sampler:
     """Each step past the warm-up earns `updates_per_step` batches.
 
-    In real time, steps join the replay as they come and unspent batches carry over. In lockstep a
-    step joins only when the last one's batches are drawn, which makes a seeded run repeatable.
+    Usually steps join the replay as they come, and unspent batches carry over. In lockstep, and on
+    the inline schedule, robot and learner take turns: a step joins only when the last one's batches
+    are drawn, and the server waits for each round's policy. That makes a seeded run repeatable.
     """
 
     def __init__(
@@ -50,7 +55,11 @@ class Sampler:
         transfer: Transfer,
         rng: np.random.Generator,
         step_bytes: int,
+        schedule: Schedule = "free",
     ) -> None:
+        if schedule != "free":
+            needs = replace(needs, updates_per_step=1)
+        self._inline = schedule == "inline"
         self._replay, self._needs, self._transfer, self._rng = replay, needs, transfer, rng
         self._inbox: queue.Queue[tuple[int, Step]] = queue.Queue(
             min(4096, _INBOX_BYTES // step_bytes)
@@ -58,7 +67,7 @@ class Sampler:
         self._credit = 0.0
         self._milestone_steps = self._milestone_rows = 0
         self._stopped = False
-        self.lockstep = False
+        self.takes_turns = self._inline
         self.tensor_queue: queue.Queue[Work] = queue.Queue(_TENSOR_QUEUE)
         self.returns = Returns()
         self.steps = 0
@@ -69,9 +78,14 @@ class Sampler:
         return self._credit < 1 and not self.tensor_queue.unfinished_tasks
 
     def set_lockstep(self, lockstep: bool) -> None:
-        if lockstep and not self.lockstep:
+        if lockstep and not self.takes_turns:
             self._credit = 0.0  # or the simulator would wait for all that real time left unspent
-        self.lockstep = lockstep
+        self.takes_turns = lockstep or self._inline
+
+    def term(self, steps: int) -> Term:
+        """Return how long the server may act with a policy that has learned from `steps` steps."""
+        # Inline, each answer waits for the update that the step before it earned.
+        return Term(steps + 2, binds_realtime=True) if self._inline else Term(steps + ROUND, False)
 
     def deliver(self, stream: int, step: Step) -> None:
         """Called by the ingest thread, which waits here if the sampler falls far behind."""
@@ -87,8 +101,8 @@ class Sampler:
             self._stopped = True
 
     def _next_work(self) -> Work | None:
-        if not (self.lockstep and self._credit >= 1):
-            if milestone := self.milestone(ROUND):
+        if not (self.takes_turns and self._credit >= 1):
+            if milestone := self.milestone(1 if self._inline else ROUND):
                 return milestone
             self._take(wait=self._credit < 1)
         if self._credit < 1:
@@ -97,11 +111,11 @@ class Sampler:
         if batch is None:
             self._credit = 0.0
             return None
-        return self._transfer.batch(batch)
+        return self._transfer.send(batch)
 
     def _take(self, wait: bool) -> None:
         try:
-            for _ in range(1 if self.lockstep else self._inbox.qsize() or 1):
+            for _ in range(1 if self.takes_turns else self._inbox.qsize() or 1):
                 stream, step = self._inbox.get(wait, 0.05)
                 if step.is_transition and self.steps >= self._needs.warmup_steps:
                     self._credit = round(self._credit + self._needs.updates_per_step, 9)
@@ -121,8 +135,8 @@ class Sampler:
         if self.steps - self._milestone_steps < after or not rows:
             return None
         self.skip_round()
-        fresh: Inputs[Array] = self._replay.newest(rows)
-        return Milestone(self.steps, self._transfer.inputs(fresh), self.returns.recent_mean)
+        fresh = self._transfer.send(self._replay.newest(rows))
+        return Milestone(self.steps, fresh, self.returns.recent_mean)
 
     def skip_round(self) -> None:
         self._milestone_steps, self._milestone_rows = self.steps, self._replay.rows_added

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import logging
+import os
 import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -17,16 +18,17 @@ from robolearn.core.process import Shutdown, settle
 from robolearn.core.spec import Spec
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.experience import ExperienceLog
-from robolearn.data.replay import Replay
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
-from robolearn.learn.capacity import fit_replay
-from robolearn.learn.device import Transfer, choose_device, prepare_process
+from robolearn.learn.capacity import fit_replay, make_replay
+from robolearn.learn.device import choose_device, prepare_process, tune_allocator
 from robolearn.learn.ingest import Ingest, await_spec
+from robolearn.learn.precision import settle_precision
 from robolearn.learn.resume import last_whole_checkpoint, refill_replay
 from robolearn.learn.sampler import Sampler
 from robolearn.learn.settings import LearnSettings
 from robolearn.learn.trainer import Trainer, restore
+from robolearn.learn.transfer import Transfer
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.meters import Rate
 from robolearn.wire.sockets import Router, listen
@@ -40,7 +42,9 @@ def run_learner(
     """`tuning` holds those of the algorithm's settings that the user gave."""
     choose_device(settings.device)
     run.check_free("learn")
+    os.nice(10)  # before any thread starts, so that each inherits it
     prepare_process(settings.threads)
+    tune_allocator()
     with ExitStack() as stack:
         router = stack.enter_context(closing(listen(settings.listen, settings)))
         stack.enter_context(run.claim("learn"))
@@ -94,13 +98,15 @@ class Learner:
         if checkpoint:
             manifest = checkpoint.manifest.continued_as(manifest)
             restore(algorithm, checkpoint)
+        precision = settle_precision(algorithm, device, settings.precision)
 
         view, needs, log_bytes = algorithm.policy.view, algorithm.needs, int(settings.log_gb * 1e9)
         size = fit_replay(run, view, needs, log_bytes, chosen="replay_size" in tuning)
         self._log = ExperienceLog(run.experience, spec, log_bytes, manifest.steps)
         rng = np.random.default_rng([seed, self._log.safe.steps])
-        replay = Replay(view, size)
-        self._sampler = Sampler(replay, needs, Transfer(device), rng, spec.observation_bytes)
+        transfer = Transfer(device)
+        replay, step_bytes = make_replay(view, size, transfer), spec.observation_bytes
+        self._sampler = Sampler(replay, needs, transfer, rng, step_bytes, settings.schedule)
         self._trainer = Trainer(run, settings, algorithm, manifest, events)
         refilled = refill_replay(run, spec, self._sampler, self._trainer, size, manifest.steps)
         self._sampler.steps = self._log.safe.steps
@@ -115,15 +121,11 @@ class Learner:
         else:
             self._trainer.save()
             self._trainer.flush()  # before any experience, so that a run always has its spec
-        log.info("training %s on %s; warm-up %d steps", settings.algo, device, needs.warmup_steps)
-        self._ingest = Ingest(
-            router,
-            spec,
-            self._log,
-            self._trainer.publisher,
-            self._sampler.deliver,
-            self._sampler.set_lockstep,
+        log.info(
+            "training %s on %s in %s; warm-up %d steps",
+            *(settings.algo, device, precision, needs.warmup_steps),
         )
+        self._ingest = Ingest(router, spec, self._log, self._trainer.publisher, self._sampler)
 
     def run(self, shutdown: Shutdown) -> None:
         settle()

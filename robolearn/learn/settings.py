@@ -10,9 +10,11 @@ from robolearn.core.network import ListenerSettings
 from robolearn.core.settings import Count, Positive, Seed, Settings
 from robolearn.wire.endpoint import DEFAULT_LEARNER
 
+Schedule = Literal["free", "paired", "inline"]
 
-class LearningSettings(Settings):
-    """Those that `train` takes too."""
+
+class ComputeSettings(Settings):
+    """What is learned with, and on what."""
 
     algo: str = "sac-rad"
     """The learning algorithm."""
@@ -22,6 +24,15 @@ class LearningSettings(Settings):
     """Where to train. auto takes CUDA when there is one."""
     threads: Count | None = None
     """CPU threads for training. The default leaves one core to the robot and the server."""
+    precision: Literal["auto", "float32", "bfloat16"] = "auto"
+    """What the large products are done in. auto takes bfloat16 where that is faster."""
+
+
+class LearningSettings(ComputeSettings):
+    """Those that `train` takes too."""
+
+    schedule: Schedule = "free"
+    """Update as often as allowed; once a step; or once a step, with each answer waiting for it."""
     checkpoint_seconds: Positive = 60.0
     """Seconds between checkpoints."""
     keep_checkpoints: Count = 5
@@ -37,7 +48,7 @@ class LearnSettings(ListenerSettings, LearningSettings):
     """The seed of the networks and of sampling."""
 
 
-def validated(model: type[LearningSettings], values: Mapping[str, Any]) -> dict[str, Any]:
+def validated(model: type[ComputeSettings], values: Mapping[str, Any]) -> dict[str, Any]:
     """Check and convert `values`, which may include settings of the algorithm.
 
     Asking the algorithm imports torch, so that is done only if there are any.
@@ -51,7 +62,7 @@ def validated(model: type[LearningSettings], values: Mapping[str, Any]) -> dict[
     return settings.model_dump(mode="json", exclude_unset=True)
 
 
-def with_algorithm(model: type[LearningSettings], values: Mapping[str, Any]) -> Any:
+def with_algorithm(model: type[ComputeSettings], values: Mapping[str, Any]) -> Any:
     """Return `model` extended by the settings of the algorithm that `values` choose."""
-    algorithm = LearningSettings.parse(LearningSettings.pick(values)).algo
+    algorithm = ComputeSettings.parse(ComputeSettings.pick(values)).algo
     return type(model.__name__, (find_algorithm(algorithm).Config, model), {})

@@ -6,6 +6,7 @@ import logging
 import queue
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -14,13 +15,14 @@ from robolearn.algos.base import Algorithm, Metrics
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
-from robolearn.core.spec import Array
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
+from robolearn.learn.graphs import updater
 from robolearn.learn.publisher import Publisher
-from robolearn.learn.sampler import ROUND, Milestone, Sampler, Work
+from robolearn.learn.sampler import Milestone, Sampler, Work
 from robolearn.learn.settings import LearnSettings
-from robolearn.nets.policy import load_tensors
+from robolearn.learn.transfer import Download
+from robolearn.nets.network import load_tensors
 from robolearn.telemetry.events import EventWriter
 
 log = logging.getLogger(__name__)
@@ -29,6 +31,21 @@ _PUBLISH_INTERVAL = 0.2
 _METRICS_INTERVAL = 1.0
 _RANDOM_STATE = "random_state"
 _MOST_ROLLBACKS = 5  # to the same checkpoint
+
+
+class _Snapshot(NamedTuple):
+    """Tensors on their way from the device, with the metrics that tell whether they are sound."""
+
+    manifest: Manifest
+    download: Download
+    metrics: list[str]
+
+    def open(self) -> tuple[Checkpoint, str | None]:
+        """Return them, and the name of one that is not finite."""
+        arrays = self.download.arrays()
+        broken = Checkpoint(self.manifest, arrays).non_finite()
+        kept = {name: array for name, array in arrays.items() if name not in self.metrics}
+        return Checkpoint(self.manifest, kept), broken
 
 
 class Trainer:
@@ -41,12 +58,14 @@ class Trainer:
         events: EventWriter,
     ) -> None:
         self._run, self._settings, self._algorithm, self._events = run, settings, algorithm, events
-        self._manifest = manifest
+        self._manifest, self._device = manifest, next(algorithm.parameters()).device
+        self._update = updater(algorithm, self._device)
+        self._publishing: _Snapshot | None = None
         self._metrics: Metrics = {}
         self._disk = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self._rollbacks = 0
-        self._good = self._snapshot(_whole_state(algorithm))
+        self._good = self._snapshot(_whole_state(algorithm)).open()[0]
         self.publisher = Publisher(first=manifest.policy_version + (manifest.steps > 0))
 
     @property
@@ -58,20 +77,23 @@ class Trainer:
         save = Every(self._settings.checkpoint_seconds, at_once=False)
         while not shutdown.requested:
             try:
-                work = sampler.tensor_queue.get(timeout=0.05)
+                work = sampler.tensor_queue.get(timeout=0.005 if self._publishing else 0.05)
             except queue.Empty:
                 pass
             else:
                 self.do(work)
-                if sampler.lockstep and isinstance(work, Milestone):
+                if sampler.takes_turns and isinstance(work, Milestone):
                     self.publish()
                 elif self._metrics and report.due():
                     counts = {"steps": self._manifest.steps, "updates": self.updates}
                     self._events.emit("update", **counts, **self._metrics)
                 sampler.tensor_queue.task_done()
             published = self.publisher.newest.policy.manifest
-            if not sampler.lockstep and self._changed_since(published) and publish.due():
-                self.publish()
+            may_publish = not (sampler.takes_turns or self._publishing)
+            if may_publish and self._changed_since(published) and publish.due():
+                self._publishing = self._snapshot_policy()
+            if self._publishing and self._publishing.download.has_arrived:
+                self._publish(self._publishing)
             if save.due() and self._changed_since(self._good.manifest):
                 self.save()
             if self._saving and self._saving.done():
@@ -85,16 +107,21 @@ class Trainer:
             self._algorithm.observe(work.fresh)
             self.reach(work.steps, work.score)
         else:
-            self._metrics = self._metrics | self._algorithm.update(work)
+            self._metrics = self._metrics | self._update(work)
 
     def reach(self, steps: int, score: float | None) -> None:
         self._manifest = replace(self._manifest, steps=steps, score=score)
 
     def publish(self) -> None:
-        weights = self._algorithm.policy.state_dict(prefix=POLICY_PREFIX)
-        checked = self._checked(self._snapshot(weights))
-        policy = Checkpoint(checked.manifest, {name: checked.tensors[name] for name in weights})
-        version = self.publisher.publish(policy, valid_until=policy.manifest.steps + ROUND)
+        self._publish(self._snapshot_policy())
+
+    def _snapshot_policy(self) -> _Snapshot:
+        return self._snapshot(self._algorithm.policy.state_dict(prefix=POLICY_PREFIX))
+
+    def _publish(self, snapshot: _Snapshot) -> None:
+        self._publishing, checked = None, self._checked(snapshot)
+        weights = {n: t for n, t in checked.tensors.items() if n.startswith(POLICY_PREFIX)}
+        version = self.publisher.publish(Checkpoint(checked.manifest, weights))
         self._manifest = replace(self._manifest, policy_version=version)
 
     def save(self) -> None:
@@ -124,17 +151,15 @@ class Trainer:
         self._run.prune_checkpoints(self._settings.keep_checkpoints)
         self._events.emit("checkpoint", steps=checkpoint.manifest.steps, file=path.name)
 
-    def _snapshot(self, tensors: dict[str, Tensor]) -> Checkpoint:
-        manifest = replace(self._manifest, updates=self.updates)
-        return Checkpoint(manifest, {name: _copy(tensor) for name, tensor in tensors.items()})
+    def _snapshot(self, tensors: dict[str, Tensor]) -> _Snapshot:
+        download = Download(tensors | self._metrics, self._device)
+        return _Snapshot(replace(self._manifest, updates=self.updates), download, [*self._metrics])
 
-    def _checked(self, snapshot: Checkpoint) -> Checkpoint:
-        """Return `snapshot` if all is finite. If not, go back to the last checkpoint."""
-        broken = snapshot.non_finite() or next(
-            (name for name, value in self._metrics.items() if not value.isfinite()), None
-        )
+    def _checked(self, snapshot: _Snapshot) -> Checkpoint:
+        """Return what `snapshot` holds if all is finite. If not, go back to the last checkpoint."""
+        checkpoint, broken = snapshot.open()
         if broken is None:
-            return snapshot
+            return checkpoint
         self._rollbacks += 1
         if self._rollbacks > _MOST_ROLLBACKS:
             raise RobolearnError(
@@ -145,8 +170,8 @@ class Trainer:
         log.warning("training diverged ('%s' is not finite): back to step %d", broken, step)
         self._events.emit("diverged", tensor=broken, back_to=step)
         restore(self._algorithm, self._good)
-        self._metrics = {}
-        return self._snapshot(_whole_state(self._algorithm))
+        self._metrics, self._publishing = {}, None
+        return self._snapshot(_whole_state(self._algorithm)).open()[0]
 
 
 def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
@@ -157,7 +182,7 @@ def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
     except (KeyError, RuntimeError) as error:
         raise InputError(
             "The run's checkpoint does not fit the networks that these settings build",
-            "Keep the run's encoder_tau on the same side of 1, or start a new run",
+            "Keep the run's forecast_width, and its encoder_tau on that side of 1, or start anew",
         ) from error
     algorithm.updates = checkpoint.manifest.updates
     torch.cuda.manual_seed_all(algorithm.updates + torch.initial_seed() % 2**32)
@@ -165,7 +190,3 @@ def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
 
 def _whole_state(algorithm: Algorithm) -> dict[str, Tensor]:
     return algorithm.state_dict() | {_RANDOM_STATE: torch.get_rng_state()}
-
-
-def _copy(tensor: Tensor) -> Array:
-    return tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format).numpy()

@@ -5,20 +5,9 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from robolearn.core.spec import Image
-
-
-def margins(image: Image, share: float) -> tuple[int, int]:
-    """Return the pixels to take off each side, vertically and horizontally."""
-
-    def margin(side: int) -> int:
-        return min(max(1, round(share * side)), side // 4) if share else 0
-
-    return margin(image.height), margin(image.width)
-
 
 def crop(frames: Tensor, margin: tuple[int, int], random: bool) -> Tensor:
-    """Turn uint8 (batch, stack, H, W, channels) into float32 (batch, h, w, stack * channels).
+    """Turn uint8 (batch, stack, H, W, channels) into (batch, h, w, stack * channels).
 
     Each stack gets one offset of its own, from 0 to twice the margin, so the centre is the mean.
     """
@@ -30,12 +19,12 @@ def crop(frames: Tensor, margin: tuple[int, int], random: bool) -> Tensor:
     else:
         frames = frames[:, :, margin[0] : margin[0] + height, margin[1] : margin[1] + width]
     if stack == 1:
-        return frames[:, 0].float()
+        return frames[:, 0]
     # Plane by plane: five times faster than one permuted copy, whose inner loop is one pixel long.
     pixels = frames.new_empty((batch, height, width, stack * channels))
     for plane in range(stack * channels):
         pixels[..., plane] = frames[:, plane // channels, :, :, plane % channels]
-    return pixels.float()
+    return pixels
 
 
 def _windows(frames: Tensor, top: Tensor, left: Tensor, height: int, width: int) -> Tensor:

@@ -11,67 +11,81 @@ from torch.nn import functional
 
 from robolearn.core.spec import Image
 from robolearn.data.view import View
-from robolearn.nets.crop import margins
+from robolearn.nets import layout
 from robolearn.nets.normaliser import Picture
 from robolearn.nets.settings import PolicySettings
 
 _MOMENTUM = 0.05
-_FEATURE_SCALE = 0.3  # keypoints are many and alike, and at full scale would drown the state
+_RAREST = 3.0  # deviations from the mean colour at which the last channel starts to respond
 
 
 class Keypoints(nn.Module):
-    """Convolutions and a spatial softmax: where in the frame each channel responds most."""
+    """Convolutions, and then where in the frame each channel responds."""
 
-    grid: Tensor
+    places: Tensor
 
     def __init__(self, image: Image, settings: PolicySettings) -> None:
         super().__init__()
-        margin = margins(image, settings.crop)
-        sides = [image.height - 2 * margin[0], image.width - 2 * margin[1]]
-        channels = image.channels * settings.frame_stack
-        self.convolutions = nn.ModuleList()
-        for stride in settings.strides:
-            padding = int(settings.padding or min(sides) < 3)
-            self.convolutions.append(nn.Conv2d(channels, settings.channels, 3, stride, padding))
-            sides = [(side + 2 * padding - 3) // stride + 1 for side in sides]
-            channels = settings.channels
+        layers, self._colours = layout.layers(image, settings), image.channels
+        self.convolutions = nn.ModuleList(
+            nn.Conv2d(each.inputs, settings.channels, 3, each.stride, each.padding)
+            for each in layers
+        )
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        axes = (torch.linspace(-1, 1, side) for side in sides)
-        self.register_buffer("grid", torch.cartesian_prod(*axes), persistent=False)
-        self._sharpness = settings.sharpness
-        self.size = channels * (3 if settings.contrast else 2)
-        self.standardise = Standardise(self.size) if settings.contrast else None
+        places = torch.from_numpy(layout.places(layers[-1]))
+        self.register_buffer("places", places, persistent=False)
+        self.size = layout.keypoint_size(settings)
+        self.standardise = Standardise(self.size) if settings.keypoints == "blobs" else None
 
     @torch.no_grad()
     def initialise(self) -> None:
-        """Start each layer as an orthogonal mix of channels that leaves the picture in place.
+        """Start each layer as a mix of channels that leaves the picture in place.
 
         A strided layer also blurs, or a target a few pixels wide could fall between its samples.
         """
-        for layer in self.convolutions:
+        for index, layer in enumerate(self.convolutions):
             assert isinstance(layer, nn.Conv2d) and layer.bias is not None
-            taps = torch.tensor([0.0, 1, 0] if layer.stride == (1, 1) else [0.25, 0.5, 0.25])
-            mix = nn.init.orthogonal_(torch.empty(layer.weight.shape[:2]), math.sqrt(2))
-            layer.weight.copy_(mix[:, :, None, None] * taps.outer(taps))
+            channels, inputs = layer.weight.shape[:2]
             layer.bias.zero_()
+            if self.standardise is None:
+                mix = nn.init.orthogonal_(torch.empty(channels, inputs), math.sqrt(2))
+            elif index == 0:
+                mix = self._colour_detectors(channels, inputs // self._colours)
+                layer.bias.copy_(torch.linspace(0, -_RAREST, channels))
+            else:
+                mix = torch.eye(channels)
+            taps = torch.tensor([0.0, 1, 0] if layer.stride == (1, 1) else [0.25, 0.5, 0.25])
+            layer.weight.copy_(mix[:, :, None, None] * taps.outer(taps))
+
+    def _colour_detectors(self, channels: int, stack: int) -> Tensor:
+        """Random colours, each looked for in every frame of the stack by a channel of its own."""
+        colours = functional.normalize(torch.randn(math.ceil(channels / stack), self._colours))
+        frames = torch.eye(stack).flip(0)  # the newest first
+        return torch.einsum("nc,fg->nfgc", colours, frames).flatten(2).flatten(0, 1)[:channels]
 
     def forward(self, picture: Picture, learning: bool) -> Tensor:
-        first, *others = self.convolutions
-        assert isinstance(first, nn.Conv2d)
-        by_colour = first.weight.permute(0, 2, 3, 1).unflatten(3, (-1, len(picture.mix)))
-        weight = (by_colour @ picture.mix).flatten(3).permute(0, 3, 1, 2)
-        maps = functional.conv2d(picture.pixels, weight, first.bias, first.stride, first.padding)
-        for layer in others:
-            maps = layer(_InPlaceRelu.apply(maps) if learning else maps.relu_())
-        maps = maps.flatten(2).contiguous()
+        maps = picture.pixels
+        for index, layer in enumerate(self.convolutions):
+            assert isinstance(layer, nn.Conv2d) and layer.bias is not None
+            weight: Tensor = layer.weight
+            if index == 0:
+                by_colour = weight.permute(0, 2, 3, 1).unflatten(3, (-1, self._colours))
+                weight = (by_colour @ picture.mix).flatten(3).permute(0, 3, 1, 2)
+            else:
+                maps = _InPlaceRelu.apply(maps) if learning else maps.relu_()
+            weight, bias = weight.to(maps.dtype), layer.bias.to(maps.dtype)
+            maps = functional.conv2d(maps, weight, bias, layer.stride, layer.padding)
+        maps = maps.flatten(2).float()
         if self.standardise is None:
-            return self._locate(maps)
-        contrast = (maps - maps.mean(2, keepdim=True)).abs()
-        strength = torch.linalg.vector_norm(contrast, dim=2) / math.sqrt(maps.shape[2])
-        return self.standardise(torch.cat([self._locate(contrast), strength], 1), learning)
+            return (maps.contiguous().softmax(2) @ self.places[:2].T).flatten(1)
+        return self.standardise(self._blobs(maps.mT.relu()), learning)
 
-    def _locate(self, maps: Tensor) -> Tensor:
-        return ((maps * self._sharpness).softmax(2) @ self.grid).flatten(1)
+    def _blobs(self, maps: Tensor) -> Tensor:
+        """Map (batch, places, channels) to each channel's centre of mass, and its size."""
+        means = (self.places / maps.shape[1]).expand(len(maps), -1, -1).bmm(maps)
+        moments, mass = means.split(2, 1)
+        mass = mass + layout.BLOB_FLOOR
+        return torch.cat([moments / mass, mass.sqrt()], 1).flatten(1)
 
 
 class _InPlaceRelu(torch.autograd.Function):
@@ -98,20 +112,24 @@ class Standardise(nn.Module):
     Unlike batch normalisation, learning and acting then compute the same function.
     """
 
+    count: Tensor
     mean: Tensor
     variance: Tensor
 
     def __init__(self, size: int) -> None:
         super().__init__()
+        self.register_buffer("count", torch.zeros(()))
         self.register_buffer("mean", torch.zeros(size))
         self.register_buffer("variance", torch.ones(size))
 
     def forward(self, values: Tensor, learning: bool) -> Tensor:
         if learning:
             variance, mean = torch.var_mean(values.detach(), 0)
-            self.mean.lerp_(mean, _MOMENTUM)
-            self.variance.lerp_(variance, _MOMENTUM)
-        return (values - self.mean) * (_FEATURE_SCALE * (self.variance + 1e-4).rsqrt())
+            share = self.count.add_(1).reciprocal().clamp_(min=_MOMENTUM)
+            self.mean.lerp_(mean, share)
+            self.variance.lerp_(variance, share)
+        scale = layout.BLOB_SCALE * (self.variance + layout.VARIANCE_FLOOR).rsqrt()
+        return ((values - self.mean) * scale).clamp(-layout.CLIP, layout.CLIP)
 
 
 class Encoder(nn.Module):

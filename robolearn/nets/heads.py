@@ -9,22 +9,21 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from robolearn.nets.layout import LOG_STD_MAX, LOG_STD_MIN, UNIT_STD
 from robolearn.nets.settings import PolicySettings
-
-LOG_STD_MIN, LOG_STD_MAX = -10.0, 2.0
-# Added to the actor's raw spread, so that an untrained one has a deviation of 1.
-_UNIT_STD = math.atanh(2 * -LOG_STD_MIN / (LOG_STD_MAX - LOG_STD_MIN) - 1)
 
 
 class Mlps(nn.Module):
     """Several perceptrons with two hidden layers, which run as one batched product a layer."""
 
-    def __init__(self, copies: int, inputs: int, outputs: int, settings: PolicySettings) -> None:
+    precision = torch.float32  # of the product between the hidden layers
+
+    def __init__(self, copies: int, inputs: int, width: int, outputs: int, norm: bool) -> None:
         super().__init__()
-        shapes = list(pairwise([inputs, settings.width, settings.width, outputs]))
+        shapes = list(pairwise([inputs, width, width, outputs]))
         self.weights = nn.ParameterList(torch.empty(copies, *shape) for shape in shapes)
         self.biases = nn.ParameterList(torch.empty(copies, 1, shape[1]) for shape in shapes)
-        self._layer_norm = settings.layer_norm
+        self._norm = norm
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -35,37 +34,54 @@ class Mlps(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Map (batch, inputs) to (copies, batch, outputs)."""
-        *hidden, (weight, bias) = zip(self.weights, self.biases, strict=True)
-        values = inputs.expand(len(weight), -1, -1)
-        for layer_weight, layer_bias in hidden:
-            values = torch.baddbmm(layer_bias, values, layer_weight)
-            if self._layer_norm:
-                values = functional.layer_norm(values, values.shape[-1:])
-            values = values.relu_()
-        return torch.baddbmm(bias, values, weight)
+        (first, middle, last), (first_bias, middle_bias, last_bias) = self.weights, self.biases
+        values = self._activate(torch.baddbmm(first_bias, inputs.expand(len(first), -1, -1), first))
+        values = torch.baddbmm(*(each.to(self.precision) for each in (middle_bias, values, middle)))
+        return torch.baddbmm(last_bias, self._activate(values.float()), last)
+
+    def _activate(self, values: Tensor) -> Tensor:
+        if self._norm:
+            values = functional.layer_norm(values, values.shape[-1:])
+        return values.relu_()
 
 
 class GaussianActor(nn.Module):
     def __init__(self, features: int, actions: int, settings: PolicySettings) -> None:
         super().__init__()
-        self.layers = Mlps(1, features, 2 * actions, settings)
+        self.layers = Mlps(1, features, settings.width, 2 * actions, settings.layer_norm)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return the mean and the log deviation, before squashing."""
         mean, spread = self.layers(features).squeeze(0).chunk(2, 1)
         half_range = (LOG_STD_MAX - LOG_STD_MIN) / 2
-        return mean, LOG_STD_MIN + half_range * (torch.tanh(spread + _UNIT_STD) + 1)
+        return mean, LOG_STD_MIN + half_range * (torch.tanh(spread + UNIT_STD) + 1)
 
 
 class TwinCritics(nn.Module):
-    def __init__(self, features: int, actions: int, gain: float, settings: PolicySettings) -> None:
+    def __init__(self, features: int, actions: int, settings: PolicySettings) -> None:
         super().__init__()
-        self._gain = gain
-        self.layers = Mlps(2, features + actions, 1, settings)
+        self.layers = Mlps(2, features + actions, settings.width, 1, settings.layer_norm)
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
         """Return both values, as (2, batch)."""
-        return self.layers(torch.cat([features, action * self._gain], 1)).squeeze(2)
+        return self.layers(torch.cat([features, action], 1)).squeeze(2)
+
+
+class Forecast(nn.Module):
+    """Predicts how an action will change the features.
+
+    What an action does shows in every step, and is learned long before what it is worth. Told the
+    forecast, critics need only learn which changes are good.
+    """
+
+    _ACTION_GAIN = 4.0  # or the features would drown the action
+
+    def __init__(self, features: int, actions: int, width: int) -> None:
+        super().__init__()
+        self.layers = Mlps(1, features + actions, width, features, norm=True)
+
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.layers(torch.cat([features, action * self._ACTION_GAIN], 1)).squeeze(0)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:

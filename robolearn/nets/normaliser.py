@@ -8,10 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from robolearn.data.view import Inputs, View
-from robolearn.nets.crop import crop, margins
+from robolearn.nets.crop import crop
+from robolearn.nets.layout import CLIP, margins
 from robolearn.nets.settings import PolicySettings
 
-_CLIP = 5.0
 _COLOUR_FLOOR = 8.0  # of 255: differences as small as a camera's noise are not blown up
 
 
@@ -61,7 +61,7 @@ class ZFilter(nn.Module):
         self.scale.copy_(1 / (self.moments.variance.sqrt() + 1e-8))
 
     def forward(self, values: Tensor) -> Tensor:
-        return ((values - self.mean) * self.scale).clamp(-_CLIP, _CLIP)
+        return ((values - self.mean) * self.scale).clamp(-CLIP, CLIP)
 
 
 class Picture(NamedTuple):
@@ -94,6 +94,8 @@ class Colours(nn.Module):
 
 
 class Normaliser(nn.Module):
+    precision = torch.float32  # of the pictures, and so of the convolutions
+
     def __init__(self, view: View, settings: PolicySettings) -> None:
         super().__init__()
         images = view.cameras.values()
@@ -113,8 +115,9 @@ class Normaliser(nn.Module):
         pictures = []
         for camera, frames, margin in zip(self.colours, inputs.frames, self._margins, strict=True):
             assert isinstance(camera, Colours)
-            pixels = crop(frames, margin, augment)
+            pixels = crop(frames, margin, augment).to(self.precision)
             if self._whiten:  # a whole row of means at once keeps the inner loop long
-                pixels.flatten(2).sub_(camera.mean.repeat(frames.shape[1] * pixels.shape[2]))
+                row = camera.mean.repeat(frames.shape[1] * pixels.shape[2])
+                pixels.flatten(2).sub_(row.to(self.precision))
             pictures.append(Picture(pixels.permute(0, 3, 1, 2), camera.mix))
         return pictures, self.state(inputs.state)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
-from typing import Annotated
+from typing import Annotated, Literal
 
 from pydantic import Field
 
 from robolearn.core.settings import Settings
+
+KIND = "squashed-gaussian"
 
 
 class PolicySettings(Settings):
@@ -20,18 +22,16 @@ class PolicySettings(Settings):
     """The share of a frame that random crops take off each side: at least a pixel, unless 0."""
     whiten: bool = True
     """Decorrelate colours as seen during the warm-up, so that a rare colour stands out."""
+    keypoints: Literal["blobs", "softmax"] = "blobs"
+    """What a channel reports: the centre and size of all that it sees, or where it peaks."""
     channels: Annotated[int, Field(ge=1, le=512)] = 16
     """Channels of each convolution, and so keypoints for each camera."""
     strides: Annotated[
         list[Annotated[int, Field(ge=1, le=4)]], Field(min_length=1, max_length=8)
-    ] = Field([2, 2, 1])
+    ] = Field([2, 2])
     """The stride of each 3x3 convolution."""
     padding: bool = True
     """Pad convolutions, so that keypoints can reach the edges of the frame."""
-    sharpness: Annotated[float, Field(gt=0)] = 4.0
-    """Multiplies the spatial softmax's input, so that keypoints pick a spot from the start."""
-    contrast: bool = True
-    """Put keypoints where a channel is most unlike its mean, add how much so, and standardise."""
     width: Annotated[int, Field(ge=1, le=4096)] = 128
     """Units in each of the two hidden layers of the actor and the critics."""
     layer_norm: bool = True

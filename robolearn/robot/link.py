@@ -39,6 +39,7 @@ class ServerLink:
         self._told: str | None = None
         self.connected = False
         self.run_id = ""
+        self.answer = pb.Action()  # the last one accepted
         self.dropped_answers = 0
 
     def connect(self, timeout: float) -> None:
@@ -69,6 +70,7 @@ class ServerLink:
         while self.connected and (message := self._read(deadline - time.monotonic())) is not None:
             if message.HasField("action"):
                 if (action := self._accept(message.action)) is not None:
+                    self.answer = message.action
                     return action
                 self.dropped_answers += 1
             elif message.HasField("wait") and self._hello.lockstep:

@@ -44,6 +44,7 @@ class Session:
     memory: Memory | None = None
     answer: pb.Action | None = None  # to `last`
     behaviour: Behaviour | None = None
+    decoding: float = 0.0  # seconds that `last` took
 
     @property
     def is_live(self) -> bool:
@@ -98,19 +99,25 @@ class Server:
             self._asking.clear()
             self._slot.answered.set()
         if self._uplink and self._to_forward:
-            self._uplink.forward(self._to_forward, urgent=bool(self._asking))
+            self._uplink.forward(
+                self._to_forward, urgent=bool(self._asking) or self._uplink.is_inline
+            )
         self._to_forward.clear()
 
     @property
     def _learner_is_behind(self) -> bool:
-        lockstep = any(session.lockstep for session in self._asking.values())
-        return lockstep and self._uplink is not None and self.steps >= self._uplink.valid_until
+        if self._uplink is None or self.steps < self._uplink.valid_until:
+            return False
+        return self._uplink.is_inline or any(each.lockstep for each in self._asking.values())
 
     def _answer(self, loaded: Loaded, sessions: list[Session]) -> None:
+        began = time.monotonic()
         for session in sessions:
             for step in session.unseen:
                 session.memory = loaded.policy.observe(session.memory, step)
+        prepared = time.monotonic()
         decisions = loaded.policy.act([session.memory for session in sessions], self._rng)
+        shared = {"prepare": prepared - began, "network": time.monotonic() - prepared}
         for session, decision in zip(sessions, decisions, strict=True):
             step = session.unseen[-1]
             session.answer = pb.Action(
@@ -118,6 +125,7 @@ class Server:
                 index=step.index,
                 action=codec.encode_tensor(decision.action),
                 policy_version=loaded.manifest.policy_version,
+                timing=pb.Timing(decode=session.decoding, **shared),
             )
             self._send(session.peer, session.id, action=session.answer)
             session.unseen, session.behaviour = [], decision.behaviour
@@ -126,7 +134,7 @@ class Server:
         self._router.send(peer, pb.ToRobot(session=session, **body))
 
     def _read(self, letter: Letter) -> None:
-        number, code = 0, pb.Refusal.CODE_MALFORMED
+        number, code, now = 0, pb.Refusal.CODE_MALFORMED, time.monotonic()
         try:
             message = codec.parse(pb.ToServer, letter.open(self._message_limit))
             number, kind = message.session, message.WhichOneof("body")
@@ -136,7 +144,7 @@ class Server:
                 code = pb.Refusal.CODE_INCOMPATIBLE
                 self._on_hello(letter.peer, number, message.hello)
             elif session := self.sessions.get(number):
-                session.peer, session.heard = letter.peer, time.monotonic()
+                session.peer, session.heard = letter.peer, now
                 self._on_message(session, message)
             elif kind != "goodbye":
                 code = pb.Refusal.CODE_UNKNOWN_SESSION
@@ -176,6 +184,7 @@ class Server:
             self._asking.pop(session.id, None)
         else:
             self._asking[session.id] = session
+        session.decoding = time.monotonic() - session.heard
 
     def _on_repeat(self, session: Session, last: Step, message: pb.Step) -> None:
         if (message.episode, message.index) != (last.episode, last.index):

@@ -13,6 +13,7 @@ from robolearn.core.process import Shutdown
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run, resolve
 from robolearn.data.status import Status, last_report, reporting
+from robolearn.nets.policy import use_one_thread
 from robolearn.serve.outbox import Outbox
 from robolearn.serve.progress import Progress
 from robolearn.serve.server import Server
@@ -55,7 +56,7 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         policies = _PolicyCommands(slot, events, report_now)
         watch = FolderWatch(Path(settings.watch), policies.load) if settings.watch else None
         log.info("waiting for robots on %s", router.endpoint)
-        _import_torch()
+        use_one_thread()
         if first:
             policies.load(first)
         if watch:
@@ -67,13 +68,6 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
             stack.callback(flushed.request)
         server.run(shutdown)
     shutdown.check()
-
-
-def _import_torch() -> None:
-    """Do this while the learner starts up, instead of when its first policy has come."""
-    from robolearn.nets.policy import use_one_thread
-
-    use_one_thread()
 
 
 class _PolicyCommands:

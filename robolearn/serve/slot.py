@@ -14,6 +14,7 @@ from robolearn.core.policy import Policy
 from robolearn.core.spec import Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
+from robolearn.nets.policy import GaussianPolicy
 
 _HISTORY = 8
 _LONGEST_WAIT = 0.05
@@ -29,9 +30,7 @@ class Loaded:
     @classmethod
     def build(cls, checkpoint: Checkpoint, name: str) -> Loaded:
         """Build the policy and run it once, so that its first real answer is not a slow one."""
-        from robolearn.nets.policy import TorchPolicy
-
-        policy = TorchPolicy.from_checkpoint(checkpoint, name)
+        policy = GaussianPolicy.from_checkpoint(checkpoint, name)
         spaces = policy.spec.observations
         blank = Step(0, 0, {key: np.zeros(s.shape, s.dtype) for key, s in spaces.items()})
         if not np.isfinite(policy.act([policy.observe(None, blank)], None)[0].action).all():

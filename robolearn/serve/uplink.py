@@ -52,7 +52,7 @@ class Uplink:
         self._told: str | None = None
         self.earlier_steps: int = earlier.get("steps", 0)  # those that did not pass through here
         self.stored_steps: int = earlier.get("stored_steps", 0)
-        self.valid_until = 0
+        self.valid_until, self._inline = 0, False
         self.on_weights: Callable[[], None] = lambda: None
         self._start_over()
 
@@ -64,6 +64,11 @@ class Uplink:
     def has_work(self) -> bool:
         """The learner is not contacted until there is a robot to tell it about."""
         return self._opening[0] is not None
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether real-time answers wait for the learner. They never wait for one that is away."""
+        return self._inline and self.connected
 
     @property
     def unstored(self) -> int:
@@ -231,12 +236,13 @@ class Uplink:
         if len(self._weights) < part.size:
             return
         # Rest for as long as the transfer took, so weights never take over half of a slow link.
-        self._rest_until = now if self._lockstep else now + (now - self._weights_began)
+        awaited = self._lockstep or part.binds_realtime
+        self._rest_until = now if awaited else now + (now - self._weights_began)
         data, self._weights = bytes(self._weights), bytearray()
         name = "the learner's policy"
-        build = Loaded.build if self._lockstep else self._slot.build_in_a_lull
+        build = Loaded.build if awaited else self._slot.build_in_a_lull
         self._slot.offer(build(Checkpoint.from_bytes(data, name), name))
-        self.valid_until = part.valid_until
+        self.valid_until, self._inline = part.valid_until, part.binds_realtime
         self.on_weights()
 
     def _tell(self, news: str) -> None:

@@ -104,16 +104,18 @@ class Fetch(_message.Message):
     def __init__(self, request: _Optional[int] = ..., sent: _Optional[int] = ...) -> None: ...
 
 class WeightsPart(_message.Message):
-    __slots__ = ("offset", "size", "data", "valid_until")
+    __slots__ = ("offset", "size", "data", "valid_until", "binds_realtime")
     OFFSET_FIELD_NUMBER: _ClassVar[int]
     SIZE_FIELD_NUMBER: _ClassVar[int]
     DATA_FIELD_NUMBER: _ClassVar[int]
     VALID_UNTIL_FIELD_NUMBER: _ClassVar[int]
+    BINDS_REALTIME_FIELD_NUMBER: _ClassVar[int]
     offset: int
     size: int
     data: bytes
     valid_until: int
-    def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., valid_until: _Optional[int] = ...) -> None: ...
+    binds_realtime: bool
+    def __init__(self, offset: _Optional[int] = ..., size: _Optional[int] = ..., data: _Optional[bytes] = ..., valid_until: _Optional[int] = ..., binds_realtime: bool = ...) -> None: ...
 
 class Reopen(_message.Message):
     __slots__ = ()

@@ -14,7 +14,7 @@ _sym_db = _symbol_database.Default()
 
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drobolearn/wire/v1/robot.proto\x12\x0crobolearn.v1\"\xbb\x01\n\x08ToServer\x12\x0f\n\x07session\x18\x01 \x01(\x06\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.robolearn.v1.HelloH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.robolearn.v1.StepH\x00\x12\"\n\x04idle\x18\x04 \x01(\x0b\x32\x12.robolearn.v1.IdleH\x00\x12(\n\x07goodbye\x18\x05 \x01(\x0b\x32\x15.robolearn.v1.GoodbyeH\x00\x42\x06\n\x04\x62ody\"\xc2\x01\n\x07ToRobot\x12\x0f\n\x07session\x18\x01 \x01(\x06\x12(\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.robolearn.v1.WelcomeH\x00\x12\"\n\x04wait\x18\x03 \x01(\x0b\x32\x12.robolearn.v1.WaitH\x00\x12&\n\x06\x61\x63tion\x18\x04 \x01(\x0b\x32\x14.robolearn.v1.ActionH\x00\x12(\n\x07refusal\x18\x05 \x01(\x0b\x32\x15.robolearn.v1.RefusalH\x00\x42\x06\n\x04\x62ody\"~\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12 \n\x04spec\x18\x02 \x01(\x0b\x32\x12.robolearn.v1.Spec\x12\x10\n\x08lockstep\x18\x03 \x01(\x08\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\"\x19\n\x07Welcome\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x16\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x93\x03\n\x04Step\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x04\x12\x38\n\x0bobservation\x18\x03 \x03(\x0b\x32#.robolearn.v1.Step.ObservationEntry\x12%\n\x07\x61pplied\x18\x04 \x01(\x0b\x32\x14.robolearn.v1.Tensor\x12$\n\x06source\x18\x05 \x01(\x0e\x32\x14.robolearn.v1.Source\x12\x0e\n\x06reward\x18\x06 \x01(\x01\x12\x12\n\nterminated\x18\x07 \x01(\x08\x12\x11\n\ttruncated\x18\x08 \x01(\x08\x12\x15\n\rskipped_ticks\x18\t \x01(\r\x12\x14\n\x0c\x63\x61pture_time\x18\n \x01(\x01\x12\x14\n\x0c\x61pplied_time\x18\x0b \x01(\x01\x12\x0f\n\x07latency\x18\x0c \x01(\x02\x12\x0f\n\x07partial\x18\r \x01(\x08\x1aH\n\x10ObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.robolearn.v1.Tensor:\x02\x38\x01\"f\n\x06\x41\x63tion\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x04\x12$\n\x06\x61\x63tion\x18\x03 \x01(\x0b\x32\x14.robolearn.v1.Tensor\x12\x16\n\x0epolicy_version\x18\x04 \x01(\x04\"\x16\n\x04Idle\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\t\n\x07Goodbye\"\xb5\x01\n\x07Refusal\x12(\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1a.robolearn.v1.Refusal.Code\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\"a\n\x04\x43ode\x12\x14\n\x10\x43ODE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43ODE_MALFORMED\x10\x01\x12\x18\n\x14\x43ODE_UNKNOWN_SESSION\x10\x02\x12\x15\n\x11\x43ODE_INCOMPATIBLE\x10\x03\"\xd4\x01\n\x04Spec\x12:\n\x0cobservations\x18\x01 \x03(\x0b\x32$.robolearn.v1.Spec.ObservationsEntry\x12#\n\x06\x61\x63tion\x18\x02 \x01(\x0b\x32\x13.robolearn.v1.Space\x12\x0e\n\x06period\x18\x03 \x01(\x01\x12\x11\n\tsimulated\x18\x04 \x01(\x08\x1aH\n\x11ObservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.robolearn.v1.Space:\x02\x38\x01\"\x83\x01\n\x05Space\x12$\n\x05image\x18\x01 \x01(\x0b\x32\x13.robolearn.v1.ImageH\x00\x12 \n\x03\x62ox\x18\x02 \x01(\x0b\x32\x11.robolearn.v1.BoxH\x00\x12*\n\x08\x64iscrete\x18\x03 \x01(\x0b\x32\x16.robolearn.v1.DiscreteH\x00\x42\x06\n\x04kind\"8\n\x05Image\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x10\n\x08\x63hannels\x18\x03 \x01(\r\"/\n\x03\x42ox\x12\x0b\n\x03low\x18\x01 \x03(\x02\x12\x0c\n\x04high\x18\x02 \x03(\x02\x12\r\n\x05units\x18\x03 \x01(\t\"\x1a\n\x08\x44iscrete\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\"\x87\x02\n\x06Tensor\x12)\n\x05\x64type\x18\x01 \x01(\x0e\x32\x1a.robolearn.v1.Tensor.DType\x12\r\n\x05shape\x18\x02 \x03(\r\x12/\n\x08\x65ncoding\x18\x03 \x01(\x0e\x32\x1d.robolearn.v1.Tensor.Encoding\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"S\n\x05\x44Type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x44TYPE_UINT8\x10\x01\x12\x11\n\rDTYPE_FLOAT32\x10\x02\x12\x0f\n\x0b\x44TYPE_INT64\x10\x03\"/\n\x08\x45ncoding\x12\x10\n\x0c\x45NCODING_RAW\x10\x00\x12\x11\n\rENCODING_JPEG\x10\x01*Z\n\x06Source\x12\x16\n\x12SOURCE_UNSPECIFIED\x10\x00\x12\x11\n\rSOURCE_POLICY\x10\x01\x12\x13\n\x0fSOURCE_FALLBACK\x10\x02\x12\x10\n\x0cSOURCE_HUMAN\x10\x03\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1drobolearn/wire/v1/robot.proto\x12\x0crobolearn.v1\"\xbb\x01\n\x08ToServer\x12\x0f\n\x07session\x18\x01 \x01(\x06\x12$\n\x05hello\x18\x02 \x01(\x0b\x32\x13.robolearn.v1.HelloH\x00\x12\"\n\x04step\x18\x03 \x01(\x0b\x32\x12.robolearn.v1.StepH\x00\x12\"\n\x04idle\x18\x04 \x01(\x0b\x32\x12.robolearn.v1.IdleH\x00\x12(\n\x07goodbye\x18\x05 \x01(\x0b\x32\x15.robolearn.v1.GoodbyeH\x00\x42\x06\n\x04\x62ody\"\xc2\x01\n\x07ToRobot\x12\x0f\n\x07session\x18\x01 \x01(\x06\x12(\n\x07welcome\x18\x02 \x01(\x0b\x32\x15.robolearn.v1.WelcomeH\x00\x12\"\n\x04wait\x18\x03 \x01(\x0b\x32\x12.robolearn.v1.WaitH\x00\x12&\n\x06\x61\x63tion\x18\x04 \x01(\x0b\x32\x14.robolearn.v1.ActionH\x00\x12(\n\x07refusal\x18\x05 \x01(\x0b\x32\x15.robolearn.v1.RefusalH\x00\x42\x06\n\x04\x62ody\"~\n\x05Hello\x12\x18\n\x10protocol_version\x18\x01 \x01(\r\x12 \n\x04spec\x18\x02 \x01(\x0b\x32\x12.robolearn.v1.Spec\x12\x10\n\x08lockstep\x18\x03 \x01(\x08\x12\x0c\n\x04name\x18\x04 \x01(\t\x12\x0c\n\x04host\x18\x05 \x01(\t\x12\x0b\n\x03pid\x18\x06 \x01(\r\"\x19\n\x07Welcome\x12\x0e\n\x06run_id\x18\x01 \x01(\t\"\x16\n\x04Wait\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\x93\x03\n\x04Step\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x04\x12\x38\n\x0bobservation\x18\x03 \x03(\x0b\x32#.robolearn.v1.Step.ObservationEntry\x12%\n\x07\x61pplied\x18\x04 \x01(\x0b\x32\x14.robolearn.v1.Tensor\x12$\n\x06source\x18\x05 \x01(\x0e\x32\x14.robolearn.v1.Source\x12\x0e\n\x06reward\x18\x06 \x01(\x01\x12\x12\n\nterminated\x18\x07 \x01(\x08\x12\x11\n\ttruncated\x18\x08 \x01(\x08\x12\x15\n\rskipped_ticks\x18\t \x01(\r\x12\x14\n\x0c\x63\x61pture_time\x18\n \x01(\x01\x12\x14\n\x0c\x61pplied_time\x18\x0b \x01(\x01\x12\x0f\n\x07latency\x18\x0c \x01(\x02\x12\x0f\n\x07partial\x18\r \x01(\x08\x1aH\n\x10ObservationEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.robolearn.v1.Tensor:\x02\x38\x01\"\x8c\x01\n\x06\x41\x63tion\x12\x0f\n\x07\x65pisode\x18\x01 \x01(\x04\x12\r\n\x05index\x18\x02 \x01(\x04\x12$\n\x06\x61\x63tion\x18\x03 \x01(\x0b\x32\x14.robolearn.v1.Tensor\x12\x16\n\x0epolicy_version\x18\x04 \x01(\x04\x12$\n\x06timing\x18\x05 \x01(\x0b\x32\x14.robolearn.v1.Timing\":\n\x06Timing\x12\x0e\n\x06\x64\x65\x63ode\x18\x01 \x01(\x02\x12\x0f\n\x07prepare\x18\x02 \x01(\x02\x12\x0f\n\x07network\x18\x03 \x01(\x02\"\x16\n\x04Idle\x12\x0e\n\x06reason\x18\x01 \x01(\t\"\t\n\x07Goodbye\"\xb5\x01\n\x07Refusal\x12(\n\x04\x63ode\x18\x01 \x01(\x0e\x32\x1a.robolearn.v1.Refusal.Code\x12\r\n\x05\x63\x61use\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\"a\n\x04\x43ode\x12\x14\n\x10\x43ODE_UNSPECIFIED\x10\x00\x12\x12\n\x0e\x43ODE_MALFORMED\x10\x01\x12\x18\n\x14\x43ODE_UNKNOWN_SESSION\x10\x02\x12\x15\n\x11\x43ODE_INCOMPATIBLE\x10\x03\"\xd4\x01\n\x04Spec\x12:\n\x0cobservations\x18\x01 \x03(\x0b\x32$.robolearn.v1.Spec.ObservationsEntry\x12#\n\x06\x61\x63tion\x18\x02 \x01(\x0b\x32\x13.robolearn.v1.Space\x12\x0e\n\x06period\x18\x03 \x01(\x01\x12\x11\n\tsimulated\x18\x04 \x01(\x08\x1aH\n\x11ObservationsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12\"\n\x05value\x18\x02 \x01(\x0b\x32\x13.robolearn.v1.Space:\x02\x38\x01\"\x83\x01\n\x05Space\x12$\n\x05image\x18\x01 \x01(\x0b\x32\x13.robolearn.v1.ImageH\x00\x12 \n\x03\x62ox\x18\x02 \x01(\x0b\x32\x11.robolearn.v1.BoxH\x00\x12*\n\x08\x64iscrete\x18\x03 \x01(\x0b\x32\x16.robolearn.v1.DiscreteH\x00\x42\x06\n\x04kind\"8\n\x05Image\x12\x0e\n\x06height\x18\x01 \x01(\r\x12\r\n\x05width\x18\x02 \x01(\r\x12\x10\n\x08\x63hannels\x18\x03 \x01(\r\"/\n\x03\x42ox\x12\x0b\n\x03low\x18\x01 \x03(\x02\x12\x0c\n\x04high\x18\x02 \x03(\x02\x12\r\n\x05units\x18\x03 \x01(\t\"\x1a\n\x08\x44iscrete\x12\x0e\n\x06\x63ounts\x18\x01 \x03(\r\"\x87\x02\n\x06Tensor\x12)\n\x05\x64type\x18\x01 \x01(\x0e\x32\x1a.robolearn.v1.Tensor.DType\x12\r\n\x05shape\x18\x02 \x03(\r\x12/\n\x08\x65ncoding\x18\x03 \x01(\x0e\x32\x1d.robolearn.v1.Tensor.Encoding\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"S\n\x05\x44Type\x12\x15\n\x11\x44TYPE_UNSPECIFIED\x10\x00\x12\x0f\n\x0b\x44TYPE_UINT8\x10\x01\x12\x11\n\rDTYPE_FLOAT32\x10\x02\x12\x0f\n\x0b\x44TYPE_INT64\x10\x03\"/\n\x08\x45ncoding\x12\x10\n\x0c\x45NCODING_RAW\x10\x00\x12\x11\n\rENCODING_JPEG\x10\x01*Z\n\x06Source\x12\x16\n\x12SOURCE_UNSPECIFIED\x10\x00\x12\x11\n\rSOURCE_POLICY\x10\x01\x12\x13\n\x0fSOURCE_FALLBACK\x10\x02\x12\x10\n\x0cSOURCE_HUMAN\x10\x03\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -25,8 +25,8 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STEP_OBSERVATIONENTRY']._serialized_options = b'8\001'
   _globals['_SPEC_OBSERVATIONSENTRY']._options = None
   _globals['_SPEC_OBSERVATIONSENTRY']._serialized_options = b'8\001'
-  _globals['_SOURCE']._serialized_start=2092
-  _globals['_SOURCE']._serialized_end=2182
+  _globals['_SOURCE']._serialized_start=2191
+  _globals['_SOURCE']._serialized_end=2281
   _globals['_TOSERVER']._serialized_start=48
   _globals['_TOSERVER']._serialized_end=235
   _globals['_TOROBOT']._serialized_start=238
@@ -41,32 +41,34 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_STEP']._serialized_end=1017
   _globals['_STEP_OBSERVATIONENTRY']._serialized_start=945
   _globals['_STEP_OBSERVATIONENTRY']._serialized_end=1017
-  _globals['_ACTION']._serialized_start=1019
-  _globals['_ACTION']._serialized_end=1121
-  _globals['_IDLE']._serialized_start=1123
-  _globals['_IDLE']._serialized_end=1145
-  _globals['_GOODBYE']._serialized_start=1147
-  _globals['_GOODBYE']._serialized_end=1156
-  _globals['_REFUSAL']._serialized_start=1159
-  _globals['_REFUSAL']._serialized_end=1340
-  _globals['_REFUSAL_CODE']._serialized_start=1243
-  _globals['_REFUSAL_CODE']._serialized_end=1340
-  _globals['_SPEC']._serialized_start=1343
-  _globals['_SPEC']._serialized_end=1555
-  _globals['_SPEC_OBSERVATIONSENTRY']._serialized_start=1483
-  _globals['_SPEC_OBSERVATIONSENTRY']._serialized_end=1555
-  _globals['_SPACE']._serialized_start=1558
-  _globals['_SPACE']._serialized_end=1689
-  _globals['_IMAGE']._serialized_start=1691
-  _globals['_IMAGE']._serialized_end=1747
-  _globals['_BOX']._serialized_start=1749
-  _globals['_BOX']._serialized_end=1796
-  _globals['_DISCRETE']._serialized_start=1798
-  _globals['_DISCRETE']._serialized_end=1824
-  _globals['_TENSOR']._serialized_start=1827
-  _globals['_TENSOR']._serialized_end=2090
-  _globals['_TENSOR_DTYPE']._serialized_start=1958
-  _globals['_TENSOR_DTYPE']._serialized_end=2041
-  _globals['_TENSOR_ENCODING']._serialized_start=2043
-  _globals['_TENSOR_ENCODING']._serialized_end=2090
+  _globals['_ACTION']._serialized_start=1020
+  _globals['_ACTION']._serialized_end=1160
+  _globals['_TIMING']._serialized_start=1162
+  _globals['_TIMING']._serialized_end=1220
+  _globals['_IDLE']._serialized_start=1222
+  _globals['_IDLE']._serialized_end=1244
+  _globals['_GOODBYE']._serialized_start=1246
+  _globals['_GOODBYE']._serialized_end=1255
+  _globals['_REFUSAL']._serialized_start=1258
+  _globals['_REFUSAL']._serialized_end=1439
+  _globals['_REFUSAL_CODE']._serialized_start=1342
+  _globals['_REFUSAL_CODE']._serialized_end=1439
+  _globals['_SPEC']._serialized_start=1442
+  _globals['_SPEC']._serialized_end=1654
+  _globals['_SPEC_OBSERVATIONSENTRY']._serialized_start=1582
+  _globals['_SPEC_OBSERVATIONSENTRY']._serialized_end=1654
+  _globals['_SPACE']._serialized_start=1657
+  _globals['_SPACE']._serialized_end=1788
+  _globals['_IMAGE']._serialized_start=1790
+  _globals['_IMAGE']._serialized_end=1846
+  _globals['_BOX']._serialized_start=1848
+  _globals['_BOX']._serialized_end=1895
+  _globals['_DISCRETE']._serialized_start=1897
+  _globals['_DISCRETE']._serialized_end=1923
+  _globals['_TENSOR']._serialized_start=1926
+  _globals['_TENSOR']._serialized_end=2189
+  _globals['_TENSOR_DTYPE']._serialized_start=2057
+  _globals['_TENSOR_DTYPE']._serialized_end=2140
+  _globals['_TENSOR_ENCODING']._serialized_start=2142
+  _globals['_TENSOR_ENCODING']._serialized_end=2189
 # @@protoc_insertion_point(module_scope)

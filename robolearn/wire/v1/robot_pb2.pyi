@@ -111,16 +111,28 @@ class Step(_message.Message):
     def __init__(self, episode: _Optional[int] = ..., index: _Optional[int] = ..., observation: _Optional[_Mapping[str, Tensor]] = ..., applied: _Optional[_Union[Tensor, _Mapping]] = ..., source: _Optional[_Union[Source, str]] = ..., reward: _Optional[float] = ..., terminated: bool = ..., truncated: bool = ..., skipped_ticks: _Optional[int] = ..., capture_time: _Optional[float] = ..., applied_time: _Optional[float] = ..., latency: _Optional[float] = ..., partial: bool = ...) -> None: ...
 
 class Action(_message.Message):
-    __slots__ = ("episode", "index", "action", "policy_version")
+    __slots__ = ("episode", "index", "action", "policy_version", "timing")
     EPISODE_FIELD_NUMBER: _ClassVar[int]
     INDEX_FIELD_NUMBER: _ClassVar[int]
     ACTION_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
+    TIMING_FIELD_NUMBER: _ClassVar[int]
     episode: int
     index: int
     action: Tensor
     policy_version: int
-    def __init__(self, episode: _Optional[int] = ..., index: _Optional[int] = ..., action: _Optional[_Union[Tensor, _Mapping]] = ..., policy_version: _Optional[int] = ...) -> None: ...
+    timing: Timing
+    def __init__(self, episode: _Optional[int] = ..., index: _Optional[int] = ..., action: _Optional[_Union[Tensor, _Mapping]] = ..., policy_version: _Optional[int] = ..., timing: _Optional[_Union[Timing, _Mapping]] = ...) -> None: ...
+
+class Timing(_message.Message):
+    __slots__ = ("decode", "prepare", "network")
+    DECODE_FIELD_NUMBER: _ClassVar[int]
+    PREPARE_FIELD_NUMBER: _ClassVar[int]
+    NETWORK_FIELD_NUMBER: _ClassVar[int]
+    decode: float
+    prepare: float
+    network: float
+    def __init__(self, decode: _Optional[float] = ..., prepare: _Optional[float] = ..., network: _Optional[float] = ...) -> None: ...
 
 class Idle(_message.Message):
     __slots__ = ("reason",)

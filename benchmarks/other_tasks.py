@@ -1,0 +1,85 @@
+"""Tasks that the default recipe was not tuned on.
+
+gymnasium.make("other_tasks:Disguised-v0")    # the yardstick in other colours and units
+gymnasium.make("other_tasks:Delayed-v0")      # its actions take effect two steps late
+gymnasium.make("other_tasks:PixelPole-v0")    # MuJoCo's InvertedPendulum, seen by a camera alone
+"""
+
+from __future__ import annotations
+
+import os
+from collections import deque
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+import reach_task
+from gymnasium import spaces
+from reach_task import DISC, MAX_SPEED, SCREEN_HALF, Observation
+
+Outcome = tuple[Observation, float, bool, bool, dict[str, Any]]
+
+
+class Disguised(reach_task.Reach):
+    """A yellow disc on a dark screen, beside a cyan one that earns nothing.
+
+    Joints read in degrees from 180, each action has a range of its own, and rewards are a hundredth.
+    """
+
+    palette = np.array([(150, 120, 95), (30, 35, 70), (230, 210, 40), (40, 200, 210)], np.uint8)
+    LOW, HIGH = np.float32([0, -50, 1000, -1, 20]), np.float32([100, 10, 2000, 0, 21])
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        super().__init__(render_mode=render_mode)
+        self.observation_space["joints"] = spaces.Box(0, 360, (10,))
+        self.action_space = spaces.Box(self.LOW, self.HIGH)
+
+    def step(self, action: np.ndarray) -> Outcome:
+        speeds = MAX_SPEED * (2 * (action - self.LOW) / (self.HIGH - self.LOW) - 1)
+        observation, reward, *rest = super().step(speeds)
+        return observation, reward / 100, *rest
+
+    def _look(self) -> np.ndarray:
+        if self.steps == 0:
+            self.decoy = self.np_random.uniform(-1, 1, 2) * SCREEN_HALF * 0.7
+        seen, target = super()._look(), self.disc
+        self.disc = self.decoy
+        seen[(super()._look() == DISC) & (seen != DISC)] = 3
+        self.disc = target
+        return seen
+
+    def _observe(self, seen: np.ndarray) -> Observation:
+        observation = super()._observe(seen)
+        return observation | {"joints": 180 + np.degrees(observation["joints"])}
+
+
+class Delayed(reach_task.Reach):
+    def reset(self, **arguments: Any) -> tuple[Observation, dict[str, Any]]:
+        self.pending = deque([np.zeros(5)] * 2)
+        return super().reset(**arguments)
+
+    def step(self, action: np.ndarray) -> Outcome:
+        self.pending.append(np.array(action))
+        return super().step(self.pending.popleft())
+
+
+def pixel_pole(render_mode: str | None = None) -> gym.Env:
+    """Episodes are cut at 200 steps, so a return is the steps for which the pole stayed up."""
+    os.environ.setdefault("MUJOCO_GL", "osmesa")  # Debian's libosmesa6
+    os.environ.setdefault("LP_NUM_THREADS", "0")
+    camera = {"distance": 1.6, "elevation": 0, "lookat": np.array([0, 0, 0.3])}
+    env = gym.make(
+        "InvertedPendulum-v5",
+        max_episode_steps=200,
+        render_mode="rgb_array",
+        width=64,
+        height=36,
+        default_camera_config=camera,
+    )
+    env.unwrapped.model.vis.quality.shadowsize = 0
+    return gym.wrappers.AddRenderObservation(env)
+
+
+gym.register("Disguised-v0", Disguised)
+gym.register("Delayed-v0", Delayed)
+gym.register("PixelPole-v0", pixel_pole)

@@ -1,0 +1,1 @@
+"""`robolearn bench`: measurements of the user's own hardware."""

@@ -1,0 +1,61 @@
+"""Whether to train in bfloat16. Some processors have it and gain little, so it is measured."""
+
+from __future__ import annotations
+
+import copy
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from torch import Tensor
+
+from robolearn.algos.base import Algorithm
+from robolearn.data.view import Inputs
+from robolearn.nets.network import PolicyNetwork, set_precision
+
+_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
+_MARGIN = 1.3  # how much faster it must be
+_NEGLIGIBLE = 0.003  # seconds for a pass; below this the time goes on calls, not on arithmetic
+_LARGEST_BATCH, _PASSES = 64, 3
+
+
+def settle_precision(algorithm: Algorithm, device: torch.device, wanted: str) -> str:
+    """Put the algorithm's networks in the precision `wanted`, and return what `auto` came to."""
+    if wanted == "auto":
+        if device.type == "cuda":
+            faster = torch.cuda.is_bf16_supported(including_emulation=False)
+        else:
+            faster = cpu_has_bfloat16() and _is_faster(algorithm)
+        wanted = "bfloat16" if faster else "float32"
+    set_precision(algorithm, getattr(torch, wanted))
+    return wanted
+
+
+def cpu_has_bfloat16() -> bool:
+    with suppress(OSError):
+        return not _FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
+    return False
+
+
+def _is_faster(algorithm: Algorithm) -> bool:
+    network, view = copy.deepcopy(algorithm.policy), algorithm.policy.view
+    size = min(algorithm.needs.batch_size, _LARGEST_BATCH)
+    shapes = [(size, view.frame_stack, *image.shape) for image in view.cameras.values()]
+    frames = tuple(torch.ones(shape, dtype=torch.uint8) for shape in shapes)
+    inputs = Inputs(frames, torch.ones(size, view.state_size))
+    plain = _seconds_a_pass(network, inputs, torch.float32)
+    return plain > _NEGLIGIBLE and plain > _MARGIN * _seconds_a_pass(
+        network, inputs, torch.bfloat16
+    )
+
+
+def _seconds_a_pass(network: PolicyNetwork, inputs: Inputs[Tensor], dtype: torch.dtype) -> float:
+    """Processor time, which the other services' start-up does not add to."""
+    set_precision(network, dtype)
+    times = []
+    for _ in range(_PASSES):
+        began = time.thread_time()
+        network(inputs)[0].sum().backward()
+        times.append(time.thread_time() - began)
+    return min(times)

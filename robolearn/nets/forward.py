@@ -1,0 +1,150 @@
+"""`PolicyNetwork`'s forward pass in numpy, for acting.
+
+For one observation, torch spends several times longer on calls than on arithmetic. Here all that
+does not depend on the observation is worked out once, when the weights arrive.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import lru_cache
+from itertools import pairwise
+
+import numpy as np
+
+from robolearn.core.spec import Array, Image
+from robolearn.data.view import Inputs, View
+from robolearn.nets import layout
+from robolearn.nets.settings import PolicySettings
+
+_NORM_EPSILON = 1e-5  # torch's
+
+
+class Forward:
+    """Raises ValueError if `tensors` are not those of the network that `settings` describe."""
+
+    def __init__(self, view: View, settings: PolicySettings, tensors: Mapping[str, Array]) -> None:
+        weights = _Weights(tensors)
+        self._cameras = [
+            _Camera(index, image, settings, weights)
+            for index, image in enumerate(view.cameras.values())
+        ]
+        state = [weights(f"normaliser.state.{name}", view.state_size) for name in ("mean", "scale")]
+        scalings = [*(camera.scaling for camera in self._cameras), state]
+        self._mean, self._scale = map(np.concatenate, zip(*scalings, strict=True))
+        sizes = [len(self._mean), settings.width, settings.width, 2 * view.action_size]
+        self._layers = [
+            (
+                weights(f"actor.layers.weights.{index}", 1, inputs, outputs)[0],
+                weights(f"actor.layers.biases.{index}", 1, 1, outputs)[0],
+            )
+            for index, (inputs, outputs) in enumerate(pairwise(sizes))
+        ]
+        self._layer_norm, self._actions = settings.layer_norm, view.action_size
+        self._average = np.full((settings.width, 1), 1 / settings.width, np.float32)
+
+    def __call__(self, inputs: Inputs[Array]) -> tuple[Array, Array]:
+        """Return the mean and the log deviation, before squashing."""
+        points = [see(frames) for see, frames in zip(self._cameras, inputs.frames, strict=True)]
+        values = (np.concatenate([*points, inputs.state], 1) - self._mean) * self._scale
+        values = np.minimum(np.maximum(values, -layout.CLIP), layout.CLIP)
+        *hidden, (weight, bias) = self._layers
+        for layer_weight, layer_bias in hidden:
+            values = values @ layer_weight + layer_bias
+            if self._layer_norm:
+                values -= values @ self._average
+                values /= np.sqrt((values * values) @ self._average + _NORM_EPSILON)
+            values = np.maximum(values, 0)
+        values = values @ weight + bias
+        spread = np.tanh(values[:, self._actions :] + layout.UNIT_STD) + 1
+        half_range = (layout.LOG_STD_MAX - layout.LOG_STD_MIN) / 2
+        return values[:, : self._actions], layout.LOG_STD_MIN + half_range * spread
+
+
+class _Weights:
+    def __init__(self, tensors: Mapping[str, Array]) -> None:
+        self._tensors = tensors
+
+    def __call__(self, name: str, *shape: int) -> Array:
+        tensor = self._tensors.get(name)
+        if tensor is None or tensor.shape != shape:
+            raise ValueError(f"there is no '{name}' of the shape {shape}")
+        return tensor.astype(np.float32)  # a copy, or it would keep a whole checkpoint in memory
+
+
+class _Camera:
+    def __init__(
+        self, index: int, image: Image, settings: PolicySettings, weights: _Weights
+    ) -> None:
+        prefix, channels, colours = f"encoder.cameras.{index}", settings.channels, image.channels
+        layers, size = layout.layers(image, settings), layout.keypoint_size(settings)
+        mean = weights(f"normaliser.colours.{index}.mean", colours)
+        mix = weights(f"normaliser.colours.{index}.mix", colours, colours)
+        self._convolutions = []
+        source = (settings.frame_stack, image.height, image.width)
+        for depth, layer in enumerate(layers):
+            name = f"{prefix}.convolutions.{depth}"
+            weight = weights(f"{name}.weight", channels, layer.inputs, 3, 3).transpose(2, 3, 1, 0)
+            bias = weights(f"{name}.bias", channels)
+            if depth == 0:  # take raw pixels: whiten the weights, and pad with the mean colour
+                weight = mix.T @ weight.reshape(-1, colours, channels)
+                bias, border = bias - (mean @ weight).sum(0), mean
+                windows = _windows(source, layout.margins(image, settings.crop), layer)
+            else:
+                windows, border = _windows(source, (0, 0), layer), np.zeros(channels, np.float32)
+            self._convolutions.append(_Convolution(windows, weight, bias, border))
+            source = (1, layer.height, layer.width)
+        self._places, self._blobs = layout.places(layers[-1]), settings.keypoints == "blobs"
+        self.scaling = [np.zeros(size, np.float32), np.ones(size, np.float32)]
+        if self._blobs:
+            self._places /= self._places.shape[1]
+            variance = weights(f"{prefix}.standardise.variance", size) + layout.VARIANCE_FLOOR
+            scale = layout.BLOB_SCALE / np.sqrt(variance)
+            self.scaling = [weights(f"{prefix}.standardise.mean", size), scale]
+
+    def __call__(self, frames: Array) -> Array:
+        first, *others = self._convolutions
+        maps = first(frames.reshape(len(frames), -1, frames.shape[-1]))
+        for convolution in others:
+            maps = convolution(_relu(maps))
+        if self._blobs:
+            means = self._places @ _relu(maps)
+            mass = means[:, 2:] + layout.BLOB_FLOOR
+            return np.concatenate([means[:, :2] / mass, np.sqrt(mass)], 1).reshape(len(maps), -1)
+        sums = self._places @ np.exp(maps - maps.max(1, keepdims=True))
+        return (sums[:, :2] / sums[:, 2:]).swapaxes(1, 2).reshape(len(maps), -1)
+
+
+class _Convolution:
+    """Gathers each 3x3 window into a row, and multiplies. Maps are (batch, places, channels)."""
+
+    def __init__(self, windows: Array, weight: Array, bias: Array, border: Array) -> None:
+        self._windows, self._border = windows, border
+        self._weight = np.ascontiguousarray(weight.reshape(-1, len(bias)))
+        self._bias = np.tile(bias, (len(windows), 1))  # broadcasting over short rows is slow
+
+    def __call__(self, maps: Array) -> Array:
+        batch, places, channels = maps.shape
+        padded = np.empty((batch, places + 1, channels), np.float32)
+        padded[:, :-1], padded[:, -1] = maps, self._border
+        rows = padded.take(self._windows, 1).reshape(batch, len(self._windows), -1)
+        maps = rows @ self._weight
+        maps += self._bias
+        return maps
+
+
+@lru_cache(maxsize=64)
+def _windows(source: tuple[int, int, int], margin: tuple[int, int], layer: layout.Layer) -> Array:
+    """For each window, the places in a stack of frames that it covers. The border comes last."""
+    stack, height, width = source
+    numbers = np.arange(stack * height * width).reshape(source)
+    numbers = numbers[:, margin[0] : height - margin[0], margin[1] : width - margin[1]]
+    border = ((0, 0), (layer.padding,) * 2, (layer.padding,) * 2)
+    numbers = np.pad(numbers, border, constant_values=stack * height * width)
+    every = np.lib.stride_tricks.sliding_window_view(numbers, (3, 3), (1, 2))
+    chosen = every[:, :: layer.stride, :: layer.stride]
+    return np.moveaxis(chosen, 0, -1).reshape(layer.height * layer.width, -1).copy()
+
+
+def _relu(values: Array) -> Array:
+    return np.maximum(values, 0, out=values)

@@ -1,0 +1,48 @@
+"""The policy as it is trained, with its preprocessing. `forward.py` computes the same to act."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from robolearn.core.spec import Array, Spec
+from robolearn.data.view import Inputs, View
+from robolearn.nets.encoder import Encoder
+from robolearn.nets.heads import GaussianActor, Mlps
+from robolearn.nets.normaliser import Normaliser
+from robolearn.nets.settings import KIND, PolicySettings
+
+
+class PolicyNetwork(nn.Module):
+    def __init__(self, spec: Spec, settings: PolicySettings) -> None:
+        super().__init__()
+        self.settings = settings
+        self.view = View(spec, settings.image_size, settings.frame_stack, settings.action_history)
+        self.normaliser = Normaliser(self.view, settings)
+        self.encoder = Encoder(self.view, settings)
+        self.actor = GaussianActor(self.encoder.size, self.view.action_size, settings)
+
+    def describe(self) -> dict[str, Any]:
+        """Return what a manifest needs for `GaussianPolicy.from_checkpoint`."""
+        return {"kind": KIND, **PolicySettings.pick(self.settings.model_dump(mode="json"))}
+
+    def forward(self, inputs: Inputs[Tensor]) -> tuple[Tensor, Tensor]:
+        return self.actor(self.encoder(*self.normaliser(inputs, augment=False)))
+
+
+def set_precision(networks: nn.Module, dtype: torch.dtype) -> None:
+    """Run convolutions and the products between hidden layers in `dtype`.
+
+    They are nearly all of the work. Weights, keypoints, values and losses stay in float32.
+    """
+    for module in networks.modules():
+        if isinstance(module, Normaliser | Mlps):
+            module.precision = dtype
+
+
+def load_tensors(module: nn.Module, arrays: dict[str, Array]) -> None:
+    """Copy `arrays` into `module`, in place. A missing or extra one is an error."""
+    module.load_state_dict({name: torch.from_numpy(np.array(a)) for name, a in arrays.items()})
