@@ -9,7 +9,7 @@ import torch
 from torch import nn
 from torch.distributions import Normal
 
-from robolearn.nets.crop import margins
+from robolearn.nets.layout import margins
 
 
 class Camera(nn.Module):
@@ -18,46 +18,52 @@ class Camera(nn.Module):
         self.convolutions = copy.deepcopy(tuned.convolutions).to(
             memory_format=torch.contiguous_format
         )
-        self.sharpness = config.sharpness
-        self.contrast, self.mean, self.variance = config.contrast, 0, 1
+        self.blobs, self.batches, self.mean, self.variance = config.keypoints == "blobs", 0, 0, 1
 
     def forward(self, pixels):
         maps = self.convolutions[0](pixels)
         for layer in self.convolutions[1:]:
             maps = layer(maps.relu())
-        if self.contrast:
-            maps = abs(maps - maps.mean((2, 3), keepdim=True))
         height, width = maps.shape[2:]
-        attention = (maps * self.sharpness).flatten(2).softmax(2).reshape(maps.shape)
-        y = (attention.sum(3) * torch.linspace(-1, 1, height)).sum(2)
-        x = (attention.sum(2) * torch.linspace(-1, 1, width)).sum(2)
-        points = torch.stack([y, x], 2).flatten(1)
-        if not self.contrast:
-            return points
-        features = torch.cat([points, (maps**2).mean((2, 3)).sqrt()], 1)
+        ys, xs = torch.linspace(-1, 1, height)[:, None], torch.linspace(-1, 1, width)
+        if not self.blobs:
+            attention = maps.flatten(2).softmax(2).reshape(maps.shape)
+            return torch.stack([(attention * axis).sum((2, 3)) for axis in (ys, xs)], 2).flatten(1)
+        mass = maps.relu().mean((2, 3)) + 0.005
+        centres = [(maps.relu() * axis).mean((2, 3)) / mass for axis in (ys, xs)]
+        features = torch.cat([*centres, mass.sqrt()], 1)
         if self.training:
-            self.mean = 0.95 * self.mean + 0.05 * features.detach().mean(0)
-            self.variance = 0.95 * self.variance + 0.05 * features.detach().var(0)
-        return 0.3 * (features - self.mean) / (self.variance + 1e-4) ** 0.5
+            self.batches += 1
+            share = max(0.05, 1 / self.batches)
+            self.mean = (1 - share) * self.mean + share * features.detach().mean(0)
+            self.variance = (1 - share) * self.variance + share * features.detach().var(0)
+        return (0.45 * (features - self.mean) / (self.variance + 1e-4) ** 0.5).clamp(-5, 5)
 
 
-def perceptron(tuned, which, config):
+def perceptron(tuned, which, layer_norm):
     layers = []
     for weight, bias in zip(tuned.weights, tuned.biases, strict=True):
         linear = nn.Linear(*weight.shape[1:])
         linear.load_state_dict({"weight": weight[which].T, "bias": bias[which, 0]})
-        norm = nn.LayerNorm(config.width, elementwise_affine=False)
-        layers += [linear, norm if config.layer_norm else nn.Identity(), nn.ReLU()]
+        norm = nn.LayerNorm(weight.shape[2], elementwise_affine=False)
+        layers += [linear, norm if layer_norm else nn.Identity(), nn.ReLU()]
     return nn.Sequential(*layers[:-2])
 
 
 class PlainSac:
-    def __init__(self, agent, seen):
+    def __init__(self, agent, fresh):
         self.config = config = agent.policy.settings
-        self.view, self.seen, self.updates = agent.policy.view, seen, 0
+        self.view, self.seen, self.updates = agent.policy.view, fresh.readings, 0
+        spread = (fresh.rewards.var() + (0.1 * fresh.rewards.mean()) ** 2).sqrt()
+        self.reward_unit = spread if config.scale_rewards else 1
         self.encoder = nn.ModuleList(Camera(each, config) for each in agent.policy.encoder.cameras)
-        self.actor = perceptron(agent.policy.actor.layers, 0, config)
-        self.critics = nn.ModuleList(perceptron(agent.critics.layers, i, config) for i in (0, 1))
+        self.actor = perceptron(agent.policy.actor.layers, 0, config.layer_norm)
+        self.critics = nn.ModuleList(
+            perceptron(agent.critics.layers, i, config.layer_norm) for i in (0, 1)
+        )
+        self.forecast = agent.forecast and perceptron(agent.forecast.layers, 0, layer_norm=True)
+        if self.forecast:
+            self.forecast_optimiser = torch.optim.Adam(self.forecast.parameters())
         self.target_encoder, self.target_critics = copy.deepcopy((self.encoder, self.critics))
         self.log_alpha = torch.tensor(config.initial_temperature).log().requires_grad_()
         self.critic_optimiser = torch.optim.AdamW(
@@ -66,7 +72,7 @@ class PlainSac:
                 {"params": self.encoder.parameters(), "lr": config.encoder_rate, "weight_decay": 0},
             ]
         )
-        self.actor_optimiser = torch.optim.Adam(self.actor.parameters(), config.actor_rate)
+        self.actor_optimiser = torch.optim.AdamW(self.actor.parameters(), config.actor_rate)
         self.alpha_optimiser = torch.optim.Adam(
             [self.log_alpha], config.temperature_rate, (0.5, 0.999)
         )
@@ -116,37 +122,49 @@ class PlainSac:
         )
         return action, log_prob.sum(1)
 
+    def change(self, features, action):
+        return self.forecast(torch.cat([features.detach(), 4 * action], 1))
+
     def values(self, critics, features, action):
-        return [
-            critic(torch.cat([features, action * self.config.action_gain], 1))[:, 0]
-            for critic in critics
-        ]
+        change = [self.change(features, action)] if self.forecast else []
+        return [critic(torch.cat([features, *change, action], 1))[:, 0] for critic in critics]
 
     def update(self, batch):
         config, alpha = self.config, self.log_alpha.exp().item()
         boldness = (
             max(0, 1 - (self.updates / config.bold_updates) ** 2) if config.bold_updates else 0
         )
+        boldness = round(8 * boldness) / 8
         speed = 1 + 2 * boldness
-        self.critic_optimiser.param_groups[0].update(
-            lr=speed * config.critic_rate, weight_decay=0.3 * boldness
-        )
-        self.actor_optimiser.param_groups[0].update(lr=speed * config.actor_rate)
-        with torch.no_grad():
-            after = self.prepare(batch.after)
-            action, log_prob = self.sample(self.encode(self.encoder, *after))
-            target_encoder = self.target_encoder if config.encoder_tau < 1 else self.encoder
-            values = self.values(self.target_critics, self.encode(target_encoder, *after), action)
-            target = batch.reward + batch.discount * (torch.min(*values) - alpha * log_prob)
+        for optimiser, rate in (
+            (self.critic_optimiser, config.critic_rate),
+            (self.actor_optimiser, config.actor_rate),
+        ):
+            optimiser.param_groups[0].update(lr=speed * rate, weight_decay=0.3 * boldness)
 
         features = self.encode(self.encoder, *self.prepare(batch.before), learning=True)
+        with torch.no_grad():
+            after = self.prepare(batch.after)
+            next_features = self.encode(self.encoder, *after)
+            action, log_prob = self.sample(next_features)
+            target_encoder = self.target_encoder if config.encoder_tau < 1 else self.encoder
+            values = self.values(self.target_critics, self.encode(target_encoder, *after), action)
+            future = torch.min(*values) - alpha * log_prob
+            target = batch.reward / self.reward_unit + batch.discount * future
+
         values = self.values(self.critics, features, batch.action)
         losses = {"critic_loss": sum(((value - target) ** 2).mean() for value in values)}
         descend(self.critic_optimiser, losses["critic_loss"])
+        if self.forecast:
+            error = features.detach() + self.change(features, batch.action) - next_features
+            losses["forecast_loss"] = (error**2).mean()
+            self.forecast_optimiser.param_groups[0].update(lr=speed * config.critic_rate)
+            descend(self.forecast_optimiser, losses["forecast_loss"])
 
         if self.updates % config.actor_every == 0:
             action, log_prob = self.sample(features.detach())
-            value = torch.min(*self.values(self.critics, features.detach(), action))
+            values = self.values(self.critics, features.detach(), action)
+            value = torch.min(*values) if config.wary_actor else sum(values) / 2
             losses["actor_loss"], losses["entropy"] = (
                 (alpha * log_prob - value).mean(),
                 -log_prob.mean(),
@@ -183,6 +201,8 @@ class PlainSac:
             "temperature": {"log_temperature": self.log_alpha},
             "encoder": convolutions("policy.encoder.cameras", self.encoder),
         }
+        if self.forecast:
+            parts["forecast"] = stacked("forecast", [self.forecast])
         if self.config.encoder_tau < 1:
             parts["target encoder"] = convolutions("target_encoder.cameras", self.target_encoder)
         return {part: weights for part, weights in parts.items() if weights}

@@ -15,12 +15,12 @@ from robolearn.data.replay import Replay
 from robolearn.data.view import Inputs, View, shrink
 from robolearn.nets.crop import crop
 from robolearn.nets.forward import Forward
+from robolearn.nets.heads import squashed_gaussian
 from robolearn.nets.layout import margins
 from robolearn.nets.network import PolicyNetwork
-from robolearn.nets.settings import PolicySettings
-from robolearn.nets.heads import squashed_gaussian
 from robolearn.nets.normaliser import Colours, ZFilter
 from robolearn.nets.policy import GaussianPolicy
+from robolearn.nets.settings import PolicySettings
 
 SPEC = Spec({"eye": Image(30, 40), "q": Box([0, 0], [1, 1])}, Box([-1, 100], [3, 101]), 0.1)
 

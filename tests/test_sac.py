@@ -1,52 +1,21 @@
 import copy
 from dataclasses import replace
 
-import numpy as np
 import pytest
 import torch
+from agents import ACTION, BOTH, CPU, STATE, agent_for, fresh, tensors
 from plain_sac import PlainSac
 
-from robolearn import Box, Image, Spec
+from robolearn import Image, Spec
 from robolearn.algos.recipe import configure
 from robolearn.algos.sac_rad import SacRad, SacRadConfig, soft_target
-from robolearn.data.replay import Batch
-from robolearn.data.view import Inputs
-from robolearn.learn.device import Transfer
 from robolearn.nets.encoder import Keypoints
 from robolearn.robot.sim.arm import Reach
-
-CPU = torch.device("cpu")
-ACTION, STATE = Box([-1, -1], [1, 1]), Box([0] * 3, [1] * 3)
-BOTH = Spec({"eye": Image(40, 48), "grey": Image(20, 20, 1), "q": STATE}, ACTION, 0.1)
-SMALL = {"width": 32, "channels": 6, "batch_size": 16}
-
-
-def agent_for(spec, preset=None, device=CPU, **tuning):
-    torch.manual_seed(0)
-    return SacRad(spec, configure("sac-rad", spec, CPU, preset, SMALL | tuning), device)
-
-
-def random_batch(agent, seed):
-    rng, view, size = np.random.default_rng(seed), agent.policy.view, agent.needs.batch_size
-
-    def inputs():
-        shapes = [(size, view.frame_stack, *image.shape) for image in view.cameras.values()]
-        frames = tuple(rng.integers(0, 256, shape, np.uint8) for shape in shapes)
-        return Inputs(frames, rng.normal(50, 20, (size, view.state_size)).astype(np.float32))
-
-    action, reward = rng.uniform(-1, 1, (size, 2)), rng.normal(size=size)
-    discount = 0.99 * (rng.random(size) > 0.2)
-    return Batch(inputs(), *map(np.float32, (action, reward, discount)), inputs())
-
-
-def tensors(agent, seed):
-    return random_batch(agent, seed).map(torch.from_numpy)
 
 
 @pytest.mark.parametrize(("discount", "expected"), [(0.99, 3.079), (0.0, 1.0)])
 def test_the_target(discount, expected):
-    batch = Batch(None, None, torch.tensor([1.0]), torch.tensor([discount]), None)
-    target = soft_target(batch, torch.tensor([[2.0], [3.0]]), torch.tensor([-1.0]), 0.1)
+    target = soft_target(1.0, discount, torch.tensor([[2.0], [3.0]]), 0.1 * -1)
     assert target.item() == pytest.approx(expected)
 
 
@@ -71,7 +40,7 @@ def test_terminal_rewards_are_learned():
 )
 def test_the_tuned_update_is_the_plain_one(spec, preset, tuning):
     agent = agent_for(spec, preset, **tuning)
-    seen = tensors(agent, 99).before
+    seen = fresh(agent)
     agent.observe(seen)
     plain, start = PlainSac(agent, seen), copy.deepcopy(agent.state_dict())
     for step in range(4):
@@ -98,18 +67,30 @@ def test_images_are_encoded_no_more_often_than_needed(monkeypatch, preset, encod
     assert len(calls) == encodings
 
 
-def test_an_update_reads_no_tensors_value():
-    """Meta tensors have no values, so anything that would wait for a GPU raises."""
-    agent = agent_for(BOTH, "paper", torch.device("meta"))
-    for optimiser in agent.children():
-        optimiser.step = lambda gradients: None  # the fused kernel has no meta version
-    metrics = agent.update(tensors(agent, 0).map(lambda tensor: tensor.to("meta")))
-    assert {value.device.type for value in metrics.values()} == {"meta"} and "entropy" in metrics
+def test_the_units_of_rewards_do_not_matter():
+    losses = []
+    for unit in (1, 1000):
+        agent = agent_for(BOTH)
+        seen, batch = fresh(agent), tensors(agent, 0)
+        agent.observe(replace(seen, rewards=unit * seen.rewards))
+        losses.append(
+            agent.update(replace(batch, reward=unit * batch.reward))["critic_loss"].item()
+        )
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+@pytest.mark.parametrize(("reward", "value"), [(0.0, 0), (0.01, 10), (-5.0, -10)])
+def test_a_reward_that_never_varies_gets_a_sane_scale(reward, value):
+    agent = agent_for(Spec({"q": STATE}, ACTION, 0.1))
+    rewards = torch.full([16], reward)
+    agent.observe(replace(fresh(agent), rewards=rewards))
+    batch = replace(tensors(agent, 0), reward=rewards, discount=torch.zeros(16))
+    assert agent.update(batch)["critic_loss"] ** 0.5 == pytest.approx(abs(value) * 2**0.5, abs=0.5)
 
 
 def test_the_state_dict_is_all_it_takes_to_go_on():
     agent, heir = agent_for(BOTH, "paper"), agent_for(BOTH, "paper")
-    agent.observe(tensors(agent, 9).before)
+    agent.observe(fresh(agent))
     for step in range(3):
         agent.update(tensors(agent, step))
     heir.load_state_dict(agent.state_dict())
@@ -135,19 +116,3 @@ def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
         (1024, 1024),
         (1024, 10),
     ]
-
-
-@pytest.mark.cuda
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
-def test_an_update_on_cuda_matches_the_cpu_without_a_sync(monkeypatch):
-    monkeypatch.setattr(torch, "randn_like", lambda mean: torch.full_like(mean, 0.3))
-    losses = []
-    for device in (CPU, torch.device("cuda")):
-        agent = agent_for(BOTH, device=device, crop=0)
-        batch = Transfer(device).batch(random_batch(agent, 0))
-        agent.observe(batch.before)
-        torch.cuda.set_sync_debug_mode("error")
-        metrics = [agent.update(batch) for _ in range(3)]
-        torch.cuda.set_sync_debug_mode("default")
-        losses.append([each["critic_loss"].item() for each in metrics])
-    assert losses[1] == pytest.approx(losses[0], rel=0.02)

@@ -33,7 +33,9 @@ class Rig:
             EventWriter(self.run.events),
         )
         self.rng = np.random.default_rng(0)
-        self.sampler = Sampler(self.replay, self.agent.needs, Transfer(CPU), self.rng, 100, schedule)
+        self.sampler = Sampler(
+            self.replay, self.agent.needs, Transfer(CPU), self.rng, 100, schedule
+        )
         manifest = Manifest(SPEC, "sac-rad", {}, self.agent.policy.describe())
         self.trainer = Trainer(self.run, LearnSettings(), self.agent, manifest, self.events)
         self.trainer.publish()

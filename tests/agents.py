@@ -1,0 +1,42 @@
+"""Small agents and random batches for them."""
+
+import numpy as np
+import torch
+
+from robolearn import Box, Image, Spec
+from robolearn.algos.recipe import configure
+from robolearn.algos.sac_rad import SacRad
+from robolearn.data.replay import Batch, Fresh
+from robolearn.data.view import Inputs
+
+CPU = torch.device("cpu")
+ACTION, STATE = Box([-1, -1], [1, 1]), Box([0] * 3, [1] * 3)
+BOTH = Spec({"eye": Image(40, 48), "grey": Image(20, 20, 1), "q": STATE}, ACTION, 0.1)
+SMALL = {"width": 32, "channels": 6, "batch_size": 16}
+
+
+def agent_for(spec, preset=None, device=CPU, **tuning):
+    torch.manual_seed(0)
+    return SacRad(spec, configure("sac-rad", spec, CPU, preset, SMALL | tuning), device)
+
+
+def random_batch(agent, seed):
+    rng, view, size = np.random.default_rng(seed), agent.policy.view, agent.needs.batch_size
+
+    def inputs():
+        shapes = [(size, view.frame_stack, *image.shape) for image in view.cameras.values()]
+        frames = tuple(rng.integers(0, 256, shape, np.uint8) for shape in shapes)
+        return Inputs(frames, rng.normal(50, 20, (size, view.state_size)).astype(np.float32))
+
+    action, reward = rng.uniform(-1, 1, (size, 2)), rng.normal(size=size)
+    discount = 0.99 * (rng.random(size) > 0.2)
+    return Batch(inputs(), *map(np.float32, (action, reward, discount)), inputs())
+
+
+def tensors(agent, seed):
+    return random_batch(agent, seed).map(torch.from_numpy)
+
+
+def fresh(agent):
+    batch = tensors(agent, 99)
+    return Fresh(batch.before, 3 * batch.reward)

@@ -1,0 +1,54 @@
+"""That the benchmarks run and count what they say. How fast they find things is not tested."""
+
+import json
+
+import pytest
+from PIL import Image
+
+TINY = ("--width", 8, "--channels", 2, "--batch-size", 4)
+
+
+def figures(processes, *arguments):
+    return json.loads(processes.run("bench", *arguments, "--json").splitlines()[-1])
+
+
+def test_update_counts_the_work_of_full_frames(processes):
+    found = figures(processes, "update", *TINY, "--seconds", 0.2, "--device", "cpu", "--threads", 1)
+    assert found["updates_per_second"] > 0 and found["precision"] in ("float32", "bfloat16")
+    first_layer = 2 * 4 * (44 * 78) * (9 * 9 * 2) / 1e9  # runs forward twice, and backward once
+    assert found["gigaflop_per_update"] == pytest.approx(3 * first_layer, rel=0.1)
+
+
+@pytest.mark.slow
+def test_latency_gives_each_stage_beside_the_echo(processes):
+    found = figures(processes, "latency", *TINY, "--seconds", 2)
+    assert found["steps"] == 50 and found["updates_per_second"] > 0
+    for stage in ("send", "decode", "prepare", "network", "transport_and_reply"):
+        assert 0 < found[f"{stage}_ms"]["median"] < found["total_ms"]["median"]
+    ratio = found["total_ms"]["median"] / found["echo_ms"]["median"]
+    assert found["times_the_echo"]["median"] == pytest.approx(ratio, rel=0.02)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("goal", "steps"), [(25, 250), (26, None)])
+def test_skill_is_ten_episodes_at_the_goal(processes, tmp_path, goal, steps):
+    flags = ("--robot", "robots:Counter", "--period", 0.01, "--seconds", 5, "--picture", "a.png")
+    found = figures(processes, "skill", *flags, "--goal", goal, "--seeds", 3)
+    assert found["seed 3"]["steps_to_skill"] == steps
+    assert found["median_seconds_to_skill"] == found["seed 3"]["seconds_to_skill"]
+    assert Image.open(tmp_path / "a.png").size == (800, 450)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((), "update|latency|skill"),
+        (("updates",), "invalid choice"),
+        (("update", "--preset", "papr"), "did you mean 'paper'"),
+        (("skill", "--picture", "nowhere/a.png"), "Cannot draw"),
+        (("skill", "--robot", "sim-raech"), "did you mean 'sim-reach'"),
+    ],
+)
+def test_bad_input_is_named(cli, arguments, message):
+    code, _, error = cli("bench", *arguments)
+    assert code == 2 and message in error

@@ -1,0 +1,183 @@
+"""What only a GPU or bfloat16 needs. All runs on the CPU too, with a trace for a CUDA graph."""
+
+import copy
+from functools import partial
+
+import numpy as np
+import pytest
+import torch
+from agents import BOTH, CPU, agent_for, fresh, random_batch, tensors
+from support import make_step, status
+from torch.fx.experimental.proxy_tensor import make_fx
+
+from robolearn.data.replay import Replay
+from robolearn.learn import precision
+from robolearn.learn.graphs import CudaRecorder, GraphedUpdates
+from robolearn.learn.transfer import DeviceFrames, Download, Transfer
+
+CUDA = torch.device("cuda")
+ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+each_device = pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=ON_GPU)], ids=str)
+gpu_only = pytest.mark.parametrize("device", [pytest.param(CUDA, marks=ON_GPU)], ids=str)
+
+
+class Tracer:
+    """Like a CUDA graph, a trace replays operations on fixed tensors and runs none of our code.
+
+    Tracing fails if a tensor's value is read.
+    """
+
+    def __init__(self, agent):
+        self.agent = agent
+
+    def run(self, work):
+        return work()
+
+    def record(self, work):
+        state, random = copy.deepcopy(self.agent.state_dict()), torch.get_rng_state()
+        try:
+            trace = make_fx(lambda: work())()
+        finally:
+            self.agent.load_state_dict(state)
+            torch.set_rng_state(random)
+        return torch.no_grad()(trace)
+
+
+def graphed(agent, device):
+    return GraphedUpdates(agent, Tracer(agent) if device == CPU else CudaRecorder(device))
+
+
+def losses(agent, update, device, count):
+    transfer = Transfer(device)
+    agent.observe(fresh(agent).map(lambda tensor: tensor.to(device)))
+    metrics = [update(transfer.send(random_batch(agent, seed))) for seed in range(count)]
+    return [each["critic_loss"].item() for each in metrics]
+
+
+@pytest.fixture
+def no_chance(monkeypatch):
+    """Devices draw different random numbers. With crop=0, these are the only ones that count."""
+    monkeypatch.setattr(torch, "randn_like", lambda mean: torch.full_like(mean, 0.3))
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
+
+
+@each_device
+@pytest.mark.parametrize(("preset", "tuning"), [("paper", {}), (None, {"bold_updates": 5})])
+def test_a_recorded_update_is_the_eager_one_on_the_cpu(no_chance, device, preset, tuning):
+    eager = agent_for(BOTH, preset, crop=0, **tuning)
+    agent = agent_for(BOTH, preset, device, crop=0, **tuning)
+    update = graphed(agent, device)
+    expected = losses(eager, eager.update, CPU, 12)
+    tolerance = 1e-5 if device == CPU else 0.03
+    assert losses(agent, update, device, 12) == pytest.approx(expected, rel=tolerance)
+    assert update.is_recorded and agent.updates == 12
+
+
+@each_device
+def test_a_recording_draws_new_crops_and_noise_and_follows_a_rollback(device):
+    agent = agent_for(BOTH, device=device)
+    update, batch = graphed(agent, device), Transfer(device).send(random_batch(agent, 0))
+    losses(agent, update, device, 4)
+    state, seen = copy.deepcopy(agent.state_dict()), []
+    for seed in (1, 2, 1):
+        agent.load_state_dict(state)
+        torch.manual_seed(seed)
+        seen.append(update(batch)["critic_loss"].item())
+    assert update.is_recorded and seen[0] == pytest.approx(seen[2], rel=1e-5) and seen[0] != seen[1]
+
+
+@each_device
+def test_an_update_that_cannot_be_recorded_says_so_and_goes_on(device, caplog):
+    agent = agent_for(BOTH, device=device)
+    learn = agent.learn
+    agent.learn = lambda batch, plan: (batch.reward.sum().item(), learn(batch, plan))[1]
+    update = graphed(agent, device)
+    assert np.isfinite(losses(agent, update, device, 6)).all()
+    assert caplog.text.count("cannot run as a CUDA graph") == 1
+    assert not update.is_recorded and agent.updates == 6
+
+
+@pytest.mark.parametrize("preset", ["paper", None])
+def test_no_shape_or_step_depends_on_a_value(preset):
+    """Meta tensors have no values, so anything that would wait for a GPU raises."""
+    agent = agent_for(BOTH, preset, torch.device("meta"))
+    for optimiser in agent.children():
+        optimiser.step = lambda gradients: None  # the fused kernel has no meta version
+    metrics = agent.update(tensors(agent, 0).map(lambda tensor: tensor.to("meta")))
+    assert {value.device.type for value in metrics.values()} == {"meta"} and "entropy" in metrics
+
+
+@each_device
+def test_frames_on_the_device_give_the_same_batches(device):
+    agent, transfer = agent_for(BOTH, frame_stack=3), Transfer(device)
+    view, batches = agent.policy.view, []
+    for replay in (Replay(view, 30), Replay(view, 30, partial(DeviceFrames, transfer))):
+        for index in range(50):
+            replay.add(0, make_step(BOTH, 1, index, fill=index))
+        batches.append(transfer.send(replay.sample(agent.needs, np.random.default_rng(0))).parts)
+    torch.testing.assert_close(*batches, rtol=0, atol=0)
+
+
+@each_device
+def test_a_download_is_of_the_moment_that_it_began(device):
+    weights = torch.ones(2000, 500, device=device).T
+    download = Download({"weights": weights}, device)
+    weights.zero_()
+    assert download.arrays()["weights"].all() and download.has_arrived
+
+
+@each_device
+@pytest.mark.parametrize("preset", ["paper", None])
+def test_bfloat16_is_near_float32(no_chance, device, preset):
+    found = []
+    for wanted in ("float32", "bfloat16"):
+        agent = agent_for(BOTH, preset, device, crop=0)
+        precision.settle_precision(agent, device, wanted)
+        found.append(losses(agent, agent.update, device, 3))
+    assert found[1] == pytest.approx(found[0], rel=0.03) and found[1] != found[0]
+
+
+@pytest.mark.parametrize(
+    ("has_it", "plain", "reduced", "chosen"),
+    [
+        (True, 0.1, 0.05, "bfloat16"),
+        (True, 0.1, 0.09, "float32"),
+        (True, 0.001, 0.0005, "float32"),
+        (False, 0.1, 0.05, "float32"),
+    ],
+)
+def test_bfloat16_is_chosen_only_for_a_clear_gain(monkeypatch, has_it, plain, reduced, chosen):
+    clock = iter(np.cumsum([0, plain] * 3 + [0, reduced] * 3))
+    monkeypatch.setattr(precision.time, "thread_time", lambda: next(clock))
+    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: has_it)
+    agent = agent_for(BOTH)
+    state = copy.deepcopy(agent.state_dict())
+    assert precision.settle_precision(agent, CPU, "auto") == chosen
+    assert agent.critics.layers.precision == getattr(torch, chosen)
+    torch.testing.assert_close(agent.state_dict(), state, rtol=0, atol=0)
+
+
+@gpu_only
+def test_a_replayed_update_never_waits_for_a_value(device):
+    agent = agent_for(BOTH, device=device)
+    update, batch = graphed(agent, device), Transfer(device).send(random_batch(agent, 0))
+    losses(agent, update, device, 4)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        metrics = update(batch)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert metrics["critic_loss"].isfinite()
+
+
+@pytest.mark.parametrize(
+    "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=ON_GPU)]
+)
+def test_it_learns_in_bfloat16_and_resumes(processes, tmp_path, device):
+    flags = ("--robot", "robots:Dot", "--pace", "lockstep", "--steps", 700, "--seed", 0)
+    tuning = ("--warmup-steps", 100, "--updates-per-step", 1, "--discount", 0.5, "--n-step", 1)
+    small = ("--batch-size", 32, "--width", 32, "--precision", "bfloat16", "--device", device)
+    said = processes.run("train", "run", *flags, *tuning, *small)
+    assert "in bfloat16" in said and "cannot run as a CUDA graph" not in said
+    assert status(tmp_path / "run")["mean_return"] > -2  # see Dot
+    assert "resumed from step 700" in processes.run("train", "run", "--resume", "--steps", 30)
