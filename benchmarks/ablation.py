@@ -13,14 +13,14 @@ import statistics
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from bench import report, scratch
+from bench import REACH, report, scratch
 
 from robolearn.bench.skill import train_to_skill
 from robolearn.core.process import usable_cores
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},
-    "softmax": {"keypoints": "softmax"},
+    "softmax": {"keypoints": "softmax", "encoder_rate": 1e-3, "encoder_delay": 0},
     "no-whitening": {"whiten": False},
     "no-forecast": {"forecast_width": 0},
     "one-step": {"n_step": 1},
@@ -28,7 +28,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "calm-start": {"bold_updates": 0},
     "uniform-replay": {"recency": 0},
     "wary-actor": {"wary_actor": True},
-    "fast-encoder": {"encoder_rate": 1e-3},
+    "eager-encoder": {"encoder_rate": 3e-4, "encoder_delay": 0},
 }
 
 
@@ -38,7 +38,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=6000)
     args = parser.parse_args()
-    task = {"robot": "gym:reach_task:YardstickReach-v0", "pace": "lockstep", "steps": args.steps}
+    task = {"robot": REACH, "pace": "lockstep", "steps": args.steps}
     with scratch(), ThreadPoolExecutor(usable_cores()) as pool:
         trials = {
             name: [

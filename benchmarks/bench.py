@@ -15,12 +15,13 @@ from robolearn.core.process import usable_cores
 from robolearn.wire.endpoint import RUNTIME_VARIABLE
 
 HERE = Path(__file__).resolve().parent
+REACH = "gym:reach_task:YardstickReach-v0"
 sys.path.append(str(HERE.parent / "tests"))
 
 import fuzz  # noqa: E402
 import support  # noqa: E402
 
-__all__ = ["fuzz", "report", "scratch", "support"]
+__all__ = ["HERE", "REACH", "fuzz", "report", "scratch", "support"]
 
 
 @contextmanager

@@ -13,12 +13,10 @@ from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from bench import report, scratch, support
+from bench import REACH, report, scratch, support
 
 from robolearn.core.clock import Ticker
 from robolearn.core.step import Source
-
-ROBOT = "gym:reach_task:YardstickReach-v0"
 
 
 def empty_loop(done: threading.Event) -> int:
@@ -63,7 +61,7 @@ def main() -> None:
     args = parser.parse_args()
     with scratch() as (folder, processes):
         run = folder / "run"
-        train = processes.start("train", run, "--robot", ROBOT, "--preset", "paper", "--seed", 0)
+        train = processes.start("train", run, "--robot", REACH, "--preset", "paper", "--seed", 0)
         copies = [folder / "first.safetensors", folder / "later.safetensors"]
         support.wait_for(lambda: support.status(run)["updates"], 120)
         shutil.copy(support.status(run)["checkpoint"], copies[0])

@@ -17,7 +17,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
-from bench import report, scratch, support
+from bench import REACH, report, scratch, support
 
 from robolearn.data import experience
 from robolearn.telemetry.events import Tail
@@ -85,7 +85,7 @@ def trial(name: str, seconds: int, seed: int) -> None:
             prefix=inside(ROBOT),
         )
         robot = processes.start(
-            *("robot", "--robot", "gym:reach_task:YardstickReach-v0", "--server", server),
+            *("robot", "--robot", REACH, "--server", server),
             *("--seconds", seconds, *seeded),
             prefix=inside(ROBOT),
         )

@@ -23,7 +23,7 @@ Outcome = tuple[Observation, float, bool, bool, dict[str, Any]]
 class Disguised(reach_task.Reach):
     """A yellow disc on a dark screen, beside a cyan one that earns nothing.
 
-    Joints read in degrees from 180, each action has a range of its own, and rewards are a hundredth.
+    Joints read in degrees from 180, each action has a range of its own, and rewards are 1%.
     """
 
     palette = np.array([(150, 120, 95), (30, 35, 70), (230, 210, 40), (40, 200, 210)], np.uint8)

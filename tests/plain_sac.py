@@ -143,6 +143,8 @@ class PlainSac:
             optimiser.param_groups[0].update(lr=speed * rate, weight_decay=0.3 * boldness)
 
         features = self.encode(self.encoder, *self.prepare(batch.before), learning=True)
+        if self.updates < config.encoder_delay:
+            features = features.detach()
         with torch.no_grad():
             after = self.prepare(batch.after)
             next_features = self.encode(self.encoder, *after)

@@ -16,6 +16,7 @@ from robolearn.learn.graphs import CudaRecorder, GraphedUpdates
 from robolearn.learn.transfer import DeviceFrames, Download, Transfer
 
 CUDA = torch.device("cuda")
+STAGED = {"bold_updates": 5, "encoder_delay": 6}
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 each_device = pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=ON_GPU)], ids=str)
 gpu_only = pytest.mark.parametrize("device", [pytest.param(CUDA, marks=ON_GPU)], ids=str)
@@ -62,7 +63,7 @@ def no_chance(monkeypatch):
 
 
 @each_device
-@pytest.mark.parametrize(("preset", "tuning"), [("paper", {}), (None, {"bold_updates": 5})])
+@pytest.mark.parametrize(("preset", "tuning"), [("paper", {}), (None, STAGED)])
 def test_a_recorded_update_is_the_eager_one_on_the_cpu(no_chance, device, preset, tuning):
     eager = agent_for(BOTH, preset, crop=0, **tuning)
     agent = agent_for(BOTH, preset, device, crop=0, **tuning)

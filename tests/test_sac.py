@@ -31,8 +31,8 @@ def test_terminal_rewards_are_learned():
     ("spec", "preset", "tuning"),
     [
         (BOTH, "paper", {}),
-        (BOTH, None, {"frame_stack": 2, "bold_updates": 3}),
-        (Spec({"eye": Image(24, 24)}, ACTION, 0.1), None, {}),
+        (BOTH, None, {"frame_stack": 2, "bold_updates": 3, "encoder_delay": 2}),
+        (Spec({"eye": Image(24, 24)}, ACTION, 0.1), None, {"encoder_delay": 0}),
         (Spec({"q": STATE}, ACTION, 0.1), None, {}),
         (Spec({"q": STATE}, ACTION, 0.1), "paper", {}),
     ],

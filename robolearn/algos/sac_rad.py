@@ -31,7 +31,7 @@ _BOLD_STAGES = 8  # it fades in stages, because each needs a CUDA graph of its o
 class SacRadConfig(PolicySettings):
     warmup_steps: Natural = 200
     """Steps of random actions before the first update."""
-    updates_per_step: Positive = 2.0
+    updates_per_step: Positive = 1.0
     """The cap on updates for each step in real time, and their exact number in lockstep."""
     replay_size: Annotated[int, Field(ge=100)] = 100_000
     """How many of the newest readings are trained on. The default shrinks if it does not fit."""
@@ -53,6 +53,8 @@ class SacRadConfig(PolicySettings):
     """The learning rate of the critics and of that model."""
     encoder_rate: Positive = 3e-5
     """The encoder's learning rate."""
+    encoder_delay: Natural = 4500
+    """Updates before the encoder starts to learn, while the critics have nothing to teach it."""
     actor_rate: Positive = 1e-3
     """The actor's learning rate."""
     temperature_rate: Positive = 1e-3
@@ -65,7 +67,7 @@ class SacRadConfig(PolicySettings):
     """How far the target critics move towards the critics each time."""
     encoder_tau: Share = 1.0
     """The same for the target encoder. At 1 there is none, which saves a third of the encoding."""
-    bold_updates: Natural = 9000
+    bold_updates: Natural = 4500
     """Start bold, and fade to the rates and critic_tau above over this many updates."""
     actor_every: Count = 1
     """Update the actor, the temperature and the targets once in this many updates."""
@@ -73,6 +75,7 @@ class SacRadConfig(PolicySettings):
 
 class Plan(NamedTuple):
     boldness: float
+    encoders_turn: bool
     actors_turn: bool
 
 
@@ -87,13 +90,13 @@ class SacRad(Algorithm):
                 "Use a robot whose action space is a box",
             )
         if not spec.cameras:
-            return {"batch_size": 256, "updates_per_step": 1.0, "n_step": 3, "target_entropy": -1}
+            return {"batch_size": 256, "n_step": 3, "target_entropy": -1}
         recipe: dict[str, Any] = {}
         if spec.state_size == 0:  # only a stack shows speed
             recipe |= {"frame_stack": 3}
         if device.type == "cuda":
             recipe |= {"image_size": 72, "frame_stack": 3, "channels": 32, "width": 256}
-            recipe |= {"batch_size": 256, "updates_per_step": 4.0}
+            recipe |= {"batch_size": 256}
         return recipe
 
     def __init__(self, spec: Spec, config: SacRadConfig, device: torch.device) -> None:
@@ -131,14 +134,18 @@ class SacRad(Algorithm):
         config, boldness = self._config, 0.0
         if self.updates < config.bold_updates:
             boldness = 1 - (self.updates / config.bold_updates) ** 2
-        stage = round(boldness * _BOLD_STAGES) / _BOLD_STAGES
-        return Plan(stage, actors_turn=self.updates % config.actor_every == 0)
+        return Plan(
+            round(boldness * _BOLD_STAGES) / _BOLD_STAGES,
+            encoders_turn=self.updates >= config.encoder_delay,
+            actors_turn=self.updates % config.actor_every == 0,
+        )
 
     def learn(self, batch: Batch[Tensor], plan: Plan) -> Metrics:
         critic_tau = self._set_rates(plan.boldness)
         temperature = self.log_temperature.detach().exp()
         seen = self.policy.normaliser(batch.before, augment=True)
-        features = self.policy.encoder(*seen, learning=True)
+        with torch.set_grad_enabled(plan.encoders_turn):
+            features = self.policy.encoder(*seen, learning=True)
         metrics = self._update_critics(batch, features, temperature)
         if plan.actors_turn:
             metrics |= self._update_actor(features.detach(), temperature)
@@ -164,7 +171,9 @@ class SacRad(Algorithm):
             features = torch.cat([features, change.detach()], 1)
         values = self.critics(features, batch.action)
         losses["critic_loss"] = (values - target).square().mean(1).sum()
-        optimisers = (self.critic_optimiser, self.encoder_optimiser, self.forecast_optimiser)
+        optimisers = [self.critic_optimiser, self.forecast_optimiser]
+        if features.requires_grad:
+            optimisers.append(self.encoder_optimiser)
         minimise(list(losses.values()), *optimisers)
         return {name: each.detach() for name, each in (losses | {"value": values.mean()}).items()}
 

@@ -24,7 +24,7 @@ from robolearn.learn.precision import settle_precision
 from robolearn.learn.transfer import Transfer
 
 SPEC = Spec({"image": Image(90, 160), "state": Box([-1] * 15, [1] * 15)}, Box([-1] * 5, [1] * 5), 1)
-_FULL_SIZE = {"image_size": 120, "frame_stack": 3}
+_FULL_WORK = {"image_size": 120, "frame_stack": 3, "encoder_delay": 0}
 _ROWS = 512
 
 
@@ -32,7 +32,7 @@ def measure(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
     device = choose_device(settings.device)
     prepare_process(settings.threads)
     tune_allocator()
-    config = configure(settings.algo, SPEC, device, settings.preset, {**_FULL_SIZE, **tuning})
+    config = configure(settings.algo, SPEC, device, settings.preset, {**_FULL_WORK, **tuning})
     algorithm = find_algorithm(settings.algo)(SPEC, config, device)
     precision = settle_precision(algorithm, device, settings.precision)
     transfer, rng = Transfer(device), np.random.default_rng(0)
