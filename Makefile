@@ -4,7 +4,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/robolearn/wire/v1/*.proto)
 PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
 
-.PHONY: demo test test-slow lint proto check-proto docs
+.PHONY: demo test test-slow gpu lint proto check-proto docs
 
 demo: .venv/installed
 	$(BIN)/robolearn demo
@@ -14,6 +14,13 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow
+
+# Without a GPU the first line fails and says why. The tests alone would only be skipped.
+gpu: .venv/installed
+	$(BIN)/robolearn bench update --device cuda
+	$(BIN)/pytest -m cuda
+	$(BIN)/pip install --quiet stable-baselines3
+	$(BIN)/python benchmarks/updates.py --device cuda
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -109,7 +109,7 @@ def trial(name: str, seconds: int, seed: int) -> None:
         for _, record in experience.read(far / "experience"):
             seen[record.step.episode, record.step.index] += record.step.index > 0
             versions.add(record.policy_version)
-        episodes = [e for e in Tail(near / "events.jsonl").events() if e["kind"] == "episode"]
+        episodes = Tail(near / "events.jsonl").episodes()
         skilled = first_skilled([episode["return"] for episode in episodes], 200)
         report(
             link=name,

@@ -32,7 +32,7 @@ def train_to_skill(values: Mapping[str, Any], goal: float) -> Trial:
             while skilled is None and not ended:
                 time.sleep(0.5)
                 ended = train.exit_code is not None
-                episodes += [event for event in tail.events() if event["kind"] == "episode"]
+                episodes += tail.episodes()
                 skilled = first_skilled([episode["return"] for episode in episodes], goal)
             train.check()
         finally:

@@ -15,6 +15,7 @@ from robolearn.data import experience
 from robolearn.data.run import Run
 from robolearn.robot.sim.arm import Reach
 from robolearn.telemetry.display import Display
+from robolearn.telemetry.events import Event, Tail
 from robolearn.telemetry.meters import RECENT_EPISODES, first_skilled
 from robolearn.telemetry.pictures import Shot, draw_animation, draw_curves
 from robolearn.wire import codec
@@ -38,23 +39,24 @@ def main(parser: Parser, arguments: list[str]) -> None:
     print(
         "A simulated arm is about to learn, from its wrist camera and in real time, to\n"
         f"close in on a red disc. It has the skill when {RECENT_EPISODES} episodes in a row\n"
-        f"average a return of {_GOAL:g}, which takes about three minutes. Ctrl-C stops it.\n",
+        f"average a return of {_GOAL:g}, which takes about two minutes. Ctrl-C stops it.\n",
         flush=True,
     )
+    tail, episodes = Tail(run.events), list[Event]()
+
+    def skilled() -> Event | None:
+        episodes.extend(tail.episodes())
+        index = first_skilled([episode["return"] for episode in episodes], _GOAL)
+        return None if index is None else episodes[index]
+
+    values = {"robot": _ROBOT, **settings.model_dump()}
     with closing(Display("A camera arm learns to reach", run.events, goal=_GOAL)) as display:
-        train(
-            run,
-            {"robot": _ROBOT, **settings.model_dump()},
-            display,
-            Shutdown().on_signals(),
-            until=lambda: first_skilled(display.returns, _GOAL) is not None,
-        )
-    skilled = first_skilled(display.returns, _GOAL)
-    if skilled is None:
-        print(f"\nStopped after {len(display.returns)} episodes, before the arm had the skill.")
+        train(run, values, display, Shutdown().on_signals(), until=lambda: bool(skilled()))
+    if episode := skilled():
+        print(f"\nThe arm had the skill after {episode['seconds']:.0f} s.")
     else:
-        print(f"\nThe arm had the skill after {display.episodes[skilled]['seconds']:.0f} s.")
-    _leave_pictures(run, path, display)
+        print(f"\nStopped after {len(episodes)} episodes, before the arm had the skill.")
+    _leave_pictures(run, path, episodes)
     _suggest(shlex.quote(str(path)))
 
 
@@ -64,12 +66,12 @@ def _new_directory() -> Path:
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
-def _leave_pictures(run: Run, path: Path, display: Display) -> None:
+def _leave_pictures(run: Run, path: Path, episodes: list[Event]) -> None:
     first, last = _first_and_last_episodes(run)
     if not first:
         return
     curve, animation = path / "learning-curve.png", path / "before-and-after.gif"
-    runs = {"mean of the last ten": display.episodes}
+    runs = {"mean of the last ten": episodes}
     draw_curves(curve, "The return of each episode while learning to reach", runs, _GOAL)
     draw_animation(animation, {"First episodes": first, "Last episodes": last}, Reach.spec.period)
     print(f"\n  learning curve     {curve}\n  before and after   {animation}")

@@ -18,11 +18,11 @@ from rich.table import Table
 from rich.text import Text
 
 from robolearn.core.clock import Every
-from robolearn.telemetry.events import Event, Tail
-from robolearn.telemetry.meters import moving_mean
+from robolearn.telemetry.events import Tail
+from robolearn.telemetry.meters import Curve
 
 _BLOCKS = " ▁▂▃▄▅▆▇█"
-_CURVE_ROWS = 8
+_CURVE_ROWS, _CURVE_POINTS = 8, 400
 _PLAIN_INTERVAL = 5.0
 
 
@@ -45,12 +45,8 @@ class Display:
         self._status: Mapping[str, Any] = {}
         self._first_steps: int | None = None
         self._began: float | None = None
-        self.episodes: list[Event] = []
+        self._curve = Curve(_CURVE_POINTS)
         self.stored_steps = 0
-
-    @property
-    def returns(self) -> list[float]:
-        return [episode["return"] for episode in self.episodes]
 
     def say(self, line: str) -> None:
         with suppress(OSError):  # a closed terminal must not keep the run from ending safely
@@ -61,7 +57,8 @@ class Display:
 
     def show(self, status: Mapping[str, Any]) -> None:
         self._status, self.stored_steps = status, status["stored_steps"]
-        self.episodes += [event for event in self._tail.events() if event["kind"] == "episode"]
+        for episode in self._tail.episodes():
+            self._curve.add(episode["return"])
         if self._first_steps is None:
             self._first_steps = status["steps"]
         if self._began is None and status["steps"] > self._first_steps:
@@ -117,7 +114,7 @@ class Display:
 
     def _panel(self) -> RenderableType:
         width = min(self._console.width, 100)
-        parts: list[RenderableType] = [_curve(self.returns, width - 4, self._goal), Text()]
+        parts: list[RenderableType] = [_bars(self._curve.points, width - 4, self._goal), Text()]
         if progress := self._progress():
             share = min(max(progress[1], 0.0), 1.0)
             bar = Table.grid(padding=(0, 2), expand=True)
@@ -136,11 +133,11 @@ class Display:
         return Panel(Group(*parts, table), title=Text(self._title), width=width)
 
 
-def _curve(returns: list[float], width: int, goal: float | None) -> Text:
+def _bars(points: list[float], width: int, goal: float | None) -> Text:
     """Draw the mean return of the last ten episodes as bars, oldest on the left."""
-    if not returns:
+    if not points:
         return Text("\n" * (_CURVE_ROWS - 1) + "the curve starts after the first episode", "dim")
-    means = np.array(moving_mean(returns))
+    means = np.array(points)
     columns = max(1, width - 10)
     if len(means) > columns:
         means = means[np.linspace(0, len(means) - 1, columns).round().astype(int)]

@@ -79,3 +79,6 @@ class Tail:
                 if "kind" in (event := json.loads(line)):
                     events.append(event)
         return events
+
+    def episodes(self) -> list[Event]:
+        return [event for event in self.events() if event["kind"] == "episode"]

@@ -82,6 +82,29 @@ class Returns:
         return sum(recent) / len(recent) if recent else None
 
 
+class Curve:
+    """The mean of the last ten returns over a whole run, thinned evenly to `size` points."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._stride, self._count = size, 1, 0
+        self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._settled: list[float] = []
+        self._newest: list[float] = []
+
+    def add(self, episode_return: float) -> None:
+        if (self._count - 1) % self._stride == 0:
+            self._settled += self._newest
+        if len(self._settled) >= self._size:
+            self._settled, self._stride = self._settled[::2], 2 * self._stride
+        self._recent.append(episode_return)
+        self._newest = [sum(self._recent) / len(self._recent)]
+        self._count += 1
+
+    @property
+    def points(self) -> list[float]:
+        return self._settled + self._newest
+
+
 def moving_mean(returns: Sequence[float]) -> list[float]:
     """Return for each episode the mean of the last ten, or of as many as there are."""
     if not returns:
