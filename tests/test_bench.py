@@ -16,7 +16,7 @@ def test_update_counts_the_work_of_full_frames(processes):
     found = figures(processes, "update", *TINY, "--seconds", 0.2, "--device", "cpu", "--threads", 1)
     assert found["updates_per_second"] > 0 and found["precision"] in ("float32", "bfloat16")
     first_layer = 2 * 4 * (44 * 78) * (9 * 9 * 2) / 1e9  # runs forward twice, and backward once
-    assert found["gigaflop_per_update"] == pytest.approx(3 * first_layer, rel=0.1)
+    assert 3 * first_layer < found["gigaflop_per_update"] < 3.6 * first_layer  # the rest is small
 
 
 @pytest.mark.slow

@@ -144,6 +144,24 @@ def test_acting_computes_what_the_trained_network_does(cameras, chosen):
     assert np.hstack(found) == pytest.approx(expected, abs=2e-3)
 
 
+@pytest.mark.parametrize("keypoints", ["blobs", "softmax"])
+def test_a_batch_encoded_in_pieces_gives_the_same_gradients(monkeypatch, keypoints):
+    torch.manual_seed(0)
+    network = PolicyNetwork(SPEC, PolicySettings(channels=4, width=8, keypoints=keypoints))
+    initialise(network)
+    [image] = network.view.cameras.values()
+    frames = torch.randint(256, (5, 1, *image.shape), dtype=torch.uint8)
+    inputs = Inputs((frames,), torch.randn(5, network.view.state_size))
+    network.normaliser.add(inputs, colours=True)
+    found = []
+    for piece in (frames.numel(), 2 * frames[0].numel()):
+        monkeypatch.setattr("robolearn.nets.normaliser._PIECE", piece)
+        loss = network(inputs)[0].square().sum()
+        found.append(torch.autograd.grad(loss, list(network.encoder.parameters())))
+    assert found[0][0].abs().sum() > 0
+    torch.testing.assert_close(*found, rtol=1e-3, atol=1e-8)
+
+
 def test_a_batch_of_robots_acts_as_each_would_alone():
     policy = policy_of(make_checkpoint(SPEC))
     memories = [policy.observe(None, make_step(SPEC, fill=fill)) for fill in (0, 1, 2)]

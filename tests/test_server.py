@@ -179,7 +179,7 @@ def test_a_paused_copy_is_refused_once_and_loaded_when_whole(tmp_path, caplog):
 
 
 def test_the_frame_stack_restarts_with_each_episode(tmp_path):
-    with serving(tmp_path, save(tmp_path, 1, frame_stack=3)) as robot:
+    with serving(tmp_path, save(tmp_path, 1, frame_stack=3, keypoints="softmax")) as robot:
         alone = robot.act(fill=0)
         robot.act(fill=200)
         assert robot.act(fill=0) != alone

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
@@ -23,6 +25,7 @@ class Keypoints(nn.Module):
     """Convolutions, and then where in the frame each channel responds."""
 
     places: Tensor
+    precision = torch.float32  # of the convolutions
 
     def __init__(self, image: Image, settings: PolicySettings) -> None:
         super().__init__()
@@ -64,21 +67,34 @@ class Keypoints(nn.Module):
         return torch.einsum("nc,fg->nfgc", colours, frames).flatten(2).flatten(0, 1)[:channels]
 
     def forward(self, picture: Picture, learning: bool) -> Tensor:
-        maps = picture.pixels
+        kernels = list(self._kernels(picture.mix))
+        pieces = [self._locate(piece, kernels) for piece in picture.pieces(self.precision)]
+        found = torch.cat(pieces)
+        return found if self.standardise is None else self.standardise(found, learning)
+
+    def _kernels(self, mix: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
         for index, layer in enumerate(self.convolutions):
             assert isinstance(layer, nn.Conv2d) and layer.bias is not None
             weight: Tensor = layer.weight
             if index == 0:
                 by_colour = weight.permute(0, 2, 3, 1).unflatten(3, (-1, self._colours))
-                weight = (by_colour @ picture.mix).flatten(3).permute(0, 3, 1, 2)
-            else:
-                maps = _InPlaceRelu.apply(maps) if learning else maps.relu_()
-            weight, bias = weight.to(maps.dtype), layer.bias.to(maps.dtype)
-            maps = functional.conv2d(maps, weight, bias, layer.stride, layer.padding)
+                weight = (by_colour @ mix).flatten(3).permute(0, 3, 1, 2)
+            yield partial(
+                functional.conv2d,
+                weight=weight.to(self.precision),
+                bias=layer.bias.to(self.precision),
+                stride=layer.stride,
+                padding=layer.padding,
+            )
+
+    def _locate(self, pixels: Tensor, kernels: list[Callable[[Tensor], Tensor]]) -> Tensor:
+        maps = kernels[0](pixels)
+        for kernel in kernels[1:]:
+            maps = kernel(_InPlaceRelu.apply(maps) if maps.requires_grad else maps.relu_())
         maps = maps.flatten(2).float()
         if self.standardise is None:
             return (maps.contiguous().softmax(2) @ self.places[:2].T).flatten(1)
-        return self.standardise(self._blobs(maps.mT.relu()), learning)
+        return self._blobs(maps.mT.relu())
 
     def _blobs(self, maps: Tensor) -> Tensor:
         """Map (batch, places, channels) to each channel's centre of mass, and its size."""

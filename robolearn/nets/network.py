@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from robolearn.core.spec import Array, Spec
 from robolearn.data.view import Inputs, View
-from robolearn.nets.encoder import Encoder
+from robolearn.nets.encoder import Encoder, Keypoints
 from robolearn.nets.heads import GaussianActor, Mlps
 from robolearn.nets.normaliser import Normaliser
 from robolearn.nets.settings import KIND, PolicySettings
@@ -39,7 +39,7 @@ def set_precision(networks: nn.Module, dtype: torch.dtype) -> None:
     They are nearly all of the work. Weights, keypoints, values and losses stay in float32.
     """
     for module in networks.modules():
-        if isinstance(module, Normaliser | Mlps):
+        if isinstance(module, Keypoints | Mlps):
             module.precision = dtype
 
 

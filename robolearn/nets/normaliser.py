@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import torch
@@ -13,6 +14,7 @@ from robolearn.nets.layout import CLIP, margins
 from robolearn.nets.settings import PolicySettings
 
 _COLOUR_FLOOR = 8.0  # of 255: differences as small as a camera's noise are not blown up
+_PIECE = 2**20  # pixel values
 
 
 class Moments(nn.Module):
@@ -70,8 +72,20 @@ class Picture(NamedTuple):
     Multiplying the first convolution's few weights by `mix` is far cheaper than every pixel.
     """
 
-    pixels: Tensor  # (batch, stack * channels, height, width), channels last in memory
+    pixels: Tensor  # uint8 (batch, height, width, stack * channels)
+    mean: Tensor | None  # (channels,)
     mix: Tensor  # (channels, channels)
+
+    def pieces(self, dtype: torch.dtype) -> Iterator[Tensor]:
+        """Yield the batch less its mean, channels first, in parts that a CPU's cache holds."""
+        batch, height, width, planes = self.pixels.shape
+        size = batch if self.pixels.is_cuda else max(1, _PIECE // (height * width * planes))
+        for piece in self.pixels.split(size):
+            values = piece.to(dtype)
+            if self.mean is not None:  # a whole row of means at once keeps the inner loop long
+                row = self.mean.repeat(width * planes // len(self.mean))
+                values.flatten(2).sub_(row.to(dtype))
+            yield values.permute(0, 3, 1, 2)
 
 
 class Colours(nn.Module):
@@ -94,8 +108,6 @@ class Colours(nn.Module):
 
 
 class Normaliser(nn.Module):
-    precision = torch.float32  # of the pictures, and so of the convolutions
-
     def __init__(self, view: View, settings: PolicySettings) -> None:
         super().__init__()
         images = view.cameras.values()
@@ -115,9 +127,6 @@ class Normaliser(nn.Module):
         pictures = []
         for camera, frames, margin in zip(self.colours, inputs.frames, self._margins, strict=True):
             assert isinstance(camera, Colours)
-            pixels = crop(frames, margin, augment).to(self.precision)
-            if self._whiten:  # a whole row of means at once keeps the inner loop long
-                row = camera.mean.repeat(frames.shape[1] * pixels.shape[2])
-                pixels.flatten(2).sub_(row.to(self.precision))
-            pictures.append(Picture(pixels.permute(0, 3, 1, 2), camera.mix))
+            mean = camera.mean if self._whiten else None
+            pictures.append(Picture(crop(frames, margin, augment), mean, camera.mix))
         return pictures, self.state(inputs.state)
