@@ -29,6 +29,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "uniform-replay": {"recency": 0},
     "wary-actor": {"wary_actor": True},
     "eager-encoder": {"encoder_rate": 3e-4, "encoder_delay": 0},
+    "bfloat16": {"precision": "bfloat16"},
 }
 
 
@@ -38,7 +39,7 @@ def main() -> None:
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
     parser.add_argument("--steps", type=int, default=6000)
     args = parser.parse_args()
-    task = {"robot": REACH, "pace": "lockstep", "steps": args.steps}
+    task = {"robot": REACH, "pace": "lockstep", "steps": args.steps, "precision": "float32"}
     with scratch(), ThreadPoolExecutor(usable_cores()) as pool:
         trials = {
             name: [

@@ -91,7 +91,7 @@ def _best_gigaflops(device: torch.device, dtype: torch.dtype, seconds: float) ->
 def _calls_a_second(call: Callable[[], object], seconds: float, device: torch.device) -> float:
     on_gpu = device.type == "cuda"
     finish = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
-    for _ in range(10 if on_gpu else 1):
+    for _ in range(10 if on_gpu else 2):
         call()
     finish()
     began, calls = time.perf_counter(), 0

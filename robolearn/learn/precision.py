@@ -17,7 +17,7 @@ from robolearn.nets.network import PolicyNetwork, set_precision
 _FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
 _MARGIN = 1.3  # how much faster it must be
 _NEGLIGIBLE = 0.003  # seconds for a pass; below this the time goes on calls, not on arithmetic
-_LARGEST_BATCH, _PASSES = 64, 3
+_LARGEST_BATCH, _PASSES = 64, 4
 
 
 def settle_precision(algorithm: Algorithm, device: torch.device, wanted: str) -> str:
@@ -44,18 +44,18 @@ def _is_faster(algorithm: Algorithm) -> bool:
     shapes = [(size, view.frame_stack, *image.shape) for image in view.cameras.values()]
     frames = tuple(torch.ones(shape, dtype=torch.uint8) for shape in shapes)
     inputs = Inputs(frames, torch.ones(size, view.state_size))
-    plain = _seconds_a_pass(network, inputs, torch.float32)
-    return plain > _NEGLIGIBLE and plain > _MARGIN * _seconds_a_pass(
-        network, inputs, torch.bfloat16
-    )
+    # The two take turns, so that a slow spell of the machine does not count against one alone.
+    passes = [
+        [_seconds_a_pass(network, inputs, dtype) for dtype in (torch.float32, torch.bfloat16)]
+        for _ in range(_PASSES)
+    ]
+    plain, halved = map(min, zip(*passes, strict=True))
+    return plain > max(_NEGLIGIBLE, _MARGIN * halved)
 
 
 def _seconds_a_pass(network: PolicyNetwork, inputs: Inputs[Tensor], dtype: torch.dtype) -> float:
     """Processor time, which the other services' start-up does not add to."""
     set_precision(network, dtype)
-    times = []
-    for _ in range(_PASSES):
-        began = time.thread_time()
-        network(inputs)[0].sum().backward()
-        times.append(time.thread_time() - began)
-    return min(times)
+    began = time.thread_time()
+    network(inputs)[0].sum().backward()
+    return time.thread_time() - began
