@@ -1,6 +1,7 @@
 """What only a GPU or bfloat16 needs. All runs on the CPU too, with a trace for a CUDA graph."""
 
 import copy
+import itertools
 from functools import partial
 
 import numpy as np
@@ -148,7 +149,7 @@ def test_bfloat16_is_near_float32(no_chance, device, preset):
     ],
 )
 def test_bfloat16_is_chosen_only_for_a_clear_gain(monkeypatch, has_it, plain, reduced, chosen):
-    clock = iter(np.cumsum([0, plain] * 3 + [0, reduced] * 3))
+    clock = itertools.accumulate(itertools.cycle([0, plain, 0, reduced]))
     monkeypatch.setattr(precision.time, "thread_time", lambda: next(clock))
     monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: has_it)
     agent = agent_for(BOTH)
