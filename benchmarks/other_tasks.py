@@ -3,6 +3,7 @@
 gymnasium.make("other_tasks:Disguised-v0")    # the yardstick in other colours and units
 gymnasium.make("other_tasks:Delayed-v0")      # its actions take effect two steps late
 gymnasium.make("other_tasks:PixelPole-v0")    # MuJoCo's InvertedPendulum, seen by a camera alone
+gymnasium.make("other_tasks:PixelReacher-v0") # MuJoCo's Reacher, with its target in the picture only
 """
 
 from __future__ import annotations
@@ -63,23 +64,36 @@ class Delayed(reach_task.Reach):
         return super().step(self.pending.popleft())
 
 
-def pixel_pole(render_mode: str | None = None) -> gym.Env:
-    """Episodes are cut at 200 steps, so a return is the steps for which the pole stayed up."""
+def _filmed(name: str, camera: dict[str, Any], **arguments: Any) -> gym.Env:
     os.environ.setdefault("MUJOCO_GL", "osmesa")  # Debian's libosmesa6
     os.environ.setdefault("LP_NUM_THREADS", "0")
-    camera = {"distance": 1.6, "elevation": 0, "lookat": np.array([0, 0, 0.3])}
-    env = gym.make(
-        "InvertedPendulum-v5",
-        max_episode_steps=200,
-        render_mode="rgb_array",
-        width=64,
-        height=36,
-        default_camera_config=camera,
-    )
+    env = gym.make(name, render_mode="rgb_array", default_camera_config=camera, **arguments)
     env.unwrapped.model.vis.quality.shadowsize = 0
+    return env
+
+
+def pixel_pole(render_mode: str | None = None) -> gym.Env:
+    """Episodes are cut at 200 steps, so a return is the steps for which the pole stayed up."""
+    camera = {"distance": 1.6, "elevation": 0, "lookat": np.array([0, 0, 0.3])}
+    env = _filmed("InvertedPendulum-v5", camera, max_episode_steps=200, width=64, height=36)
     return gym.wrappers.AddRenderObservation(env)
+
+
+def pixel_reacher(render_mode: str | None = None) -> gym.Env:
+    """Like a real arm, it feels its joints but must see its target."""
+    camera = {"distance": 0.6, "elevation": -90, "lookat": np.zeros(3)}
+    env = _filmed("Reacher-v5", camera, width=48, height=48)
+    joints = [0, 1, 2, 3, 6, 7]
+    space = {"image": spaces.Box(0, 255, (48, 48, 3), np.uint8)}
+    space["joints"] = spaces.Box(-np.inf, np.inf, (len(joints),))
+    return gym.wrappers.TransformObservation(
+        env,
+        lambda state: {"image": env.render().copy(), "joints": np.float32(state[joints])},
+        spaces.Dict(space),
+    )
 
 
 gym.register("Disguised-v0", Disguised)
 gym.register("Delayed-v0", Delayed)
 gym.register("PixelPole-v0", pixel_pole)
+gym.register("PixelReacher-v0", pixel_reacher)

@@ -1,6 +1,6 @@
-"""MuJoCo's InvertedPendulum from pixels, beside Stable-Baselines3's SAC at equal wall time.
+"""A MuJoCo task from pixels, beside Stable-Baselines3's SAC at equal wall time.
 
-python benchmarks/pole.py [--seconds 300] [--seeds 0 1] [--picture pole.png]
+python benchmarks/physics.py reacher|pole [--seconds 300] [--seeds 0 1] [--picture FILE.png]
 
 Needs `pip install stable-baselines3 mujoco imageio` and Debian's libosmesa6. The two run at
 once, each held to one core with its simulator, and each steps that as fast as it can.
@@ -23,17 +23,26 @@ from robolearn.bench.skill import train_to_skill
 from robolearn.telemetry.events import Event
 from robolearn.telemetry.pictures import draw_curves
 
-TASK, GOAL = "other_tasks:PixelPole-v0", 190
+# Each with its goal, and the frames that robolearn stacks for it. Reacher's goal is Gymnasium's.
+TASKS = {
+    "reacher": ("other_tasks:PixelReacher-v0", -3.75, 1),
+    "pole": ("other_tasks:PixelPole-v0", 190, 3),
+}
 
 
-def robolearn(core: int, seconds: float, seed: int) -> list[Event]:
+def robolearn(task: str, core: int, seconds: float, seed: int) -> list[Event]:
     os.sched_setaffinity(0, {core})
-    values = {"robot": f"gym:{TASK}", "pace": "lockstep", "seconds": seconds, "seed": seed}
+    values = {
+        "robot": f"gym:{TASKS[task][0]}",
+        "pace": "lockstep",
+        "seconds": seconds,
+        "seed": seed,
+    }
     with scratch():
         return train_to_skill(values, math.inf).episodes
 
 
-def sb3(core: int, seconds: float, seed: int) -> list[Event]:
+def sb3(task: str, core: int, seconds: float, seed: int) -> list[Event]:
     """Its defaults, but with our frame stack, batch size and allocator."""
     os.sched_setaffinity(0, {core})
     import gymnasium
@@ -46,9 +55,11 @@ def sb3(core: int, seconds: float, seed: int) -> list[Event]:
 
     torch.set_num_threads(1)
     tune_allocator()
-    monitor = Monitor(gymnasium.make(TASK))
-    env = VecFrameStack(DummyVecEnv([lambda: monitor]), 3)
-    agent = SAC("CnnPolicy", env, buffer_size=50_000, batch_size=64, seed=seed)
+    name, _, stack = TASKS[task]
+    monitor = Monitor(gymnasium.make(name))
+    env = VecFrameStack(DummyVecEnv([lambda: monitor]), stack)
+    policy = "CnnPolicy" if monitor.observation_space.shape else "MultiInputPolicy"
+    agent = SAC(policy, env, buffer_size=50_000, batch_size=64, seed=seed)
     began = monitor.t_start = time.time()
     agent.learn(10**9, lambda *_: time.time() - began < seconds)
     ends = zip(monitor.episode_times, monitor.episode_returns, strict=True)
@@ -57,6 +68,7 @@ def sb3(core: int, seconds: float, seed: int) -> list[Event]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("task", choices=TASKS)
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1])
     parser.add_argument("--picture", type=Path)
@@ -65,15 +77,17 @@ def main() -> None:
     for seed in args.seeds:
         with ProcessPoolExecutor(2, multiprocessing.get_context("spawn")) as pool:
             runs = {
-                learner.__name__: pool.submit(learner, core, args.seconds, seed)
+                learner.__name__: pool.submit(learner, args.task, core, args.seconds, seed)
                 for learner, core in ((robolearn, cores[0]), (sb3, cores[-1]))
             }
         for name, run in runs.items():
             curves[f"{name}, seed {seed}"] = run.result()
             returns = [episode["return"] for episode in run.result()]
-            report(learner=name, seed=seed, mean_of_last_ten=statistics.mean(returns[-10:]))
+            last = round(statistics.mean(returns[-20:]), 1)
+            report(learner=name, seed=seed, episodes=len(returns), mean_of_last_twenty=last)
     if args.picture:
-        draw_curves(args.picture, "InvertedPendulum from pixels: steps upright", curves, GOAL)
+        name, goal, _ = TASKS[args.task]
+        draw_curves(args.picture, f"{name.partition(':')[2]}: return", curves, goal)
 
 
 if __name__ == "__main__":
