@@ -1,6 +1,6 @@
 """What each part of the default recipe is worth: steps to skill on the yardstick without it.
 
-python benchmarks/ablation.py [NAME ...] [--seeds 0 1 2] [--steps 6000]
+python benchmarks/ablation.py [NAME ...] [--seeds 0 1 2] [--steps 4700]
 
 Runs are in lockstep, so they repeat exactly and several can share the machine.
 """
@@ -28,7 +28,7 @@ VARIANTS: dict[str, dict[str, Any]] = {
     "calm-start": {"bold_updates": 0},
     "uniform-replay": {"recency": 0},
     "wary-actor": {"wary_actor": True},
-    "eager-encoder": {"encoder_rate": 3e-4, "encoder_delay": 0},
+    "eager-encoder": {"encoder_delay": 0},
     "bfloat16": {"precision": "bfloat16"},
 }
 
@@ -37,7 +37,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("names", nargs="*", default=list(VARIANTS))
     parser.add_argument("--seeds", type=int, nargs="+", default=[0, 1, 2])
-    parser.add_argument("--steps", type=int, default=6000)
+    parser.add_argument("--steps", type=int, default=4700)
     args = parser.parse_args()
     task = {"robot": REACH, "pace": "lockstep", "steps": args.steps, "precision": "float32"}
     with scratch(), ThreadPoolExecutor(usable_cores()) as pool:

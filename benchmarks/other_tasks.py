@@ -3,7 +3,7 @@
 gymnasium.make("other_tasks:Disguised-v0")    # the yardstick in other colours and units
 gymnasium.make("other_tasks:Delayed-v0")      # its actions take effect two steps late
 gymnasium.make("other_tasks:PixelPole-v0")    # MuJoCo's InvertedPendulum, seen by a camera alone
-gymnasium.make("other_tasks:PixelReacher-v0") # MuJoCo's Reacher, with its target in the picture only
+gymnasium.make("other_tasks:PixelReacher-v0") # MuJoCo's Reacher, whose target must be seen
 """
 
 from __future__ import annotations

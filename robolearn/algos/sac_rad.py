@@ -51,7 +51,7 @@ class SacRadConfig(PolicySettings):
     """Have the actor follow the lower critic, as targets do, and not the mean of both."""
     critic_rate: Positive = 1e-3
     """The learning rate of the critics and of that model."""
-    encoder_rate: Positive = 3e-5
+    encoder_rate: Positive = 3e-4
     """The encoder's learning rate."""
     encoder_delay: Natural = 4500
     """Updates before the encoder starts to learn, while the critics have nothing to teach it."""
