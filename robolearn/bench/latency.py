@@ -90,13 +90,14 @@ def _trips(link: ServerLink, echo: Echo) -> Iterator[dict[str, float]]:
         step = Step(episode, 0, Reach.spec.conform(arm.reset(episode).observation))
         while not step.is_last:
             ticker.wait()
-            asked = time.perf_counter()
+            asked, worked = time.perf_counter(), time.thread_time()
             link.send(step)
-            sent = time.perf_counter()
+            # Processor time, because the server may take over this core before `send` returns.
+            sending = time.thread_time() - worked
             action = link.receive(_PATIENCE)
             total, timing = time.perf_counter() - asked, link.answer.timing
             applied = arm.apply(np.zeros(5, np.float32) if action is None else action)
-            stages = {"send": sent - asked, "decode": timing.decode, "prepare": timing.prepare}
+            stages = {"send": sending, "decode": timing.decode, "prepare": timing.prepare}
             stages["network"] = timing.network
             stages["transport_and_reply"] = total - sum(stages.values())
 
