@@ -1,6 +1,6 @@
 """The highest rate that a state-only robot holds while learning, beside an empty loop's.
 
-python benchmarks/rate.py [--hertz 500 1000 2000] [--seconds 20]
+python benchmarks/rate.py [--hertz 300 500 1000] [--seconds 20]
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ def empty_loop(hertz: int, seconds: float) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--hertz", type=int, nargs="+", default=[500, 750, 1000, 1500])
+    parser.add_argument("--hertz", type=int, nargs="+", default=[200, 300, 400, 500, 750])
     parser.add_argument("--seconds", type=float, default=20)
     args = parser.parse_args()
     for hertz in args.hertz:
