@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import subprocess
 import sys
 
@@ -45,6 +46,7 @@ def test_it_learns_from_pixels_and_eval_agrees(processes, tmp_path, cli):
     assert len(learned["returns"]) == 10
 
 
+@pytest.mark.slow
 def test_a_seeded_lockstep_run_repeats_and_resumes_whole(processes, tmp_path, cli):
     flags = ("--robot", "gym:Pendulum-v1", *LOCKSTEP, "--steps", 130, "--seed", 7, *SMALL)
     for twin in [processes.start("train", name, *flags) for name in "ab"]:
@@ -73,6 +75,8 @@ def test_a_live_run_pins_follows_and_ends_cleanly_on_ctrl_c(processes, tmp_path,
     wait_for(lambda: status(run)["steps"] and len(status(run)["robots"]) == 2)
     pids = list(itertools.chain(*status(run)["pids"].values()))
     assert len(pids) == 4
+    cores, [learner] = sorted(os.sched_getaffinity(0)), status(run)["pids"]["learn"]
+    assert os.sched_getaffinity(learner) == set(cores[1:] or cores)
     for command in (("train", run, "--resume"), ("serve", run), ("learn", run)):
         code, _, error = cli(*command)
         assert code == 2 and "in use" in error
@@ -94,6 +98,7 @@ def test_a_live_run_pins_follows_and_ends_cleanly_on_ctrl_c(processes, tmp_path,
     assert Checkpoint.load(resolve(str(run))).manifest.steps == taken
 
 
+@pytest.mark.slow
 def test_inline_each_answer_comes_from_the_update_before_it(processes, tmp_path):
     flags = ("--robot", "robots:Counter", "--period", 0.1, "--schedule", "inline", "--steps", 24)
     processes.run("train", "run", *flags, *SMALL, "--warmup-steps", 10)
@@ -157,6 +162,7 @@ def test_a_nan_observation_ends_the_run_and_keeps_all_before_it(processes, tmp_p
     assert Checkpoint.load(resolve(str(tmp_path / "run"))).manifest.steps == 9
 
 
+@pytest.mark.slow
 def test_the_demo_leaves_its_pictures(processes, tmp_path):
     from PIL import Image
 

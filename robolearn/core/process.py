@@ -61,10 +61,20 @@ def settle() -> None:
     """Call once start-up is over, in a process with deadlines.
 
     A full garbage collection over everything imported takes over 100 ms with torch loaded, and by
-    default a busy thread may keep the interpreter for 5 ms.
+    default a busy thread may keep the interpreter for 5 ms, at each of an answer's system calls.
     """
     gc.freeze()
-    sys.setswitchinterval(0.0005)
+    sys.setswitchinterval(0.0001)
+
+
+def give_way(leave_a_core: bool) -> None:
+    """Leave the processor to those with deadlines. Call before starting threads, which inherit it.
+
+    Priority is not enough: Linux may put all three services on one core while another idles.
+    """
+    os.nice(10)
+    if leave_a_core and hasattr(os, "sched_setaffinity") and usable_cores() > 1:
+        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[1:])
 
 
 def usable_cores() -> int:

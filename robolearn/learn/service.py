@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import logging
-import os
 import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -14,7 +13,7 @@ import torch
 
 from robolearn.algos.recipe import configure, find_algorithm
 from robolearn.core.errors import InputError
-from robolearn.core.process import Shutdown, settle
+from robolearn.core.process import Shutdown, give_way, settle
 from robolearn.core.spec import Spec
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.experience import ExperienceLog
@@ -42,8 +41,8 @@ def run_learner(
     """`tuning` holds those of the algorithm's settings that the user gave."""
     choose_device(settings.device)
     run.check_free("learn")
-    os.nice(10)  # before any thread starts, so that each inherits it
     prepare_process(settings.threads)
+    give_way(leave_a_core=settings.threads is None)
     tune_allocator()
     with ExitStack() as stack:
         router = stack.enter_context(closing(listen(settings.listen, settings)))
