@@ -12,6 +12,7 @@ def figures(processes, *arguments):
     return json.loads(processes.run("bench", *arguments, "--json").splitlines()[-1])
 
 
+@pytest.mark.slow
 def test_update_counts_the_work_of_full_frames(processes):
     found = figures(processes, "update", *TINY, "--seconds", 0.2, "--device", "cpu", "--threads", 1)
     assert found["updates_per_second"] > 0 and found["precision"] in ("float32", "bfloat16")
