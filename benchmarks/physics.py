@@ -62,6 +62,7 @@ def sb3(task: str, core: int, seconds: float, seed: int) -> list[Event]:
     agent = SAC(policy, env, buffer_size=50_000, batch_size=64, seed=seed)
     began = monitor.t_start = time.time()
     agent.learn(10**9, lambda *_: time.time() - began < seconds)
+    env.close()
     ends = zip(monitor.episode_times, monitor.episode_returns, strict=True)
     return [{"seconds": at, "return": earned} for at, earned in ends]
 
