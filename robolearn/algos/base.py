@@ -4,51 +4,132 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Hashable
-from typing import Any, ClassVar
+from dataclasses import replace
+from typing import Annotated, Any, ClassVar
 
 import torch
+from pydantic import Field
 from torch import Tensor, nn
 
-from robolearn.core.settings import Settings
+from robolearn.algos.rewards import RewardSettings, RewardSource
+from robolearn.core.settings import LIVE, Natural, Rate, Share
 from robolearn.core.spec import Spec
-from robolearn.data.replay import Batch, Fresh, Needs
+from robolearn.data.batch import Fresh, Needs
 from robolearn.nets.network import PolicyNetwork
+from robolearn.nets.normaliser import Moments
+from robolearn.nets.settings import PolicySettings
 
 Metrics = dict[str, Tensor]
+BatchSize = Annotated[int, Field(ge=2, le=65536)]
+ReplaySize = Annotated[int, Field(ge=100)]
+
+
+class AlgorithmSettings(RewardSettings, PolicySettings):
+    warmup_steps: Natural = 200
+    """Steps of random actions before the first update."""
+    discount: Share = 0.98
+    """The weight of a reward one step later."""
+    scale_rewards: bool = True
+    """Divide rewards by their spread so far, so that their units do not matter."""
+    actor_rate: Rate = 1e-3
+    """The actor's learning rate."""
+    critic_rate: Rate = 1e-3
+    """The learning rate of the critics, or of the value function."""
+    freeze_actor: Annotated[bool, LIVE] = False
+    """Keep the policy as it is, with its encoder and normaliser."""
+    freeze_critic: Annotated[bool, LIVE] = False
+    """Keep the critics, or the value function, as they are."""
+
+    @property
+    def actor_pace(self) -> float:
+        """The actor's rate in force."""
+        return 0.0 if self.freeze_actor else self.actor_rate
+
+    @property
+    def critic_pace(self) -> float:
+        return 0.0 if self.freeze_critic else self.critic_rate
+
+    @property
+    def shared_encoder_learns(self) -> bool:
+        return not (self.freeze_actor or self.freeze_critic)
+
+
+class ReplaySettings(AlgorithmSettings):
+    """Of the algorithms that learn from `Transitions`."""
+
+    updates_per_step: Rate = 1.0
+    """The cap on updates for each step in real time, and their exact number in lockstep."""
+    replay_size: ReplaySize = 100_000
+    """How many of the newest readings are trained on. The default shrinks if it does not fit."""
+    batch_size: BatchSize = 64
+    """Transitions in each gradient step."""
 
 
 class Algorithm(nn.Module, ABC):
-    """Built as `Algorithm(spec, config, device)`. Its `state_dict` is all it needs to go on."""
+    """Built as `Algorithm(spec, config, device)`. Its `state_dict` is all it needs to go on.
 
-    Config: ClassVar[type[Settings]]
-    needs: Needs
-    policy: PolicyNetwork
+    `config` is replaced between two updates when the user tunes it, so read it in each.
+    """
+
+    Config: ClassVar[type[AlgorithmSettings]] = AlgorithmSettings
+    takes: ClassVar[str] = "other actions"  # in words, what `fits` asks of a robot
+    # Whether `learn` changes tensors in place and reads no tensor's value. On a GPU it is then
+    # recorded once for each plan, and from there on replayed without Python.
+    recordable: ClassVar[bool] = False
     updates: int = 0
 
+    def __init__(self, policy: PolicyNetwork, config: AlgorithmSettings) -> None:
+        super().__init__()
+        self.policy, self.config = policy, config
+        self.rewards = Moments(1)
+        self.reward_source = RewardSource(policy.view, config) if config.reward != "robot" else None
+
     @staticmethod
-    @abstractmethod
+    def fits(spec: Spec) -> bool:
+        return True
+
+    @staticmethod
     def recipe(spec: Spec, device: torch.device) -> dict[str, Any]:
-        """Return the settings that suit this robot and device better than Config's defaults.
+        """Return the settings that suit this robot and device better than Config's defaults."""
+        return {"frame_stack": 3} if spec.state_size == 0 else {}  # only a stack shows speed
 
-        Raise InputError if the algorithm cannot train this robot at all.
-        """
-
+    @property
     @abstractmethod
-    def observe(self, fresh: Fresh[Tensor]) -> None:
-        """See each new step once, for running statistics."""
+    def needs(self) -> Needs: ...
 
-    @abstractmethod
     def plan(self) -> Hashable:
         """Return all that the next update depends on besides tensors, such as whose turn it is."""
+        return None
 
     @abstractmethod
-    def learn(self, batch: Batch[Tensor], plan: Any) -> Metrics:
-        """Train on one batch, changing tensors in place and reading no tensor's value.
+    def learn(self, batch: Any, plan: Any) -> Metrics:
+        """Train on one batch of the kind that `needs` asks for."""
 
-        On a GPU this is recorded once for each plan, and from then on replayed without Python.
-        """
-
-    def update(self, batch: Batch[Tensor]) -> Metrics:
+    def update(self, batch: Any) -> Metrics:
+        if self.reward_source is not None:
+            batch = replace(batch, reward=self.reward_source.rewards(batch))
         metrics = self.learn(batch, self.plan())
         self.updates += 1
         return metrics
+
+    def observe(self, fresh: Fresh[Tensor]) -> Metrics:
+        """See each new step once, for running statistics."""
+        if not self.config.freeze_actor:
+            # Colours freeze when training starts. A target grows in the frame as the robot
+            # improves, and would be dimmed for no longer being rare.
+            self.policy.normaliser.add(fresh.readings, colours=self.updates == 0)
+        if self.reward_source is not None:
+            return self.reward_source.observe(fresh, self.config)
+        if len(fresh.rewards):
+            self.rewards.add(fresh.rewards[:, None])
+        return {}
+
+    def reward_scale(self, size_counts: float = 1.0) -> Tensor | float:
+        """Return one over the rewards' deviation, with `size_counts` of their mean added in.
+
+        So a reward that hardly varies, such as one for staying alive, is measured by its size.
+        """
+        if not self.config.scale_rewards:
+            return 1.0
+        spread = (self.rewards.variance + (size_counts * self.rewards.mean).square()).sqrt()
+        return torch.where(spread > 0, 1 / spread, 1).float()

@@ -1,8 +1,9 @@
-"""Changing weights: fused Adam steps and target averaging, each one call for all tensors."""
+"""Changing weights: fused Adam steps, conjugate gradient and target averaging."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -14,34 +15,49 @@ class Adam(nn.Module):
 
     It is given gradients instead of reading `.grad`. Between `gradients` and `step` is where
     several learners can average theirs.
+
+    clip: the longest that all gradients together may be; 0 is no limit.
+    l2: the penalty on matrices and kernels. Vectors, such as a log deviation, are exempt.
     """
 
-    def __init__(self, weights: Iterable[Tensor], rate: float, beta1: float = 0.9) -> None:
-        super().__init__()
-        self.weights, self._beta1 = list(weights), beta1
-        self.rate, self.decay = rate, 0.0
-        self._means = self._state("mean", [torch.zeros_like(w) for w in self.weights])
-        self._squares = self._state("square", [torch.zeros_like(w) for w in self.weights])
-        self._steps = self._state("step", [w.new_zeros(()) for w in self.weights])
+    rate: float | Tensor
 
-    def _state(self, name: str, tensors: list[Tensor]) -> list[Tensor]:
-        for index, tensor in enumerate(tensors):
-            self.register_buffer(f"{name}_{index}", tensor)
-        return tensors
+    def __init__(
+        self,
+        weights: Iterable[Tensor],
+        rate: float,
+        betas: tuple[float, float] = (0.9, 0.999),
+        clip: float = 0.0,
+        l2: float = 0.0,
+    ) -> None:
+        super().__init__()
+        self.weights, self._betas, self._clip, self._l2 = list(weights), betas, clip, l2
+        self.rate, self.decay = rate, 0.0
+        for index, weight in enumerate(self.weights):
+            self.register_buffer(f"mean_{index}", torch.zeros_like(weight))
+            self.register_buffer(f"square_{index}", torch.zeros_like(weight))
+            self.register_buffer(f"step_{index}", weight.new_zeros(()))
 
     @torch.no_grad()
     def step(self, gradients: Sequence[Tensor]) -> None:
+        if self._clip:
+            length = torch.nn.utils.get_total_norm(gradients, foreach=True)
+            gradients = torch._foreach_mul(list(gradients), (self._clip / length).clamp(max=1))
+        if self._l2:
+            pairs = zip(gradients, self.weights, strict=True)
+            gradients = [g.add(w, alpha=self._l2) if w.ndim > 1 else g for g, w in pairs]
         # The fused kernel walks memory, so a gradient must be laid out as its weight is.
         alike = [
             gradient if gradient.stride() == w.stride() else torch.empty_like(w).copy_(gradient)
             for w, gradient in zip(self.weights, gradients, strict=True)
         ]
+        state: list[Any] = list(self._buffers.values())
         adam(
-            *(self.weights, alike, self._means, self._squares, [], self._steps),
+            *(self.weights, alike, state[::3], state[1::3], [], state[2::3]),
             fused=True,
             lr=self.rate,
-            beta1=self._beta1,
-            beta2=0.999,
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             eps=1e-8,
             weight_decay=self.decay,
             decoupled_weight_decay=True,
@@ -56,6 +72,21 @@ def minimise(losses: Sequence[Tensor], *optimisers: Adam) -> None:
     for optimiser in optimisers:
         if optimiser.weights:
             optimiser.step([next(gradients) for _ in optimiser.weights])
+
+
+def conjugate_gradient(times: Callable[[Tensor], Tensor], target: Tensor, steps: int) -> Tensor:
+    """Approach the x for which `times(x)` is `target`, given a positive definite product."""
+    solution, residual, direction = torch.zeros_like(target), target, target
+    error = first_error = residual @ residual
+    for _ in range(steps):
+        if error <= 1e-10 * first_error:
+            break
+        product = times(direction)
+        stride = error / (direction @ product)
+        solution, residual = solution + stride * direction, residual - stride * product
+        error, last_error = residual @ residual, error
+        direction = residual + error / last_error * direction
+    return solution
 
 
 @torch.no_grad()

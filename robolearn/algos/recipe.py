@@ -9,16 +9,24 @@ from typing import TYPE_CHECKING, Any
 
 from robolearn.core import plugins
 from robolearn.core.errors import InputError
-from robolearn.core.settings import Settings
-from robolearn.core.spec import Spec
+from robolearn.core.spec import Box, Spec
 from robolearn.data.checkpoint import Manifest
 
 if TYPE_CHECKING:
     import torch
 
-    from robolearn.algos.base import Algorithm
+    from robolearn.algos.base import Algorithm, AlgorithmSettings
 
-BUILT_IN = {"sac-rad": "robolearn.algos.sac_rad:SacRad"}
+BUILT_IN = {
+    "sac-rad": "robolearn.algos.sac_rad:SacRad",
+    "ddpg": "robolearn.algos.ddpg:Ddpg",
+    "ppo": "robolearn.algos.ppo:Ppo",
+    "dppo": "robolearn.algos.dppo:Dppo",
+    "trpo": "robolearn.algos.trpo:Trpo",
+    "a3c": "robolearn.algos.a3c:A3c",
+    "acer": "robolearn.algos.acer:Acer",
+    "spiral": "robolearn.algos.spiral:Spiral",
+}
 
 
 def find_algorithm(name: str) -> type[Algorithm]:
@@ -26,7 +34,10 @@ def find_algorithm(name: str) -> type[Algorithm]:
     from robolearn.algos.base import Algorithm
 
     if not (isinstance(kind, type) and issubclass(kind, Algorithm)):
-        raise InputError(f"'{name}' is not an algorithm", f"Choose one of {', '.join(BUILT_IN)}")
+        raise InputError(
+            f"'{name}' is not an algorithm",
+            f"Subclass robolearn.kit.Algorithm, or choose one of {', '.join(BUILT_IN)}",
+        )
     return kind
 
 
@@ -54,9 +65,21 @@ def configure(
     preset: str | None,
     tuning: Mapping[str, Any],
     resumed: Manifest | None = None,
-) -> Settings:
+) -> AlgorithmSettings:
     """Later ones win: the defaults, the recipe, a resumed run's, the preset, the user's own."""
     kind = find_algorithm(algorithm)
+    if not kind.fits(spec):
+        others = ", ".join(name for name in BUILT_IN if find_algorithm(name).fits(spec))
+        raise InputError(
+            f"{algorithm} needs {kind.takes}, and this robot has {_described(spec)}",
+            f"Give --algo one that fits it: {others}",
+        )
     earlier = resumed.settings if resumed and resumed.algorithm == algorithm else {}
     layers = (kind.recipe(spec, device), earlier, read_preset(preset, algorithm), tuning)
     return kind.Config.parse({key: value for layer in layers for key, value in layer.items()})
+
+
+def _described(spec: Spec) -> str:
+    [count] = spec.action.shape
+    kind = "continuous action" if isinstance(spec.action, Box) else "discrete choice"
+    return f"{count} {kind}{'s' * (count > 1)}{'' if spec.cameras else ' and no camera'}"

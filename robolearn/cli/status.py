@@ -29,6 +29,9 @@ def summary(status: Status) -> str:
         rows.append(("pinned", status["policy"]))
     if status["mean_return"] is not None:
         rows.append(("return", f"{status['mean_return']:.1f} over the last episodes, up to ten"))
+    if status["lag"] is not None:
+        dropped = f"{status['dropped_share']:.1%} of steps dropped"
+        rows.append(("policy lag", f"{status['lag']:.1f} updates, with {dropped}"))
     if latency:
         rows.append(("latency", f"{latency['median']} ms median, {latency['p99']} ms p99"))
     if running and status["waiting_for"]:

@@ -13,6 +13,7 @@ from robolearn.cluster.supervisor import Plan, Supervisor
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.settings import Seed
+from robolearn.core.spec import MAX_ROBOTS
 from robolearn.data.run import ROLES, Run
 from robolearn.data.status import read_status
 from robolearn.learn.settings import LearningSettings
@@ -27,7 +28,7 @@ _THIS_TIME_ONLY = ("seconds", "steps", "resume")
 class TrainSettings(ServingSettings, LearningSettings, BudgetSettings, DriverSettings):
     seed: Seed | None = None
     """Seeds robots, exploration and learning. A lockstep run of one robot repeats exactly."""
-    robots: Annotated[int, Field(ge=1, le=256)] = 1
+    robots: Annotated[int, Field(ge=1, le=MAX_ROBOTS)] = 1
     """How many copies of the robot feed the learner."""
     resume: bool = False
     """Go on with the run in RUN, with its settings except those given now."""

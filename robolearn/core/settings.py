@@ -21,6 +21,10 @@ Share = Annotated[float, Field(gt=0, le=1)]
 Count = Annotated[int, Field(ge=1)]
 Natural = Annotated[int, Field(ge=0)]
 Seed = Annotated[int, Field(ge=0, lt=2**62)]
+Weight = Annotated[float, Field(ge=0)]
+
+LIVE = "live"  # marks a setting that `robolearn set` may change in a running learner
+Rate = Annotated[float, Field(gt=0), LIVE]
 
 
 class Settings(BaseModel):
@@ -29,6 +33,14 @@ class Settings(BaseModel):
     model_config = ConfigDict(
         frozen=True, extra="forbid", allow_inf_nan=False, use_attribute_docstrings=True
     )
+
+    @classmethod
+    def __pydantic_init_subclass__(cls, **options: Any) -> None:
+        """A field that is declared again, for another default, keeps its help text."""
+        for base in cls.__mro__[1:]:
+            for key, field in getattr(base, "model_fields", {}).items():
+                mine = cls.model_fields[key]
+                mine.description = mine.description or field.description
 
     @field_validator("*", mode="before")
     @classmethod

@@ -16,6 +16,7 @@ Array = NDArray[Any]
 Observation = Mapping[str, Array]
 
 MAX_CAMERAS = 8
+MAX_ROBOTS = 256
 MAX_STATE_VALUES = 2**16
 MAX_MESSAGE_BYTES = 16 * 2**20
 _ENVELOPE_BYTES = 2**16  # room in a message for all that is not an observation
@@ -73,6 +74,7 @@ class Discrete:
     """One or more choices, as an int64 vector: value i is one of 0 to counts[i] - 1."""
 
     counts: Sequence[int]
+    names: Sequence[str] = ()
     dtype: ClassVar[np.dtype[Any]] = np.dtype(np.int64)
 
     def __post_init__(self) -> None:
@@ -82,7 +84,13 @@ class Discrete:
                 f"A discrete space cannot have the counts {counts}",
                 "Give the number of options of each choice, at least 1",
             )
+        if self.names and not len(counts) == len(self.names) == len(set(self.names)):
+            raise InputError(
+                f"{len(counts)} choices cannot have the names {list(self.names)}",
+                "Give each a name of its own, or none at all",
+            )
         object.__setattr__(self, "counts", counts)
+        object.__setattr__(self, "names", tuple(map(str, self.names)))
 
     @property
     def shape(self) -> tuple[int, ...]:

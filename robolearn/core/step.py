@@ -22,8 +22,26 @@ class Source(IntEnum):
 
 
 @dataclass(frozen=True)
+class Behaviour:
+    """How a policy drew an action. learner.proto describes the fields."""
+
+    sample: Array
+    log_prob: float
+    distribution: Array
+    memory: Array
+    updates: int = 0
+
+    @property
+    def shapes(self) -> tuple[object, ...]:
+        return self.sample.dtype, self.sample.shape, self.distribution.shape, self.memory.shape
+
+
+@dataclass(frozen=True)
 class Step:
-    """One reading, with the action that led to it. Index 0 opens an episode and has no action."""
+    """One reading, with the action that led to it. Index 0 opens an episode and has no action.
+
+    Only the learner's steps have a behaviour.
+    """
 
     episode: int
     index: int
@@ -38,6 +56,7 @@ class Step:
     applied_time: float = 0.0
     latency: float = 0.0
     partial: bool = False
+    behaviour: Behaviour | None = None
 
     @property
     def is_transition(self) -> bool:
@@ -54,15 +73,6 @@ class Step:
             and not earlier.is_last
             and (self.episode, self.index) == (earlier.episode, earlier.index + 1)
         )
-
-
-@dataclass(frozen=True)
-class Behaviour:
-    """How a policy drew an action: the raw sample, its log-density and the distribution."""
-
-    sample: Array
-    log_prob: float
-    distribution: Array
 
 
 @dataclass(frozen=True)

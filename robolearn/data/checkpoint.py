@@ -68,12 +68,12 @@ class Manifest:
                 "Keep its --algo, or start a new run",
             )
         for key, value in self.policy.items():
-            if new.policy.get(key) != value:
+            if new.policy.get(key) != value and not key.startswith("noise"):
                 raise InputError(
                     f"The run's policy was built with {key} = {value}, not {new.policy.get(key)}",
                     "Keep that setting, or start a new run",
                 )
-        return replace(self, settings=new.settings)
+        return replace(self, settings=new.settings, policy=new.policy)
 
 
 @dataclass(frozen=True)

@@ -4,64 +4,16 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
-from typing import Any, Generic, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from robolearn.core.spec import Array
+from robolearn.core.spec import Array, Discrete
 from robolearn.core.step import Step
-from robolearn.data.view import A, B, Inputs, Moment, View
+from robolearn.data.batch import Batch, Fresh, Transitions
+from robolearn.data.view import Inputs, Moment, View
 
 _DRAWS = 32
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What an algorithm asks of the learner: which batches, from when, and how many."""
-
-    batch_size: int
-    n_step: int
-    discount: float
-    replay_size: int
-    warmup_steps: int
-    updates_per_step: float
-    recency: float = 0.0
-
-
-@dataclass(frozen=True)
-class Batch(Generic[A]):
-    """Transitions of up to n steps. The target of each is `reward + discount * value(after)`.
-
-    `action` is the mean over those steps: that, and not the first alone, is what led to `after`.
-    """
-
-    before: Inputs[A]
-    action: A
-    reward: A
-    discount: A
-    after: Inputs[A]
-
-    def map(self, convert: Callable[[A], B]) -> Batch[B]:
-        vectors = (convert(self.action), convert(self.reward), convert(self.discount))
-        return Batch(self.before.map(convert), *vectors, self.after.map(convert))
-
-    @property
-    def parts(self) -> list[A]:
-        parts: list[A] = []
-        self.map(parts.append)
-        return parts
-
-
-@dataclass(frozen=True)
-class Fresh(Generic[A]):
-    """What is new in the replay: readings, each with a stack of one frame, and the rewards."""
-
-    readings: Inputs[A]
-    rewards: A
-
-    def map(self, convert: Callable[[A], B]) -> Fresh[B]:
-        return Fresh(self.readings.map(convert), convert(self.rewards))
 
 
 class Frames(Protocol):
@@ -98,6 +50,7 @@ class Replay:
         self._action = np.empty((size, view.action_size), np.float32)  # which led to this row
         self._reward = np.empty(size, np.float32)
         self._terminated = np.empty(size, np.bool_)
+        self._ended = np.empty(size, np.bool_)
         self._previous = np.empty(size, np.int64)
         self._next = np.empty(size, np.int64)
         self._tails: dict[int, _Tail] = {}
@@ -106,7 +59,7 @@ class Replay:
     @staticmethod
     def row_bytes(view: View) -> int:
         pixels = sum(math.prod(image.shape) for image in view.cameras.values())
-        return pixels + 4 * (view.state_size + view.action_size + 1) + 1 + 2 * 8
+        return pixels + 4 * (view.state_size + view.action_size + 1) + 2 + 2 * 8
 
     def __len__(self) -> int:
         return min(self.rows_added, self._size)
@@ -115,8 +68,8 @@ class Replay:
     def _oldest(self) -> int:
         return self.rows_added - len(self)
 
-    def add(self, stream: int, step: Step) -> None:
-        """Append the next step of the robot `stream`."""
+    def add(self, stream: int, step: Step) -> int | None:
+        """Append the next step of the robot `stream`. Return the row that it continues, if any."""
         row, slot = self.rows_added, self.rows_added % self._size
         self.rows_added += 1
         tail = self._tails.pop(stream, None)
@@ -128,6 +81,7 @@ class Replay:
         self._state[slot] = moment.state
         self._action[slot] = 0 if step.applied is None else self._view.to_unit(step.applied)
         self._reward[slot], self._terminated[slot] = step.reward, step.terminated
+        self._ended[slot] = step.is_last and not step.partial
         self._previous[slot], self._next[slot] = tail.row if tail else row, row
         if tail:
             self._next[tail.row % self._size] = row
@@ -135,6 +89,7 @@ class Replay:
             self._tails[stream] = _Tail(step, moment, row)
         if slot == 0:  # once a lap, forget robots that vanished in mid-episode
             self._tails = {key: t for key, t in self._tails.items() if t.row >= self._oldest}
+        return tail.row if tail else None
 
     def _continues(self, tail: _Tail, step: Step) -> bool:
         # A simulator stands still while its loop stalls. The world does not.
@@ -145,9 +100,9 @@ class Replay:
         rows = np.arange(max(self._oldest, self.rows_added - count), self.rows_added)
         slots = rows % self._size
         earned = slots[self._previous[slots] != rows]
-        return Fresh(self._gather(slots[:, None]), self._reward[earned])
+        return Fresh(self._gather(slots[:, None]), self._reward[earned], self._ended[slots])
 
-    def sample(self, needs: Needs, rng: np.random.Generator) -> Batch[Array] | None:
+    def sample(self, needs: Transitions, rng: np.random.Generator) -> Batch[Array] | None:
         """Draw a batch, or return None if there is next to nothing to draw from."""
         start = self._draw(needs.batch_size, needs.recency, rng)
         if start is None:
@@ -161,8 +116,26 @@ class Replay:
         reward = powers @ (moved * self._reward[slots])
         discount = needs.discount**length * ~self._terminated[slots[-1]]
         action = (moved[..., None] * self._action[slots]).sum(0) / length[:, None]
-        before, after = (self._gather(self._stack(rows) % self._size) for rows in (start, end))
-        return Batch(before, action, reward, discount, after)
+        ending = needs.discount ** (length - 1) * self._ended[slots[-1]]
+        return Batch(self.readings(start), action, reward, discount, self.readings(end), ending)
+
+    def holds(self, row: int) -> bool:
+        """Whether `row` and the rest of its frame stack have not been overwritten."""
+        for _ in range(self._view.frame_stack - 1):
+            if row >= self._oldest:
+                row = self._previous[row % self._size]
+        return row >= self._oldest
+
+    def readings(self, rows: Array) -> Inputs[Array]:
+        return self._gather(self._stack(rows) % self._size)
+
+    def outcomes(self, rows: Array) -> tuple[Array, Array, Array, Array]:
+        """Return the action and reward that led to each row, and if it terminated, and ended."""
+        slots = rows % self._size
+        action = self._action[slots]
+        if isinstance(self._view.spec.action, Discrete):
+            action = self._view.from_unit(action)
+        return action, self._reward[slots], self._terminated[slots], self._ended[slots]
 
     def _draw(self, count: int, recency: float, rng: np.random.Generator) -> Array | None:
         """Choose rows that have a successor, and whose stack has not been overwritten."""

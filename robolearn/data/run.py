@@ -28,6 +28,7 @@ class Run:
         self.experience = self.path / "experience"
         self.outbox = self.path / "outbox"
         self.events = self.path / "events.jsonl"
+        self.images = self.path / "images"
         self.logs = self.path / "logs"
         self.live = self.path / "live"
         self._checkpoints = self.path / "checkpoints"

@@ -102,6 +102,8 @@ def read_status(run: Run, exact: bool = True) -> Status:
         "policy_age": serving.get("policy_age"),
         "steps_per_second": serving.get("steps_per_second", 0.0),
         "updates_per_second": learning.get("updates_per_second", 0.0),
+        "lag": learn.get("lag"),
+        "dropped_share": learn.get("dropped_share"),
         "latency_ms": serve.get("latency_ms"),
         "robots": robots,
         "waiting_for": serving.get("waiting_for") or learning.get("waiting_for"),

@@ -86,7 +86,8 @@ class View:
 
     def from_unit(self, action: Array) -> Array:
         low, high = self._action_range
-        return np.minimum(low + (action + 1) / 2 * (high - low), high).astype(np.float32)
+        action, space = np.minimum(low + (action + 1) / 2 * (high - low), high), self.spec.action
+        return (action.round() if isinstance(space, Discrete) else action).astype(space.dtype)
 
     @cached_property
     def _action_range(self) -> tuple[Array, Array]:

@@ -14,9 +14,11 @@ import torch
 
 from robolearn.core.errors import InputError
 from robolearn.data import journal
-from robolearn.data.replay import Needs, Replay, in_memory
+from robolearn.data.batch import Needs
+from robolearn.data.replay import Replay, in_memory
 from robolearn.data.run import Run
 from robolearn.data.view import View
+from robolearn.learn.feeds import rows_needed
 from robolearn.learn.transfer import DeviceFrames, Transfer
 
 log = logging.getLogger(__name__)
@@ -41,7 +43,7 @@ def fit_replay(run: Run, view: View, needs: Needs, log_bytes: int, chosen: bool)
         (on_disk, free, "of free disk", "Lower --replay-size, or free some space"),
         (on_disk, log_bytes, "allowed to the log", "Lower --replay-size, or raise --log-gb"),
     ]
-    size = needs.replay_size
+    size = rows_needed(needs)
     for row, room, what, remedy in rooms:
         fits = int(room * _SHARE // row)
         if fits < size:

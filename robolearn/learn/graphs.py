@@ -6,14 +6,14 @@ import logging
 from collections import Counter, deque
 from collections.abc import Callable, Hashable
 from functools import partial
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
 
 from robolearn.algos.base import Algorithm, Metrics
 from robolearn.core.errors import describe
-from robolearn.data.replay import Batch
+from robolearn.data.batch import Batch
 
 log = logging.getLogger(__name__)
 
@@ -117,7 +117,7 @@ class CudaRecorder:
         return replay
 
 
-def updater(algorithm: Algorithm, device: torch.device) -> Callable[[Batch[Tensor]], Metrics]:
-    if device.type == "cuda":
+def updater(algorithm: Algorithm, device: torch.device) -> Callable[[Any], Metrics]:
+    if device.type == "cuda" and algorithm.recordable and algorithm.reward_source is None:
         return GraphedUpdates(algorithm, CudaRecorder(device))
     return algorithm.update

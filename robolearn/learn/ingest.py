@@ -151,7 +151,7 @@ class Ingest:
         if self._log.written.holds(record):
             return
         try:
-            step = codec.decode_step(self._spec, record.step)
+            step = codec.decode_record(self._spec, record)
         except InputError:
             self._log.written.sequences[record.source] = record.sequence  # or it is sent for ever
             raise

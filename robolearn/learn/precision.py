@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from robolearn.algos.base import Algorithm
+from robolearn.data.batch import Rollouts
 from robolearn.data.view import Inputs
 from robolearn.nets.network import PolicyNetwork, set_precision
 
@@ -23,7 +24,9 @@ _LARGEST_BATCH, _PASSES = 64, 4
 def settle_precision(algorithm: Algorithm, device: torch.device, wanted: str) -> str:
     """Put the algorithm's networks in the precision `wanted`, and return what `auto` came to."""
     if wanted == "auto":
-        if device.type == "cuda":
+        if isinstance(algorithm.needs, Rollouts):
+            faster = False  # rounding would show as a difference from the policy that acted
+        elif device.type == "cuda":
             faster = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
             faster = cpu_has_bfloat16() and _is_faster(algorithm)

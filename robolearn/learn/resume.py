@@ -9,7 +9,7 @@ from robolearn.core.spec import Spec
 from robolearn.data import experience
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run
-from robolearn.learn.sampler import ROUND, Sampler
+from robolearn.learn.sampler import Sampler
 from robolearn.learn.trainer import Trainer
 from robolearn.wire import codec
 
@@ -49,17 +49,18 @@ def refill_replay(
     count = 0
     for steps, record in experience.read(run.experience, newest=size):
         try:
-            step = codec.decode_step(spec, record.step)
+            step = codec.decode_record(spec, record)
         except InputError as error:
             raise InputError(
                 f"The experience in {run.experience} is of another robot: {error.cause}",
                 "Use the same robot, or start a new run",
             ) from error
+        sampler.steps = steps - step.is_transition
         sampler.add(record.session, step)
-        sampler.steps = steps
         count += step.is_transition
         if steps <= known_steps:
             sampler.skip_round()
-        elif milestone := sampler.milestone(ROUND):
+        elif milestone := sampler.finished_round():
             trainer.do(milestone)
+    sampler.feed.settle(trainer.updates)
     return count

@@ -6,6 +6,7 @@ import logging
 import secrets
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,10 +18,12 @@ from robolearn.core.process import Shutdown, give_way, settle
 from robolearn.core.spec import Spec
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.experience import ExperienceLog
+from robolearn.data.images import read_images
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.learn.capacity import fit_replay, make_replay
 from robolearn.learn.device import choose_device, prepare_process, tune_allocator
+from robolearn.learn.feeds import make_feed
 from robolearn.learn.ingest import Ingest, await_spec
 from robolearn.learn.precision import settle_precision
 from robolearn.learn.resume import last_whole_checkpoint, refill_replay
@@ -28,8 +31,10 @@ from robolearn.learn.sampler import Sampler
 from robolearn.learn.settings import LearnSettings
 from robolearn.learn.trainer import Trainer, restore
 from robolearn.learn.transfer import Transfer
+from robolearn.learn.tuning import Tuner
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.meters import Rate
+from robolearn.wire import control
 from robolearn.wire.sockets import Router, listen
 
 log = logging.getLogger(__name__)
@@ -97,6 +102,9 @@ class Learner:
         if checkpoint:
             manifest = checkpoint.manifest.continued_as(manifest)
             restore(algorithm, checkpoint)
+        if (source := algorithm.reward_source) and source.wants_examples:
+            examples = read_images(Path(config.targets or ""), source.image)
+            source.examples = torch.from_numpy(examples).to(device)
         precision = settle_precision(algorithm, device, settings.precision)
 
         view, needs, log_bytes = algorithm.policy.view, algorithm.needs, int(settings.log_gb * 1e9)
@@ -105,15 +113,17 @@ class Learner:
         rng = np.random.default_rng([seed, self._log.safe.steps])
         transfer = Transfer(device)
         replay, step_bytes = make_replay(view, size, transfer), spec.observation_bytes
-        self._sampler = Sampler(replay, needs, transfer, rng, step_bytes, settings.schedule)
+        feed = make_feed(algorithm, replay, rng, settings.schedule)
+        self._sampler = Sampler(feed, transfer, step_bytes, settings.schedule)
         self._trainer = Trainer(run, settings, algorithm, manifest, events)
+        self._tuner = Tuner(run, self._trainer, events)
         refilled = refill_replay(run, spec, self._sampler, self._trainer, size, manifest.steps)
         self._sampler.steps = self._log.safe.steps
         self._close_round()
         self._trainer.publish()
         if checkpoint:
             log.info(
-                "resumed from step %d and update %d: weights, targets, optimisers, temperature and "
+                "resumed from step %d and update %d: weights, targets, optimisers and "
                 "normaliser, with %d of the %d stored steps in the replay",
                 *(manifest.steps, manifest.updates, min(refilled, size), self._log.safe.steps),
             )
@@ -131,7 +141,8 @@ class Learner:
         ingest = shutdown.spawn(self._ingest.run, shutdown)
         sampler = shutdown.spawn(self._sampler.run, shutdown)
         try:
-            self._trainer.run(self._sampler, shutdown)
+            with control.listening(control.learner_socket(self._run.id), self._tuner, shutdown):
+                self._trainer.run(self._sampler, shutdown)
         finally:
             shutdown.request()
             ingest.join()
@@ -146,7 +157,7 @@ class Learner:
         shutdown.check()
 
     def _close_round(self) -> None:
-        if milestone := self._sampler.milestone(0):
+        if milestone := self._sampler.milestone():
             self._trainer.do(milestone)
         self._sampler.skip_round()
         self._trainer.reach(self._sampler.steps, self._sampler.returns.recent_mean)
@@ -158,6 +169,8 @@ class Learner:
             "updates": self._trainer.updates,
             "updates_per_second": self._rate.measure(self._trainer.updates),
             "mean_return": self._sampler.returns.recent_mean,
+            **self._sampler.feed.report(),
+            "tuned": self._tuner.tuned,
             "caught_up": caught_up,
             "waiting_for": None if self._ingest.has_server else "a policy server",
             "refused_messages": self._ingest.refused,

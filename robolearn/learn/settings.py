@@ -17,7 +17,7 @@ class ComputeSettings(Settings):
     """What is learned with, and on what."""
 
     algo: str = "sac-rad"
-    """The learning algorithm."""
+    """sac-rad, ddpg, ppo, dppo, trpo, a3c, acer, spiral, or your own module:Class."""
     preset: str | None = None
     """Settings to start from, such as paper. By default they suit the robot and the device."""
     device: Literal["auto", "cpu", "cuda"] = "auto"
@@ -35,6 +35,8 @@ class LearningSettings(ComputeSettings):
     """Update as often as allowed; once a step; or once a step, with each answer waiting for it."""
     checkpoint_seconds: Positive = 60.0
     """Seconds between checkpoints."""
+    checkpoint_steps: Count | None = None
+    """Also write one whenever the run has taken this many more steps."""
     keep_checkpoints: Count = 5
     """How many of the newest checkpoints to keep, besides the best and any that you renamed."""
     log_gb: Positive = 20.0

@@ -17,6 +17,7 @@ from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
+from robolearn.learn.feeds import Feed
 from robolearn.learn.graphs import updater
 from robolearn.learn.publisher import Publisher
 from robolearn.learn.sampler import Milestone, Sampler, Work
@@ -24,6 +25,7 @@ from robolearn.learn.settings import LearnSettings
 from robolearn.learn.transfer import Download
 from robolearn.nets.network import load_tensors
 from robolearn.telemetry.events import EventWriter
+from robolearn.telemetry.pictures import draw_grid
 
 log = logging.getLogger(__name__)
 
@@ -60,6 +62,7 @@ class Trainer:
         self._run, self._settings, self._algorithm, self._events = run, settings, algorithm, events
         self._manifest, self._device = manifest, next(algorithm.parameters()).device
         self._update = updater(algorithm, self._device)
+        self.config = algorithm.config  # any thread may replace it, for the next update
         self._publishing: _Snapshot | None = None
         self._metrics: Metrics = {}
         self._disk = ThreadPoolExecutor(1)
@@ -79,14 +82,20 @@ class Trainer:
             try:
                 work = sampler.tensor_queue.get(timeout=0.005 if self._publishing else 0.05)
             except queue.Empty:
-                pass
+                self._retune(sampler.feed)
             else:
-                self.do(work)
-                if sampler.takes_turns and isinstance(work, Milestone):
-                    self.publish()
-                elif self._metrics and report.due():
-                    counts = {"steps": self._manifest.steps, "updates": self.updates}
-                    self._events.emit("update", **counts, **self._metrics)
+                self._retune(sampler.feed)
+                if isinstance(work, Milestone):
+                    self.do(work)
+                    if sampler.takes_turns:
+                        self.publish()
+                elif batch := sampler.feed.admit(work, self.updates):
+                    self.do(batch)
+                    if report.due():
+                        counts = {"steps": self._manifest.steps, "updates": self.updates}
+                        self._events.emit(
+                            "update", **counts, **sampler.feed.report(), **self._metrics
+                        )
                 sampler.tensor_queue.task_done()
             published = self.publisher.newest.policy.manifest
             may_publish = not (sampler.takes_turns or self._publishing)
@@ -94,17 +103,29 @@ class Trainer:
                 self._publishing = self._snapshot_policy()
             if self._publishing and self._publishing.download.has_arrived:
                 self._publish(self._publishing)
-            if save.due() and self._changed_since(self._good.manifest):
+            if (save.due() or self._passed_a_mark) and self._changed_since(self._good.manifest):
                 self.save()
             if self._saving and self._saving.done():
                 self._saving.result()
+
+    def _retune(self, feed: Feed) -> None:
+        if (config := self.config) is not self._algorithm.config:
+            self._algorithm.config = config
+            self._manifest = replace(self._manifest, settings=config.model_dump(mode="json"))
+            self._update = updater(self._algorithm, self._device)  # graphs hold the old rates
+            feed.ask(self._algorithm.needs)
+
+    @property
+    def _passed_a_mark(self) -> bool:
+        every = self._settings.checkpoint_steps
+        return every is not None and self._manifest.steps // every > self._good.manifest.steps // every
 
     def _changed_since(self, manifest: Manifest) -> bool:
         return (manifest.steps, manifest.updates) != (self._manifest.steps, self.updates)
 
     def do(self, work: Work) -> None:
         if isinstance(work, Milestone):
-            self._algorithm.observe(work.fresh)
+            self._metrics = self._metrics | self._algorithm.observe(work.fresh)
             self.reach(work.steps, work.score)
         else:
             self._metrics = self._metrics | self._update(work)
@@ -132,10 +153,12 @@ class Trainer:
         self._good = state
         if self._saving:
             self._saving.result()
-        self._saving = self._disk.submit(self._write, state)
+        source = self._algorithm.reward_source
+        self._saving = self._disk.submit(self._write, state, source.picture() if source else None)
 
     def finish(self) -> None:
         """Save, and wait until that is on disk."""
+        self._manifest = replace(self._manifest, settings=self.config.model_dump(mode="json"))
         if self._changed_since(self.publisher.newest.policy.manifest):
             self.publish()  # so that the checkpoint's weights have a version of their own
         self.save()
@@ -145,11 +168,16 @@ class Trainer:
         if self._saving:
             self._saving.result()
 
-    def _write(self, checkpoint: Checkpoint) -> None:
-        path = self._run.checkpoint_path(checkpoint.manifest.steps)
+    def _write(self, checkpoint: Checkpoint, picture: Tensor | None) -> None:
+        steps = checkpoint.manifest.steps
+        path = self._run.checkpoint_path(steps)
         checkpoint.save(path)
         self._run.prune_checkpoints(self._settings.keep_checkpoints)
-        self._events.emit("checkpoint", steps=checkpoint.manifest.steps, file=path.name)
+        self._events.emit("checkpoint", steps=steps, file=path.name)
+        if picture is not None:
+            path = self._run.images / f"{path.stem}.png"
+            draw_grid(path, picture.cpu().numpy())
+            self._events.emit("image", steps=steps, file=path.name)
 
     def _snapshot(self, tensors: dict[str, Tensor]) -> _Snapshot:
         download = Download(tensors | self._metrics, self._device)
@@ -182,7 +210,7 @@ def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
     except (KeyError, RuntimeError) as error:
         raise InputError(
             "The run's checkpoint does not fit the networks that these settings build",
-            "Keep the run's forecast_width, and its encoder_tau on that side of 1, or start anew",
+            "Keep the run's sizes and its reward source, and encoder_tau on its side of 1",
         ) from error
     algorithm.updates = checkpoint.manifest.updates
     torch.cuda.manual_seed_all(algorithm.updates + torch.initial_seed() % 2**32)

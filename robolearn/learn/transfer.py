@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from robolearn.core.spec import Array
-from robolearn.data.replay import Batch, Fresh
+from robolearn.data.batch import Parcel
 
 
 class Transfer:
@@ -21,7 +21,7 @@ class Transfer:
         self.device = device
         self._stream = torch.cuda.Stream(device) if device.type == "cuda" else None
 
-    def send(self, parcel: Batch[Array] | Fresh[Array]) -> Any:
+    def send(self, parcel: Parcel[Array]) -> Any:
         """Return the same with tensors for arrays, once any stream may use them."""
         sent = parcel.map(self._hand_over)
         if self._stream is not None:

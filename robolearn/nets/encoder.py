@@ -29,7 +29,8 @@ class Keypoints(nn.Module):
 
     def __init__(self, image: Image, settings: PolicySettings) -> None:
         super().__init__()
-        layers, self._colours = layout.layers(image, settings), image.channels
+        layers = layout.layers(image, settings, layout.margins(image, settings.crop))
+        self._colours, self._reports = image.channels, settings.keypoints
         self.convolutions = nn.ModuleList(
             nn.Conv2d(each.inputs, settings.channels, 3, each.stride, each.padding)
             for each in layers
@@ -37,8 +38,8 @@ class Keypoints(nn.Module):
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
         places = torch.from_numpy(layout.places(layers[-1]))
         self.register_buffer("places", places, persistent=False)
-        self.size = layout.keypoint_size(settings)
-        self.standardise = Standardise(self.size) if settings.keypoints == "blobs" else None
+        self.size = layout.keypoint_size(layers[-1], settings)
+        self.standardise = Standardise(self.size) if self._reports != "softmax" else None
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -92,9 +93,10 @@ class Keypoints(nn.Module):
         for kernel in kernels[1:]:
             maps = kernel(_InPlaceRelu.apply(maps) if maps.requires_grad else maps.relu_())
         maps = maps.flatten(2).float()
-        if self.standardise is None:
+        if self._reports == "softmax":
             return (maps.contiguous().softmax(2) @ self.places[:2].T).flatten(1)
-        return self._blobs(maps.mT.relu())
+        maps = maps.mT.relu()
+        return self._blobs(maps) if self._reports == "blobs" else maps.flatten(1)
 
     def _blobs(self, maps: Tensor) -> Tensor:
         """Map (batch, places, channels) to each channel's centre of mass, and its size."""
@@ -119,6 +121,8 @@ class _InPlaceRelu(torch.autograd.Function):
     @staticmethod
     def backward(context: Any, *gradients: Tensor) -> Tensor:
         [gradient], [maps] = gradients, context.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative
+            return gradient * (maps > 0)
         return torch.ops.aten.threshold_backward(gradient, maps, 0, grad_input=gradient)
 
 

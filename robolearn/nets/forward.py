@@ -1,4 +1,4 @@
-"""`PolicyNetwork`'s forward pass in numpy, for acting.
+"""The layers of `PolicyNetwork` in numpy, for acting.
 
 For one observation, torch spends several times longer on calls than on arithmetic. Here all that
 does not depend on the observation is worked out once, when the weights arrive.
@@ -20,50 +20,14 @@ from robolearn.nets.settings import PolicySettings
 _NORM_EPSILON = 1e-5  # torch's
 
 
-class Forward:
-    """Raises ValueError if `tensors` are not those of the network that `settings` describe."""
+class Weights:
+    """Hands out a checkpoint's tensors. Raises ValueError if one is missing or misshapen."""
 
-    def __init__(self, view: View, settings: PolicySettings, tensors: Mapping[str, Array]) -> None:
-        weights = _Weights(tensors)
-        self._cameras = [
-            _Camera(index, image, settings, weights)
-            for index, image in enumerate(view.cameras.values())
-        ]
-        state = [weights(f"normaliser.state.{name}", view.state_size) for name in ("mean", "scale")]
-        scalings = [*(camera.scaling for camera in self._cameras), state]
-        self._mean, self._scale = map(np.concatenate, zip(*scalings, strict=True))
-        sizes = [len(self._mean), settings.width, settings.width, 2 * view.action_size]
-        self._layers = [
-            (
-                weights(f"actor.layers.weights.{index}", 1, inputs, outputs)[0],
-                weights(f"actor.layers.biases.{index}", 1, 1, outputs)[0],
-            )
-            for index, (inputs, outputs) in enumerate(pairwise(sizes))
-        ]
-        self._layer_norm, self._actions = settings.layer_norm, view.action_size
-        self._average = np.full((settings.width, 1), 1 / settings.width, np.float32)
-
-    def __call__(self, inputs: Inputs[Array]) -> tuple[Array, Array]:
-        """Return the mean and the log deviation, before squashing."""
-        points = [see(frames) for see, frames in zip(self._cameras, inputs.frames, strict=True)]
-        values = (np.concatenate([*points, inputs.state], 1) - self._mean) * self._scale
-        values = np.minimum(np.maximum(values, -layout.CLIP), layout.CLIP)
-        *hidden, (weight, bias) = self._layers
-        for layer_weight, layer_bias in hidden:
-            values = values @ layer_weight + layer_bias
-            if self._layer_norm:
-                values -= values @ self._average
-                values /= np.sqrt((values * values) @ self._average + _NORM_EPSILON)
-            values = np.maximum(values, 0)
-        values = values @ weight + bias
-        spread = np.tanh(values[:, self._actions :] + layout.UNIT_STD) + 1
-        half_range = (layout.LOG_STD_MAX - layout.LOG_STD_MIN) / 2
-        return values[:, : self._actions], layout.LOG_STD_MIN + half_range * spread
-
-
-class _Weights:
     def __init__(self, tensors: Mapping[str, Array]) -> None:
         self._tensors = tensors
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._tensors
 
     def __call__(self, name: str, *shape: int) -> Array:
         tensor = self._tensors.get(name)
@@ -72,12 +36,64 @@ class _Weights:
         return tensor.astype(np.float32)  # a copy, or it would keep a whole checkpoint in memory
 
 
-class _Camera:
+class Features:
+    """The normaliser and the encoder."""
+
+    def __init__(self, view: View, settings: PolicySettings, weights: Weights) -> None:
+        self._cameras = [
+            _Camera(index, image, settings, weights)
+            for index, image in enumerate(view.cameras.values())
+        ]
+        state = [weights(f"normaliser.state.{name}", view.state_size) for name in ("mean", "scale")]
+        scalings = [*(camera.scaling for camera in self._cameras), state]
+        self._mean, self._scale = map(np.concatenate, zip(*scalings, strict=True))
+        self.size = len(self._mean)
+
+    def __call__(self, inputs: Inputs[Array]) -> Array:
+        points = [see(frames) for see, frames in zip(self._cameras, inputs.frames, strict=True)]
+        values = (np.concatenate([*points, inputs.state], 1) - self._mean) * self._scale
+        return np.minimum(np.maximum(values, -layout.CLIP), layout.CLIP)
+
+
+class Mlp:
+    """An actor's `layers`."""
+
     def __init__(
-        self, index: int, image: Image, settings: PolicySettings, weights: _Weights
+        self, inputs: int, outputs: int, settings: PolicySettings, weights: Weights
+    ) -> None:
+        shapes = pairwise([inputs, *[settings.width] * settings.depth, outputs])
+        *self._hidden, self._last = [
+            (
+                weights(f"actor.layers.weights.{index}", 1, *shape)[0],
+                weights(f"actor.layers.biases.{index}", 1, 1, shape[1])[0],
+            )
+            for index, shape in enumerate(shapes)
+        ]
+        self._layer_norm = settings.layer_norm
+        self._average = np.full((settings.width, 1), 1 / settings.width, np.float32)
+
+    def __call__(self, values: Array) -> Array:
+        for weight, bias in self._hidden:
+            values = values @ weight + bias
+            if self._layer_norm:
+                values -= values @ self._average
+                values /= np.sqrt((values * values) @ self._average + _NORM_EPSILON)
+            values = np.maximum(values, 0)
+        return values @ self._last[0] + self._last[1]
+
+
+class _Camera:
+    """An imported network brings its own `margins` and `places`."""
+
+    def __init__(
+        self, index: int, image: Image, settings: PolicySettings, weights: Weights
     ) -> None:
         prefix, channels, colours = f"encoder.cameras.{index}", settings.channels, image.channels
-        layers, size = layout.layers(image, settings), layout.keypoint_size(settings)
+        margin = layout.margins(image, settings.crop)
+        if f"{prefix}.margins" in weights:
+            margin = tuple(weights(f"{prefix}.margins", 2).astype(int).tolist())
+        layers = layout.layers(image, settings, margin)
+        size = layout.keypoint_size(layers[-1], settings)
         mean = weights(f"normaliser.colours.{index}.mean", colours)
         mix = weights(f"normaliser.colours.{index}.mix", colours, colours)
         self._convolutions = []
@@ -89,14 +105,16 @@ class _Camera:
             if depth == 0:  # take raw pixels: whiten the weights, and pad with the mean colour
                 weight = mix.T @ weight.reshape(-1, colours, channels)
                 bias, border = bias - (mean @ weight).sum(0), mean
-                windows = _windows(source, layout.margins(image, settings.crop), layer)
+                windows = _windows(source, margin, layer)
             else:
                 windows, border = _windows(source, (0, 0), layer), np.zeros(channels, np.float32)
             self._convolutions.append(_Convolution(windows, weight, bias, border))
             source = (1, layer.height, layer.width)
-        self._places, self._blobs = layout.places(layers[-1]), settings.keypoints == "blobs"
+        self._places, self._reports = layout.places(layers[-1]), settings.keypoints
+        if f"{prefix}.places" in weights:
+            self._places = weights(f"{prefix}.places", *self._places.shape)
         self.scaling = [np.zeros(size, np.float32), np.ones(size, np.float32)]
-        if self._blobs:
+        if self._reports != "softmax":
             self._places /= self._places.shape[1]
             variance = weights(f"{prefix}.standardise.variance", size) + layout.VARIANCE_FLOOR
             scale = layout.BLOB_SCALE / np.sqrt(variance)
@@ -107,7 +125,9 @@ class _Camera:
         maps = first(frames.reshape(len(frames), -1, frames.shape[-1]))
         for convolution in others:
             maps = convolution(_relu(maps))
-        if self._blobs:
+        if self._reports == "maps":
+            return _relu(maps).reshape(len(maps), -1)
+        if self._reports == "blobs":
             means = self._places @ _relu(maps)
             mass = means[:, 2:] + layout.BLOB_FLOOR
             return np.concatenate([means[:, :2] / mass, np.sqrt(mass)], 1).reshape(len(maps), -1)

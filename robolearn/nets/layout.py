@@ -38,8 +38,8 @@ def margins(image: Image, share: float) -> tuple[int, int]:
     return margin(image.height), margin(image.width)
 
 
-def layers(image: Image, settings: PolicySettings) -> list[Layer]:
-    top, left = margins(image, settings.crop)
+def layers(image: Image, settings: PolicySettings, margin: tuple[int, int]) -> list[Layer]:
+    top, left = margin
     height, width = image.height - 2 * top, image.width - 2 * left
     inputs, found = image.channels * settings.frame_stack, []
     for stride in settings.strides:
@@ -57,5 +57,6 @@ def places(last: Layer) -> Array:
     return np.array(rows, np.float32)
 
 
-def keypoint_size(settings: PolicySettings) -> int:
-    return settings.channels * (3 if settings.keypoints == "blobs" else 2)
+def keypoint_size(last: Layer, settings: PolicySettings) -> int:
+    each = {"blobs": 3, "softmax": 2, "maps": last.height * last.width}[settings.keypoints]
+    return settings.channels * each

@@ -1,4 +1,4 @@
-"""The policy as it is trained, with its preprocessing. `forward.py` computes the same to act."""
+"""The policy as it is trained, with its preprocessing. `policy.py` computes the same to act."""
 
 from __future__ import annotations
 
@@ -8,29 +8,39 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from robolearn.core.spec import Array, Spec
+from robolearn.core.spec import Array, Box, Spec
 from robolearn.data.view import Inputs, View
+from robolearn.nets.actors import Actor, ChoiceActor, GaussianActor
 from robolearn.nets.encoder import Encoder, Keypoints
-from robolearn.nets.heads import GaussianActor, Mlps
+from robolearn.nets.heads import Mlps
 from robolearn.nets.normaliser import Normaliser
-from robolearn.nets.settings import KIND, PolicySettings
+from robolearn.nets.settings import PolicySettings
 
 
 class PolicyNetwork(nn.Module):
-    def __init__(self, spec: Spec, settings: PolicySettings) -> None:
+    """`actor` decides what calling it returns. The default gives a `Gaussian` or `Choices`."""
+
+    def __init__(
+        self, spec: Spec, settings: PolicySettings, actor: type[Actor] | None = None
+    ) -> None:
         super().__init__()
         self.settings = settings
         self.view = View(spec, settings.image_size, settings.frame_stack, settings.action_history)
         self.normaliser = Normaliser(self.view, settings)
         self.encoder = Encoder(self.view, settings)
-        self.actor = GaussianActor(self.encoder.size, self.view.action_size, settings)
+        actor = actor or (GaussianActor if isinstance(spec.action, Box) else ChoiceActor)
+        self.actor = actor(self.encoder.size, spec.action, settings)
 
     def describe(self) -> dict[str, Any]:
-        """Return what a manifest needs for `GaussianPolicy.from_checkpoint`."""
-        return {"kind": KIND, **PolicySettings.pick(self.settings.model_dump(mode="json"))}
+        """Return what a manifest needs for `NumpyPolicy.from_checkpoint`."""
+        acting = self.actor.acting
+        return {"kind": acting.kind, **acting.Settings.pick(self.settings.model_dump(mode="json"))}
 
-    def forward(self, inputs: Inputs[Tensor]) -> tuple[Tensor, Tensor]:
-        return self.actor(self.encoder(*self.normaliser(inputs, augment=False)))
+    def features(self, inputs: Inputs[Tensor]) -> Tensor:
+        return self.encoder(*self.normaliser(inputs, augment=False))
+
+    def forward(self, inputs: Inputs[Tensor]) -> Any:
+        return self.actor(self.features(inputs))
 
 
 def set_precision(networks: nn.Module, dtype: torch.dtype) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -14,35 +13,37 @@ from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Behaviour, Decision, Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.view import Inputs, Moment, View
-from robolearn.nets.forward import Forward
-from robolearn.nets.settings import KIND, PolicySettings
-
-_erf = np.vectorize(math.erf)
+from robolearn.nets.acting import KINDS, Acting
+from robolearn.nets.forward import Features, Weights
+from robolearn.nets.settings import PolicySettings
 
 
 @dataclass
 class Memory:
     view: View
     moments: list[Moment]  # the frame stack, oldest first
-    noise: Array | None = None
+    carried: Array | None = None  # exploration noise, or a recurrent network's state
+    carrier: object = None  # which kind of policy can make sense of that
 
 
-class GaussianPolicy:
-    """Implements `core.policy.Policy`. Untrained, it explores uniformly."""
+class NumpyPolicy:
+    """Implements `core.policy.Policy`. Raises ValueError if the weights do not fit `settings`."""
 
-    def __init__(self, checkpoint: Checkpoint, settings: PolicySettings) -> None:
-        spec, self._trained = checkpoint.manifest.spec, checkpoint.manifest.updates > 0
+    def __init__(self, checkpoint: Checkpoint, kind: type[Acting], settings: PolicySettings):
+        spec, self._updates = checkpoint.manifest.spec, checkpoint.manifest.updates
         self._view = View(spec, settings.image_size, settings.frame_stack, settings.action_history)
-        self._forward = Forward(self._view, settings, checkpoint.policy_tensors)
-        self._kept = settings.noise_correlation
+        weights = Weights(checkpoint.policy_tensors)
+        self._features = Features(self._view, settings, weights)
+        self._acting = kind(self._view, self._features.size, settings, weights)
+        self._carrier = kind, settings.width
 
     @classmethod
-    def from_checkpoint(cls, checkpoint: Checkpoint, name: str) -> GaussianPolicy:
+    def from_checkpoint(cls, checkpoint: Checkpoint, name: str) -> NumpyPolicy:
         described = dict(checkpoint.manifest.policy)
-        if (kind := described.pop("kind", None)) != KIND:
+        if (kind := str(described.pop("kind", None))) not in KINDS:
             raise InputError(f"{name} holds a policy of the kind {kind}", "Upgrade robolearn")
         try:
-            return cls(checkpoint, PolicySettings.parse(described))
+            return cls(checkpoint, KINDS[kind], KINDS[kind].Settings.parse(described))
         except (InputError, ValueError) as error:
             cause = error.cause if isinstance(error, InputError) else error
             raise InputError(
@@ -55,36 +56,29 @@ class GaussianPolicy:
         return self._view.spec
 
     def observe(self, memory: object, step: Step) -> Memory:
-        if not isinstance(memory, Memory) or memory.view != self._view:
-            return Memory(self._view, [self._view.prepare(step, None)] * self._view.frame_stack)
-        moment = self._view.prepare(step, memory.moments[-1])
-        return Memory(self._view, [*memory.moments[1:], moment], memory.noise)
+        view = self._view
+        if not isinstance(memory, Memory) or memory.view != view:
+            return Memory(view, [view.prepare(step, None)] * view.frame_stack)
+        moment = view.prepare(step, memory.moments[-1])
+        return Memory(view, [*memory.moments[1:], moment], memory.carried, memory.carrier)
 
     def act(self, memories: Sequence[Memory], rng: np.random.Generator | None) -> list[Decision]:
-        if rng is None:
-            return self._plain(np.tanh(self._forward(self._inputs(memories))[0]))
-        noise = np.array([self._next_noise(memory, rng) for memory in memories], np.float32)
-        if not self._trained:
-            return self._plain(_erf(noise / math.sqrt(2)))
-        mean, log_std = self._forward(self._inputs(memories))
-        samples = mean + noise * np.exp(log_std)
-        # The Gaussian's log-density, less log(1 - tanh²) written as 2 log 2 - 2 log(2 cosh).
-        terms = 2 * np.logaddexp(samples, -samples) - 0.5 * noise * noise - log_std
-        log_probs = (terms - math.log(4 * math.sqrt(2 * math.pi))).sum(1).tolist()
-        distributions = np.array([mean, log_std]).swapaxes(0, 1)
-        behaviours = map(Behaviour, samples, log_probs, distributions)
-        return list(map(Decision, self._view.from_unit(np.tanh(samples)), behaviours))
-
-    def _plain(self, unit_actions: Array) -> list[Decision]:
-        return list(map(Decision, self._view.from_unit(unit_actions)))
-
-    def _next_noise(self, memory: Memory, rng: np.random.Generator) -> Array:
-        """Standard normal at every step, but drifting: inertia averages white noise away."""
-        noise = rng.standard_normal(self._view.action_size)
-        if memory.noise is not None:
-            noise = self._kept * memory.noise + math.sqrt(1 - self._kept**2) * noise
-        memory.noise = noise
-        return noise
+        acting, features = self._acting, self._features(self._inputs(memories))
+        carried = np.array(
+            [m.carried if m.carrier == self._carrier else acting.start(rng) for m in memories]
+        )
+        if rng is not None and self._updates == 0:
+            draws = acting.warm_up(features, carried, rng)
+        else:
+            draws = acting.act(features, carried, rng)
+        for memory, carried_on in zip(memories, draws.carried, strict=True):
+            memory.carried, memory.carrier = carried_on, self._carrier
+        if draws.behaviour is None:
+            return list(map(Decision, draws.actions))
+        samples, log_probs, distributions = draws.behaviour
+        recalled = carried if acting.remembers else carried[:, :0]
+        rows = zip(samples, log_probs.tolist(), distributions, recalled, strict=True)
+        return list(map(Decision, draws.actions, (Behaviour(*row, self._updates) for row in rows)))
 
     def _inputs(self, memories: Sequence[Memory]) -> Inputs[Array]:
         frames = tuple(

@@ -6,9 +6,9 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from robolearn.core.settings import Settings
+from robolearn.core.settings import Settings, Share, Weight
 
-KIND = "squashed-gaussian"
+Width = Annotated[int, Field(ge=1, le=4096)]
 
 
 class PolicySettings(Settings):
@@ -22,8 +22,8 @@ class PolicySettings(Settings):
     """The share of a frame that random crops take off each side: at least a pixel, unless 0."""
     whiten: bool = True
     """Decorrelate colours as seen during the warm-up, so that a rare colour stands out."""
-    keypoints: Literal["blobs", "softmax"] = "blobs"
-    """What a channel reports: the centre and size of all that it sees, or where it peaks."""
+    keypoints: Literal["blobs", "softmax", "maps"] = "blobs"
+    """What a channel reports: the centre and size of what it sees, its peak, or its whole map."""
     channels: Annotated[int, Field(ge=1, le=512)] = 16
     """Channels of each convolution, and so keypoints for each camera."""
     strides: Annotated[
@@ -32,9 +32,30 @@ class PolicySettings(Settings):
     """The stride of each 3x3 convolution."""
     padding: bool = True
     """Pad convolutions, so that keypoints can reach the edges of the frame."""
-    width: Annotated[int, Field(ge=1, le=4096)] = 128
-    """Units in each of the two hidden layers of the actor and the critics."""
+    width: Width = 128
+    """Units in each hidden layer of the actor and the critics."""
+    depth: Annotated[int, Field(ge=1, le=8)] = 2
+    """How many hidden layers they have."""
     layer_norm: bool = True
     """Normalise the hidden layers."""
+
+
+class SquashedSettings(PolicySettings):
     noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.85
     """How much exploration noise carries over from one step to the next."""
+
+
+class DeterministicSettings(PolicySettings):
+    noise: Literal["ou", "gaussian"] = "ou"
+    """Exploration noise: an Ornstein-Uhlenbeck process for each robot, or independent draws."""
+    noise_scale: Weight = 0.05
+    """The deviation of each draw, as a share of the action's range."""
+    noise_reversion: Share = 0.15
+    """How far Ornstein-Uhlenbeck noise falls back to zero in each step."""
+
+
+class SequentialSettings(PolicySettings):
+    recurrent: bool = True
+    """Carry a memory, of a gated recurrent unit, through each episode."""
+    autoregressive: bool = True
+    """Make each choice knowing those before it in the same action."""

@@ -21,6 +21,7 @@ from robolearn.robot.settings import DriverSettings
 BUILT_IN = {
     "sim-reach": "robolearn.robot.sim.arm:Reach",
     "sim-track": "robolearn.robot.sim.arm:Track",
+    "sim-draw": "robolearn.robot.sim.pen:Draw",
 }
 
 T = TypeVar("T")

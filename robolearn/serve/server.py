@@ -13,7 +13,7 @@ from robolearn.core.clock import Every
 from robolearn.core.errors import InputError
 from robolearn.core.policy import Memory
 from robolearn.core.process import Shutdown, settle
-from robolearn.core.spec import MAX_MESSAGE_BYTES, Spec
+from robolearn.core.spec import MAX_MESSAGE_BYTES, MAX_ROBOTS, Spec
 from robolearn.core.step import Behaviour, Source, Step
 from robolearn.serve.progress import Progress
 from robolearn.serve.slot import Loaded, Slot
@@ -22,7 +22,6 @@ from robolearn.wire import codec
 from robolearn.wire.sockets import Letter, Router
 from robolearn.wire.v1 import robot_pb2 as pb
 
-MAX_ROBOTS = 256
 _SILENT_AFTER = 3.0  # seconds
 _TURN = 0.005  # seconds of reading before those who have asked get their answers
 _FAREWELL = 0.3  # seconds for robots that are ending with us to send their last steps
@@ -118,6 +117,8 @@ class Server:
         prepared = time.monotonic()
         decisions = loaded.policy.act([session.memory for session in sessions], self._rng)
         shared = {"prepare": prepared - began, "network": time.monotonic() - prepared}
+        # A pinned policy of another kind draws in a way that the learner would misread.
+        comparable = loaded.kind == (self._slot.newest or loaded).kind
         for session, decision in zip(sessions, decisions, strict=True):
             step = session.unseen[-1]
             session.answer = pb.Action(
@@ -128,7 +129,7 @@ class Server:
                 timing=pb.Timing(decode=session.decoding, **shared),
             )
             self._send(session.peer, session.id, action=session.answer)
-            session.unseen, session.behaviour = [], decision.behaviour
+            session.unseen, session.behaviour = [], decision.behaviour if comparable else None
 
     def _send(self, peer: bytes, session: int, **body: Any) -> None:
         self._router.send(peer, pb.ToRobot(session=session, **body))

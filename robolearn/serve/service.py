@@ -41,7 +41,7 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         stack.enter_context(run.claim("serve"))
         events = stack.enter_context(closing(EventWriter(run.events)))
         earlier = last_report(run, "serve")
-        slot, progress, uplink = Slot(), Progress(events, earlier), None
+        slot, progress, uplink = Slot(settings.policy_lag), Progress(events, earlier), None
         if learner:
             dealer = stack.enter_context(closing(Redialler("the learner", learner, settings.keys)))
             outbox = Outbox(run.outbox, int(settings.outbox_gb * 1e9))

@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+from typing import Annotated
+
+from pydantic import Field
+
 from robolearn.core.network import JpegQuality, ListenerSettings
 from robolearn.core.settings import Positive, Seed, Settings
 from robolearn.wire.endpoint import DEFAULT_SERVER
@@ -12,6 +16,8 @@ class ServingSettings(Settings):
 
     watch: str | None = None
     """Load and pin every checkpoint that appears in this folder."""
+    policy_lag: Annotated[int, Field(ge=0, le=64)] = 0
+    """Hold the learner's weights this many versions back, to see how learning stands a delay."""
     outbox_gb: Positive = 10.0
     """Stop when this many GB of steps are waiting on disk for a learner that is away."""
 

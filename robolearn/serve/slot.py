@@ -14,7 +14,7 @@ from robolearn.core.policy import Policy
 from robolearn.core.spec import Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
-from robolearn.nets.policy import GaussianPolicy
+from robolearn.nets.policy import NumpyPolicy
 
 _HISTORY = 8
 _LONGEST_WAIT = 0.05
@@ -27,10 +27,14 @@ class Loaded:
     name: str
     arrived: float = field(default_factory=time.monotonic)
 
+    @property
+    def kind(self) -> object:
+        return self.manifest.policy["kind"]
+
     @classmethod
     def build(cls, checkpoint: Checkpoint, name: str) -> Loaded:
         """Build the policy and run it once, so that its first real answer is not a slow one."""
-        policy = GaussianPolicy.from_checkpoint(checkpoint, name)
+        policy = NumpyPolicy.from_checkpoint(checkpoint, name)
         spaces = policy.spec.observations
         blank = Step(0, 0, {key: np.zeros(s.shape, s.dtype) for key, s in spaces.items()})
         if not np.isfinite(policy.act([policy.observe(None, blank)], None)[0].action).all():
@@ -41,13 +45,15 @@ class Loaded:
 class Slot:
     """Follows the learner's newest policy unless one is pinned. Safe to use from any thread."""
 
-    def __init__(self) -> None:
+    def __init__(self, lag: int = 0) -> None:
+        """With a `lag`, it follows that many versions behind."""
         self.lock = threading.Lock()  # held while acting: after a swap, the old policy is done
         self.answered, self._building = threading.Event(), threading.Lock()
         self.current: Loaded | None = None
         self.newest: Loaded | None = None
         self.pinned = False
         self.robot_spec: Spec | None = None
+        self._offers: deque[Loaded] = deque(maxlen=lag + 1)
         self._history: deque[Loaded] = deque(maxlen=_HISTORY)
 
     def build_in_a_lull(self, checkpoint: Checkpoint, name: str) -> Loaded:
@@ -66,8 +72,9 @@ class Slot:
         with self.lock:
             self._check(loaded)
             self.newest = loaded
+            self._offers.append(loaded)
             if not self.pinned:
-                self.current = loaded
+                self.current = self._offers[0]
 
     def load(self, loaded: Loaded) -> Loaded:
         with self.lock:
@@ -81,7 +88,7 @@ class Slot:
                     "No learner has sent this server a policy, so there is none to follow",
                     "Start the server with --learner, and start that learner",
                 )
-            return self._switch(self.newest, pinned=False)
+            return self._switch(self._offers[0], pinned=False)
 
     def rollback(self) -> Loaded:
         """Pin the policy that was driving before the last load or follow."""

@@ -88,3 +88,12 @@ def draw_animation(path: Path, clips: Mapping[str, Sequence[Shot]], period: floa
         pages.append(page.quantize(32, Image.Quantize.FASTOCTREE))
     with writing(path):
         pages[0].save(path, save_all=True, append_images=pages[1:], duration=2000 * period, loop=0)
+
+
+def draw_grid(path: Path, frames: Array) -> None:
+    """Lay out uint8 (rows, columns, height, width, channels), enlarged and with grey lines."""
+    framed = np.pad(frames, [(0, 0), (0, 0), (1, 1), (1, 1), (0, 0)], constant_values=128)
+    sheet = np.concatenate(np.concatenate(framed, 1), 1).repeat(2, 0).repeat(2, 1)
+    with writing(path):
+        path.parent.mkdir(exist_ok=True)
+        Image.fromarray(sheet.squeeze(2) if sheet.shape[2] == 1 else sheet).save(path)

@@ -123,8 +123,8 @@ def _encode_space(space: Space) -> pb.Space:
             return pb.Space(image=pb.Image(height=height, width=width, channels=channels))
         case Box(low, high, units):
             return pb.Space(box=pb.Box(low=low, high=high, units=units))
-        case Discrete(counts):
-            return pb.Space(discrete=pb.Discrete(counts=counts))
+        case Discrete(counts, names):
+            return pb.Space(discrete=pb.Discrete(counts=counts, names=names))
 
 
 def _decode_space(label: str, space: pb.Space) -> Space:
@@ -134,7 +134,7 @@ def _decode_space(label: str, space: pb.Space) -> Space:
         case "box":
             return Box(list(space.box.low), list(space.box.high), space.box.units)
         case "discrete":
-            return Discrete(list(space.discrete.counts))
+            return Discrete(list(space.discrete.counts), list(space.discrete.names))
     raise InputError(f"The spec's {label} is missing or of an unknown kind", _SEE_PROTOCOL)
 
 
@@ -156,7 +156,7 @@ def encode_step(step: Step) -> pb.Step:
     )
 
 
-def decode_step(spec: Spec, step: pb.Step) -> Step:
+def decode_step(spec: Spec, step: pb.Step, behaviour: Behaviour | None = None) -> Step:
     tensors = step.observation
     if set(tensors) != spec.observations.keys():
         raise InputError(
@@ -189,6 +189,7 @@ def decode_step(spec: Spec, step: pb.Step) -> Step:
         applied_time=step.applied_time,
         latency=step.latency,
         partial=step.partial,
+        behaviour=behaviour,
     )
 
 
@@ -197,4 +198,25 @@ def encode_behaviour(behaviour: Behaviour) -> learner_pb2.Behaviour:
         sample=encode_tensor(behaviour.sample),
         log_prob=behaviour.log_prob,
         distribution=encode_tensor(behaviour.distribution),
+        memory=encode_tensor(behaviour.memory) if behaviour.memory.size else None,
+        updates=behaviour.updates,
     )
+
+
+def decode_record(spec: Spec, record: learner_pb2.Record) -> Step:
+    """A behaviour that makes no sense is left out: the step is still worth having."""
+    return decode_step(spec, record.step, _decode_behaviour(spec.action, record.behaviour))
+
+
+def _decode_behaviour(space: Box | Discrete, drawn: learner_pb2.Behaviour) -> Behaviour | None:
+    if not drawn.HasField("sample"):
+        return None
+    try:
+        sample = decode_tensor("The sample", space, drawn.sample)
+        distribution = np.frombuffer(drawn.distribution.data, "<f4")
+        memory = np.frombuffer(drawn.memory.data, "<f4")
+    except (InputError, ValueError):
+        return None
+    if not math.isfinite(drawn.log_prob + sum(distribution.tolist()) + sum(memory.tolist())):
+        return None
+    return Behaviour(sample, drawn.log_prob, distribution, memory, min(drawn.updates, 2**62))

@@ -21,6 +21,10 @@ def server_socket(run_id: str) -> Endpoint:
     return Endpoint.local(runtime_folder() / f"serve-{run_id}.control")
 
 
+def learner_socket(run_id: str) -> Endpoint:
+    return Endpoint.local(runtime_folder() / f"learn-{run_id}.control")
+
+
 def robot_socket() -> Endpoint:
     return Endpoint.local(runtime_folder() / f"robot-{os.getpid()}.control")
 
@@ -83,6 +87,13 @@ def ask(
                     replies[index] = _reply(codec.parse(Outcome, data))
             time.sleep(0.001)
     return replies
+
+
+def ask_one(endpoint: Endpoint, verb: str, argument: str, timeout: float) -> str:
+    [reply] = ask([endpoint], verb, argument, timeout)
+    if isinstance(reply, RobolearnError):
+        raise reply
+    return reply
 
 
 def _reply(outcome: Outcome) -> str | RobolearnError:

@@ -71,14 +71,18 @@ class Record(_message.Message):
     def __init__(self, source: _Optional[int] = ..., sequence: _Optional[int] = ..., session: _Optional[int] = ..., step: _Optional[_Union[_robot_pb2.Step, _Mapping]] = ..., policy_version: _Optional[int] = ..., behaviour: _Optional[_Union[Behaviour, _Mapping]] = ...) -> None: ...
 
 class Behaviour(_message.Message):
-    __slots__ = ("sample", "log_prob", "distribution")
+    __slots__ = ("sample", "log_prob", "distribution", "memory", "updates")
     SAMPLE_FIELD_NUMBER: _ClassVar[int]
     LOG_PROB_FIELD_NUMBER: _ClassVar[int]
     DISTRIBUTION_FIELD_NUMBER: _ClassVar[int]
+    MEMORY_FIELD_NUMBER: _ClassVar[int]
+    UPDATES_FIELD_NUMBER: _ClassVar[int]
     sample: _robot_pb2.Tensor
     log_prob: float
     distribution: _robot_pb2.Tensor
-    def __init__(self, sample: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ..., log_prob: _Optional[float] = ..., distribution: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    memory: _robot_pb2.Tensor
+    updates: int
+    def __init__(self, sample: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ..., log_prob: _Optional[float] = ..., distribution: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ..., memory: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ..., updates: _Optional[int] = ...) -> None: ...
 
 class Ack(_message.Message):
     __slots__ = ("stored", "stored_steps")
