@@ -27,7 +27,7 @@ from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.replay import Replay
 from robolearn.learn.device import prepare_process, tune_allocator
-from robolearn.nets.policy import GaussianPolicy, use_one_thread
+from robolearn.nets.policy import NumpyPolicy, use_one_thread
 
 CASES: dict[str, dict[str, int]] = {
     "usual": {},
@@ -69,7 +69,7 @@ def measure(replay: int = 1, camera: int = 1, network: int = 1, episode: int = 1
 
     weights = {n: t.numpy() for n, t in agent.policy.state_dict(prefix=POLICY_PREFIX).items()}
     manifest = Manifest(spec, "sac-rad", {}, agent.policy.describe())
-    policy = GaussianPolicy.from_checkpoint(Checkpoint(manifest, weights), "untrained")
+    policy = NumpyPolicy.from_checkpoint(Checkpoint(manifest, weights), "untrained")
     return {
         "store_ms": milliseconds(lambda count: store.add(0, step(count)), rows),
         "update_ms": min(milliseconds(update, 20) for _ in range(3)),

@@ -4,9 +4,8 @@ import numpy as np
 import torch
 
 from robolearn import Box, Image, Spec
-from robolearn.algos.recipe import configure
-from robolearn.algos.sac_rad import SacRad
-from robolearn.data.replay import Batch, Fresh
+from robolearn.algos.recipe import configure, find_algorithm
+from robolearn.data.batch import Batch, Fresh
 from robolearn.data.view import Inputs
 
 CPU = torch.device("cpu")
@@ -15,9 +14,9 @@ BOTH = Spec({"eye": Image(40, 48), "grey": Image(20, 20, 1), "q": STATE}, ACTION
 SMALL = {"width": 32, "channels": 6, "batch_size": 16}
 
 
-def agent_for(spec, preset=None, device=CPU, **tuning):
+def agent_for(spec, preset=None, device=CPU, algo="sac-rad", **tuning):
     torch.manual_seed(0)
-    return SacRad(spec, configure("sac-rad", spec, CPU, preset, SMALL | tuning), device)
+    return find_algorithm(algo)(spec, configure(algo, spec, CPU, preset, SMALL | tuning), device)
 
 
 def random_batch(agent, seed):
@@ -30,7 +29,7 @@ def random_batch(agent, seed):
 
     action, reward = rng.uniform(-1, 1, (size, 2)), rng.normal(size=size)
     discount = 0.99 * (rng.random(size) > 0.2)
-    return Batch(inputs(), *map(np.float32, (action, reward, discount)), inputs())
+    return Batch(inputs(), *map(np.float32, (action, reward, discount)), inputs(), np.zeros(size))
 
 
 def tensors(agent, seed):
@@ -39,4 +38,4 @@ def tensors(agent, seed):
 
 def fresh(agent):
     batch = tensors(agent, 99)
-    return Fresh(batch.before, 3 * batch.reward)
+    return Fresh(batch.before, 3 * batch.reward, batch.discount == 0)

@@ -7,6 +7,7 @@ import pytest
 from hypothesis import settings
 from support import Processes
 
+from robolearn.data.store import STORE_VARIABLE
 from robolearn.wire.endpoint import RUNTIME_VARIABLE
 
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
@@ -15,10 +16,11 @@ settings.load_profile("quick")
 
 @pytest.fixture(autouse=True)
 def private_sockets(monkeypatch):
-    """A test's `robolearn arm` must never reach a real robot of the person running it."""
+    """A test must never reach a real robot, or a stored policy, of the person running it."""
     folder = tempfile.mkdtemp(prefix="rl-", dir="/tmp")
     monkeypatch.setenv(RUNTIME_VARIABLE, folder)
     monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    monkeypatch.setenv(STORE_VARIABLE, f"{folder}/policies")
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     yield Path(folder)
     shutil.rmtree(folder, ignore_errors=True)

@@ -2,13 +2,14 @@
 
 import os
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 from gymnasium import spaces
 
-from robolearn import Box, Image, Reading, Robot, Spec
+from robolearn import Box, Discrete, Image, Reading, Robot, Spec
 
 ONE_NUMBER = spaces.Box(-1, 1, (1,))
 
@@ -43,6 +44,114 @@ class Dot(Robot):
 
     def stop(self):
         pass
+
+
+class Aim(Robot):
+    """Dot's task from one number in odd units, with the same returns."""
+
+    spec = Spec({"where": Box([1000], [2000])}, Box([100], [300]), 0.01, simulated=True)
+
+    def __init__(self, bonus=0.0):
+        self.rng, self.bonus = np.random.default_rng(), bonus
+
+    def reset(self, seed, steps=10):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.left, self.reward, self.place = steps, 0.0, self.rng.uniform(0.125, 0.875)
+        return self.read()
+
+    def read(self):
+        seen, close = self.see(), self.reward > self.bonus - 0.2
+        return Reading(seen, self.reward, truncated=self.left == 0, success=close)
+
+    def see(self):
+        return {"where": [1000 + 1000 * self.place]}
+
+    def miss(self, action):
+        return abs((action[0] - 100) / 200 - self.place) * 1.3
+
+    def apply(self, action):
+        self.reward, self.left = self.bonus - self.miss(action), self.left - 1
+        self.place = self.rng.uniform(0.125, 0.875)
+        return action
+
+    def stop(self):
+        pass
+
+
+class Pick(Aim):
+    """Name the third of the line that the place is in."""
+
+    spec = replace(Aim.spec, action=Discrete([3]))
+
+    def miss(self, action):
+        return 0.7 * (action[0] != int(3 * self.place))
+
+
+class PickTwo(Aim):
+    spec = replace(Aim.spec, action=Discrete([3, 2], ["third", "half"]))
+
+    def miss(self, action):
+        return 0.4 * np.sum(action != (np.array([3, 2]) * self.place).astype(int))
+
+
+class SeenPick(Pick):
+    """Shows the place to a camera, and not as a number."""
+
+    spec = replace(Pick.spec, observations={"camera": Image(12, 18)})
+
+    def see(self):
+        image, column = np.full((12, 18, 3), 90, np.uint8), int(18 * self.place)
+        image[5:8, column - 1 : column + 1] = (20, 60, 240)
+        return {"camera": image}
+
+
+class Stamp(Robot):
+    """Stamps a bar twice, to copy a target with one bar. It earns -1 for each bar that is wrong.
+
+    An episode earns about -1.7 at random, and -1.3 at best without looking.
+    """
+
+    spec = Spec(
+        {"canvas": Image(6, 6, 1), "target": Image(6, 6, 1), "left": Discrete([3])},
+        Discrete([3], ["column"]),
+        0.01,
+        simulated=True,
+    )
+
+    def __init__(self):
+        self.rng = np.random.default_rng()
+
+    def reset(self, seed):
+        if seed is not None:
+            self.rng = np.random.default_rng(seed)
+        self.bars, self.wanted, self.left = np.zeros(3), np.eye(3)[self.rng.integers(3)], 2
+        return self.read()
+
+    def read(self):
+        canvas, target = (
+            np.tile(np.uint8(255 * b).repeat(2), (6, 1)) for b in (self.bars, self.wanted)
+        )
+        wrong = 0 if self.left else abs(self.bars - self.wanted).sum()
+        seen = {"canvas": canvas, "target": target, "left": [self.left]}
+        return Reading(seen, -wrong, terminated=not self.left)
+
+    def column(self, action):
+        return action[0]
+
+    def apply(self, action):
+        self.bars[self.column(action)], self.left = 1, self.left - 1
+        return action
+
+    def stop(self):
+        pass
+
+
+class SlideStamp(Stamp):
+    spec = replace(Stamp.spec, action=Box([0], [2.999]))
+
+    def column(self, action):
+        return int(action[0])
 
 
 class Counter(Robot):

@@ -9,7 +9,11 @@ from robolearn.wire import codec
 from robolearn.wire.v1 import robot_pb2 as pb
 
 SPEC = Spec(
-    {"eye": Image(8, 16), "q": Box([-np.inf], [2], "rad"), "tool": Discrete([3, 2])},
+    {
+        "eye": Image(8, 16),
+        "q": Box([-np.inf], [2], "rad"),
+        "tool": Discrete([3, 2], ["kind", "on"]),
+    },
     Box([-1], [1]),
     0.04,
     simulated=True,

@@ -10,17 +10,17 @@ from support import make_checkpoint, make_step
 from robolearn import Box, Image, Spec
 from robolearn.algos.optim import initialise
 from robolearn.core.errors import InputError
-from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay import Replay
-from robolearn.data.view import Inputs, View, shrink
+from robolearn.data.view import Inputs, Moment, View, shrink
+from robolearn.nets.actors import SquashedActor
 from robolearn.nets.crop import crop
-from robolearn.nets.forward import Forward
-from robolearn.nets.heads import squashed_gaussian
+from robolearn.nets.distributions import squashed_gaussian
 from robolearn.nets.layout import margins
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.normaliser import Colours, ZFilter
-from robolearn.nets.policy import GaussianPolicy
-from robolearn.nets.settings import PolicySettings
+from robolearn.nets.policy import Memory, NumpyPolicy
+from robolearn.nets.settings import PolicySettings, SquashedSettings
 
 SPEC = Spec({"eye": Image(30, 40), "q": Box([0, 0], [1, 1])}, Box([-1, 100], [3, 101]), 0.1)
 
@@ -96,7 +96,7 @@ def test_each_action_is_scaled_by_its_own_range():
 
 
 def policy_of(checkpoint):
-    return GaussianPolicy.from_checkpoint(checkpoint, "the policy")
+    return NumpyPolicy.from_checkpoint(checkpoint, "the policy")
 
 
 def test_acting_sees_exactly_what_training_samples():
@@ -119,7 +119,8 @@ def test_acting_sees_exactly_what_training_samples():
         {
             "frame_stack": st.integers(1, 3),
             "crop": st.sampled_from([0, 0.1]),
-            "keypoints": st.sampled_from(["blobs", "softmax"]),
+            "keypoints": st.sampled_from(["blobs", "softmax", "maps"]),
+            "depth": st.integers(1, 3),
             "strides": st.lists(st.integers(1, 4), min_size=1, max_size=3),
             **dict.fromkeys(["whiten", "padding", "layer_norm"], st.booleans()),
         }
@@ -128,7 +129,7 @@ def test_acting_sees_exactly_what_training_samples():
 def test_acting_computes_what_the_trained_network_does(cameras, chosen):
     torch.manual_seed(0)
     spec = replace(SPEC, observations={"q": SPEC.action, **dict(zip("ab", cameras, strict=False))})
-    network = PolicyNetwork(spec, PolicySettings(channels=4, width=8, **chosen))
+    network = PolicyNetwork(spec, SquashedSettings(channels=4, width=8, **chosen), SquashedActor)
     initialise(network)
     shapes = [(5, chosen["frame_stack"], *image.shape) for image in cameras]
     frames = tuple(torch.randint(256, shape, dtype=torch.uint8) for shape in shapes)
@@ -139,9 +140,20 @@ def test_acting_computes_what_the_trained_network_does(cameras, chosen):
         network.normaliser.add(inputs, colours=True)
         network.encoder(*network.normaliser(inputs, augment=True), learning=True)
         expected = torch.cat(network(inputs), 1).numpy()
-    tensors = {name: tensor.numpy() for name, tensor in network.state_dict().items()}
-    found = Forward(network.view, network.settings, tensors)(inputs.map(torch.Tensor.numpy))
-    assert np.hstack(found) == pytest.approx(expected, abs=2e-3)
+    tensors = {name: t.numpy() for name, t in network.state_dict(prefix="policy.").items()}
+    policy = policy_of(Checkpoint(Manifest(spec, "", {}, network.describe(), updates=1), tensors))
+    memories = [
+        Memory(
+            network.view,
+            [
+                Moment(tuple(f[row, at].numpy() for f in frames), state)
+                for at in range(chosen["frame_stack"])
+            ],
+        )
+        for row, state in enumerate(inputs.state.numpy())
+    ]
+    found = [each.behaviour.distribution for each in policy.act(memories, np.random.default_rng(0))]
+    assert np.array(found) == pytest.approx(expected, abs=2e-3)
 
 
 @pytest.mark.parametrize("keypoints", ["blobs", "softmax"])
@@ -185,7 +197,7 @@ def test_warm_up_actions_are_uniform_and_drift():
 def test_the_behaviour_explains_the_action():
     policy = policy_of(make_checkpoint(SPEC))
     [decision] = policy.act([policy.observe(None, make_step(SPEC))], np.random.default_rng(0))
-    mean, log_std = torch.tensor(decision.behaviour.distribution)
+    mean, log_std = torch.tensor(decision.behaviour.distribution).chunk(2)
     action = torch.tensor(decision.behaviour.sample).tanh()
     density = torch.distributions.TransformedDistribution(
         torch.distributions.Normal(mean, log_std.exp()), torch.distributions.TanhTransform()

@@ -8,7 +8,8 @@ from hypothesis import strategies as st
 from support import make_step
 
 from robolearn import Box, Image, Spec
-from robolearn.data.replay import Needs, Replay
+from robolearn.data.batch import Transitions
+from robolearn.data.replay import Replay
 from robolearn.data.view import View
 from robolearn.robot.sim.arm import Reach
 
@@ -16,7 +17,7 @@ SPEC = Spec({"eye": Image(2, 2, 1), "q": Box([0], [9999])}, Box([0], [2000]), 0.
 
 
 def needs(n_step=1, discount=0.5, batch_size=64):
-    return Needs(batch_size, n_step, discount, replay_size=0, warmup_steps=0, updates_per_step=1)
+    return Transitions(batch_size, n_step, discount, 0, warmup_steps=0, updates_per_step=1)
 
 
 def filled(*steps, spec=SPEC, stack=1, history=0):

@@ -8,6 +8,7 @@ from plain_sac import PlainSac
 
 from robolearn import Image, Spec
 from robolearn.algos.recipe import configure
+from robolearn.algos.rewards import RewardSettings
 from robolearn.algos.sac_rad import SacRad, SacRadConfig, soft_target
 from robolearn.nets.encoder import Keypoints
 from robolearn.robot.sim.arm import Reach
@@ -105,7 +106,8 @@ def test_the_state_dict_is_all_it_takes_to_go_on():
 def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
     config = configure("sac-rad", Reach.spec, CPU, "paper", {})
     assert config == configure("sac-rad", Reach.spec, torch.device("cuda"), "paper", {})
-    assert config.model_fields_set == set(SacRadConfig.model_fields)
+    unset = set(SacRadConfig.model_fields) - config.model_fields_set
+    assert unset == {*RewardSettings.model_fields, "freeze_actor", "freeze_critic"}
     assert (config.batch_size, config.n_step, config.warmup_steps) == (128, 1, 1000)
     policy = SacRad(Reach.spec, config, CPU).policy
     assert policy.view.cameras["image"].shape == (90, 160, 3)

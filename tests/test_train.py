@@ -147,7 +147,7 @@ def test_services_start_in_any_order_and_say_what_they_wait_for(processes, tmp_p
         (("--robot", "sim-raech"), "did you mean 'sim-reach'"),
         (("--robot", "gym:robots:Unbounded-v0"), "unbounded"),
         (("--robot", "robots:Hardware", *LOCKSTEP), "Hardware cannot run in lockstep"),
-        (("--robot", "gym:CartPole-v1"), "sac-rad needs continuous actions"),
+        (("--robot", "gym:CartPole-v1"), "one that fits it: ppo, dppo, trpo, a3c, acer\n"),
         (("--robot", "sim-reach", "--replay-size", 10**10), "10,000,000,000 steps needs"),
     ],
 )

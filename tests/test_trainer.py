@@ -15,6 +15,7 @@ from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay import Replay
 from robolearn.data.run import Run
 from robolearn.learn import capacity
+from robolearn.learn.feeds import make_feed
 from robolearn.learn.sampler import Sampler
 from robolearn.learn.settings import LearnSettings
 from robolearn.learn.trainer import Trainer
@@ -33,9 +34,8 @@ class Rig:
             EventWriter(self.run.events),
         )
         self.rng = np.random.default_rng(0)
-        self.sampler = Sampler(
-            self.replay, self.agent.needs, Transfer(CPU), self.rng, 100, schedule
-        )
+        feed = make_feed(self.agent, self.replay, self.rng, schedule)
+        self.sampler = Sampler(feed, Transfer(CPU), 100, schedule)
         manifest = Manifest(SPEC, "sac-rad", {}, self.agent.policy.describe())
         self.trainer = Trainer(self.run, LearnSettings(), self.agent, manifest, self.events)
         self.trainer.publish()

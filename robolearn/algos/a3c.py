@@ -26,7 +26,6 @@ from robolearn.algos.returns import vtrace
 from robolearn.core.settings import Natural, Rate, Weight
 from robolearn.core.spec import Spec
 from robolearn.data.batch import Rollout, Rollouts
-from robolearn.nets.network import PolicyNetwork
 
 
 class A3cConfig(OnPolicySettings):
@@ -44,7 +43,7 @@ class A3c(Algorithm):
     config: A3cConfig
 
     def __init__(self, spec: Spec, config: A3cConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config), config)
+        super().__init__(spec, config, device)
         initialise(self)
         self.critic = Critic(self.policy)
         self.to(device)

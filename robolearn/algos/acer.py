@@ -24,7 +24,6 @@ from robolearn.algos.returns import retrace
 from robolearn.core.settings import LIVE, Natural, Positive, Rate, Share, Weight
 from robolearn.core.spec import Discrete, Spec
 from robolearn.data.batch import Replayed, Rollout, Rollouts
-from robolearn.nets.network import PolicyNetwork
 
 _LEAST_PROBABILITY = 1e-8  # gradients divide by it
 
@@ -58,7 +57,7 @@ class Acer(Algorithm):
         return isinstance(spec.action, Discrete) and len(spec.action.counts) == 1
 
     def __init__(self, spec: Spec, config: AcerConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config), config)
+        super().__init__(spec, config, device)
         assert isinstance(spec.action, Discrete)
         initialise(self)
         self.critic = Critic(self.policy, outputs=spec.action.counts[0])

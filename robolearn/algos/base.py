@@ -15,6 +15,7 @@ from robolearn.algos.rewards import RewardSettings, RewardSource
 from robolearn.core.settings import LIVE, Natural, Rate, Share
 from robolearn.core.spec import Spec
 from robolearn.data.batch import Fresh, Needs
+from robolearn.nets.actors import Actor
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.normaliser import Moments
 from robolearn.nets.settings import PolicySettings
@@ -78,11 +79,19 @@ class Algorithm(nn.Module, ABC):
     recordable: ClassVar[bool] = False
     updates: int = 0
 
-    def __init__(self, policy: PolicyNetwork, config: AlgorithmSettings) -> None:
+    def __init__(
+        self,
+        spec: Spec,
+        config: AlgorithmSettings,
+        device: torch.device,
+        actor: type[Actor] | None = None,
+    ) -> None:
+        """A subclass adds its networks, moves all to `device`, and then makes its optimisers."""
         super().__init__()
-        self.policy, self.config = policy, config
+        self.config, self.policy = config, PolicyNetwork(spec, config, actor)
         self.rewards = Moments(1)
-        self.reward_source = RewardSource(policy.view, config) if config.reward != "robot" else None
+        is_judged = config.reward != "robot"
+        self.reward_source = RewardSource(self.policy.view, config) if is_judged else None
 
     @staticmethod
     def fits(spec: Spec) -> bool:

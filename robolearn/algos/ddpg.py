@@ -17,7 +17,6 @@ from robolearn.core.spec import Box, Spec
 from robolearn.data.batch import Batch, Transitions
 from robolearn.nets.actors import DeterministicActor
 from robolearn.nets.heads import Critics
-from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import DeterministicSettings
 
 ActorUpdate = Literal["inject", "backpropagate", "regress"]
@@ -64,7 +63,7 @@ class Ddpg(Algorithm):
         return isinstance(spec.action, Box)
 
     def __init__(self, spec: Spec, config: DdpgConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config, DeterministicActor), config)
+        super().__init__(spec, config, device, DeterministicActor)
         encoder, actor = self.policy.encoder, self.policy.actor
         self.critic = Critics(1, encoder.size, self.policy.view.action_size, config)
         initialise(self)

@@ -19,7 +19,6 @@ from robolearn.algos.optim import initialise, minimise
 from robolearn.core.settings import Count, Positive, Rate, Weight
 from robolearn.core.spec import Spec
 from robolearn.data.batch import Fresh, Rollout, Rollouts
-from robolearn.nets.network import PolicyNetwork
 
 _KL_WEIGHTS = (1e-3, 1e3)  # so that it can always come back within a few dozen updates
 
@@ -48,7 +47,7 @@ class Dppo(Algorithm):
     kl_weight: Tensor
 
     def __init__(self, spec: Spec, config: DppoConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config), config)
+        super().__init__(spec, config, device)
         initialise(self)
         self.critic = Critic(self.policy)
         self.register_buffer("kl_weight", torch.tensor(config.initial_kl_weight))

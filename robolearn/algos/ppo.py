@@ -11,7 +11,6 @@ from robolearn.algos.optim import initialise, minimise
 from robolearn.core.settings import Count, Rate, Share
 from robolearn.core.spec import Spec
 from robolearn.data.batch import Rollout, Rollouts
-from robolearn.nets.network import PolicyNetwork
 
 
 class PpoConfig(OnPolicySettings):
@@ -29,7 +28,7 @@ class Ppo(Algorithm):
     config: PpoConfig
 
     def __init__(self, spec: Spec, config: PpoConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config), config)
+        super().__init__(spec, config, device)
         initialise(self)
         self.critic = Critic(self.policy)
         self.to(device)

@@ -79,8 +79,10 @@ class RewardSource(nn.Module):
         [rows] = batch.ending.nonzero().T
         rewards = torch.zeros_like(batch.reward)
         if len(rows) and self.episodes:
-            is_batch = isinstance(batch, Batch)
-            pairs = self._pairs(batch.after, rows) if is_batch else self._pairs(batch.seen, rows + 1)
+            if isinstance(batch, Batch):
+                pairs = self._pairs(batch.after, rows)
+            else:
+                pairs = self._pairs(batch.seen, rows + 1)
             mean, deviation, _ = self.gauge
             rewards[rows] = batch.ending[rows] * (self.score(pairs) - mean) / deviation
         return rewards
@@ -132,7 +134,9 @@ class RewardSource(nn.Module):
     @torch.no_grad()
     def _gauge(self) -> None:
         """A discriminator's scores have no natural zero, and wander as it learns."""
-        deviation, mean = torch.std_mean(self.score(self.finals[self._newest(_GAUGED)]), correction=0)
+        deviation, mean = torch.std_mean(
+            self.score(self.finals[self._newest(_GAUGED)]), correction=0
+        )
         peak = torch.maximum(self.gauge[2], deviation)
         floor = (0.1 * peak).clamp(min=1e-6)  # or a policy that is nearly perfect would chase noise
         self.gauge.copy_(torch.stack([mean, torch.maximum(deviation, floor), peak]))

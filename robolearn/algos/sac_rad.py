@@ -19,7 +19,6 @@ from robolearn.data.batch import Batch, Transitions
 from robolearn.nets.actors import SquashedActor
 from robolearn.nets.distributions import squashed_gaussian
 from robolearn.nets.heads import Critics, Forecast
-from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import SquashedSettings
 
 # A bold start: quick rates and targets, with weights kept small so that they cannot memorise the
@@ -86,7 +85,7 @@ class SacRad(Algorithm):
         return recipe
 
     def __init__(self, spec: Spec, config: SacRadConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config, SquashedActor), config)
+        super().__init__(spec, config, device, SquashedActor)
         encoder, actions = self.policy.encoder, self.policy.view.action_size
         features, width = encoder.size, config.forecast_width
         self.forecast = Forecast(features, actions, width) if width else None

@@ -24,7 +24,6 @@ from robolearn.core.settings import Natural, Rate, Share, Weight
 from robolearn.core.spec import Discrete, Spec
 from robolearn.data.batch import Rollout, Rollouts
 from robolearn.nets.actors import SequentialActor
-from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import SequentialSettings, Width
 
 _VALUE_WEIGHT = 0.25
@@ -59,7 +58,7 @@ class Spiral(Algorithm):
         return {"keypoints": "maps", "image_size": 32, "channels": 4, "crop": 0, "depth": 1}
 
     def __init__(self, spec: Spec, config: SpiralConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config, SequentialActor), config)
+        super().__init__(spec, config, device, SequentialActor)
         assert isinstance(spec.action, Discrete)
         self._names = spec.action.names or range(len(spec.action.counts))
         self.critic = nn.Linear(config.width, 1)

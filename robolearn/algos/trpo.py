@@ -20,7 +20,6 @@ from robolearn.algos.optim import conjugate_gradient, initialise
 from robolearn.core.settings import Count, Natural, Rate, Weight
 from robolearn.core.spec import Spec
 from robolearn.data.batch import Rollout, Rollouts
-from robolearn.nets.network import PolicyNetwork
 
 Product = Callable[[Tensor], Tensor]
 
@@ -46,7 +45,7 @@ class Trpo(Algorithm):
     config: TrpoConfig
 
     def __init__(self, spec: Spec, config: TrpoConfig, device: torch.device) -> None:
-        super().__init__(PolicyNetwork(spec, config), config)
+        super().__init__(spec, config, device)
         initialise(self)
         self.critic = Critic(self.policy)
         self.to(device)

@@ -14,8 +14,10 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from robolearn.algos.recipe import configure, find_algorithm
 from robolearn.bench.settings import UpdateBench
+from robolearn.core.errors import InputError
 from robolearn.core.spec import Box, Image, Spec
 from robolearn.core.step import Step
+from robolearn.data.batch import Transitions
 from robolearn.data.replay import Replay
 from robolearn.learn.capacity import make_replay
 from robolearn.learn.device import choose_device, prepare_process, tune_allocator
@@ -32,8 +34,15 @@ def measure(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
     device = choose_device(settings.device)
     prepare_process(settings.threads)
     tune_allocator()
-    config = configure(settings.algo, SPEC, device, settings.preset, {**_FULL_WORK, **tuning})
-    algorithm = find_algorithm(settings.algo)(SPEC, config, device)
+    kind = find_algorithm(settings.algo)
+    chosen = {**kind.Config.pick(_FULL_WORK), **tuning}
+    algorithm = kind(SPEC, configure(settings.algo, SPEC, device, settings.preset, chosen), device)
+    needs = algorithm.needs
+    if not isinstance(needs, Transitions):
+        raise InputError(
+            f"{settings.algo} learns from rollouts, so it has no steady rate of updates",
+            "Measure sac-rad or ddpg, or use `robolearn bench skill`",
+        )
     precision = settle_precision(algorithm, device, settings.precision)
     transfer, rng = Transfer(device), np.random.default_rng(0)
     replay = make_replay(algorithm.policy.view, _ROWS, transfer)
@@ -43,7 +52,7 @@ def measure(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
     def two_updates(update: Callable[..., object]) -> None:
         """Two, because the actor may be updated only every second time."""
         for _ in range(2):
-            batch = replay.sample(algorithm.needs, rng)
+            batch = replay.sample(needs, rng)
             assert batch is not None, "the replay is full"
             update(transfer.send(batch))
 

@@ -10,9 +10,8 @@ from typing import Any
 
 from robolearn.bench.settings import LatencyBench, SkillBench, UpdateBench
 from robolearn.cli.flags import Parser, Values
-from robolearn.core.errors import InputError
 from robolearn.learn.settings import ComputeSettings
-from robolearn.telemetry.pictures import draw_curves
+from robolearn.telemetry.pictures import check_png, draw_curves
 
 log = logging.getLogger(__name__)
 
@@ -37,8 +36,8 @@ def _skill(values: Values) -> Figures:
 
     settings = SkillBench.parse(SkillBench.pick(values))
     picture = Path(settings.picture) if settings.picture else None
-    if picture and not (picture.suffix.lower() == ".png" and picture.parent.is_dir()):
-        raise InputError(f"Cannot draw into {picture}", "Name a .png file in a folder that exists")
+    if picture:
+        check_png(picture)
     shared = {
         key: value for key, value in values.items() if key not in ("goal", "seeds", "picture")
     }

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
 
 from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
-from robolearn.core.settings import Settings, flag, read_toml, type_parts
+from robolearn.core.settings import REPEATED, Settings, flag, read_toml, type_parts
 
 if TYPE_CHECKING:
     from robolearn.learn.settings import ComputeSettings
@@ -32,7 +32,7 @@ class Parser(argparse.ArgumentParser):
     def format_help(self) -> str:
         """Leave the flags out of the usage line: there can be fifty."""
         operands = [
-            ("[{}]" if action.nargs == "?" else "{}").format(action.metavar)
+            {"?": "[{}]", "+": "{}..."}.get(str(action.nargs), "{}").format(action.metavar)
             for action in self._actions
             if not action.option_strings
         ]
@@ -51,9 +51,11 @@ class Parser(argparse.ArgumentParser):
                 continue
             self._keys.append(key)
             about = field.description or ""
-            if not field.is_required() and field.default not in (None, False):
+            if not field.is_required() and field.default not in (None, False, []):
                 about += f" Default: {show(field.default)}."
             options = _flag_options(field.annotation)
+            if REPEATED in field.metadata:
+                options = {"action": "append", "metavar": "KEY=VALUE"}
             self.add_argument(
                 flag(key), default=argparse.SUPPRESS, help=about.replace("%", "%%"), **options
             )

@@ -24,12 +24,14 @@ class Child:
 
     def __init__(self, command: list[str], settings: Mapping[str, Any], log: Path) -> None:
         self.role = command[0]
-        self._command = [*command, "--settings-json", json.dumps(settings)]
+        self._command, self._settings = command, dict(settings)
         self._log, self._tail = log, Tail(log, from_start=False)
         self.was_asked_to_end = False
         self.start()
 
-    def start(self) -> None:
+    def start(self, **changes: Any) -> None:
+        self._settings |= changes
+        command = [*self._command, "--settings-json", json.dumps(self._settings)]
         environment = dict(os.environ, **{SUPERVISOR_VARIABLE: str(os.getpid())})
         for name in _THREAD_VARIABLES:  # the learner raises torch's own to its budget
             environment.setdefault(name, "1")
@@ -38,7 +40,7 @@ class Child:
             self._log.parent.mkdir(exist_ok=True)
             with self._log.open("ab") as output:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-P", "-u", "-m", "robolearn", *self._command],
+                    [sys.executable, "-P", "-u", "-m", "robolearn", *command],
                     stdin=subprocess.DEVNULL,
                     stdout=output,
                     stderr=output,

@@ -21,7 +21,7 @@ Values = Mapping[str, Any]
 
 _POLL = 0.05
 _MOST_RESTARTS = 10  # with no step stored in between
-_SECONDS_TO_END = {"robot": 15.0, "serve": 60.0, "learn": 120.0}
+_SECONDS_TO_END = {"robot": 15.0, "serve": 60.0, "learn": 120.0, "eval": 15.0}
 _SECONDS_TO_DELIVER = 60.0
 
 
@@ -32,6 +32,7 @@ class Plan:
     robots: Sequence[Values] = ()
     serve: Values | None = None
     learn: Values | None = None
+    eval: Values | None = None
 
 
 class Supervisor:
@@ -55,6 +56,8 @@ class Supervisor:
                 interrupted = self._shutdown.requested or until()
                 self._end(self._robots)
                 self._deliver(catch_up=not interrupted)
+                if self._plan.eval is not None and not interrupted:
+                    self._await_last_evaluation()
             finally:
                 for group in (self._robots, *([child] for child in self._services)):
                     self._end(group)
@@ -67,8 +70,8 @@ class Supervisor:
 
     def _start(self) -> None:
         self._display.say(f"starting in {self._run}")
-        for role, settings in (("serve", self._plan.serve), ("learn", self._plan.learn)):
-            if settings is not None:
+        for role in ("serve", "learn", "eval"):
+            if (settings := getattr(self._plan, role)) is not None:
                 log = self._run.logs / f"{role}.log"
                 self._services.append(Child([role, str(self._run)], settings, log))
         for index, settings in enumerate(self._plan.robots):
@@ -92,7 +95,7 @@ class Supervisor:
             may_go_on = child in self._services and not (child.was_asked_to_end or child.gave_up)
             if may_go_on and self._may_restart():
                 self._display.say(f"{child.failure().cause}; starting it again")
-                child.start()
+                child.start(**last_report(self._run, child.role).get("tuned", {}))
                 continue
             self._lost.add(child)
             if not (code == 0 or (child.was_asked_to_end and code == -signal.SIGTERM)):
@@ -119,6 +122,16 @@ class Supervisor:
             self._await_report(
                 "learn", lambda r: r.get("caught_up", True) or self._shutdown.requested
             )
+
+    def _await_last_evaluation(self) -> None:
+        *others, evaluator = self._services
+        for child in others:
+            self._end([child])
+        last = self._run.newest_checkpoint()
+        while last and not (self._failure or self._shutdown.requested or evaluator in self._lost):
+            if self._run.evaluation(last) is not None:
+                return
+            self._turn()
 
     def _await_report(self, role: str, ready: Callable[[Values], bool]) -> None:
         since, reminder = time.time() + _POLL, Every(5, at_once=False)

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import secrets
 import shutil
+import time
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Annotated, Any
 
 from pydantic import Field
@@ -12,13 +14,14 @@ from pydantic import Field
 from robolearn.cluster.supervisor import Plan, Supervisor
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
-from robolearn.core.settings import Seed
+from robolearn.core.settings import Natural, Seed
 from robolearn.core.spec import MAX_ROBOTS
 from robolearn.data.run import ROLES, Run
-from robolearn.data.status import read_status
+from robolearn.data.status import last_report, read_status
 from robolearn.learn.settings import LearningSettings
 from robolearn.robot.settings import BudgetSettings, DriverSettings
 from robolearn.serve.settings import ServingSettings
+from robolearn.telemetry import tensorboard
 from robolearn.telemetry.display import Display
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 
@@ -30,6 +33,10 @@ class TrainSettings(ServingSettings, LearningSettings, BudgetSettings, DriverSet
     """Seeds robots, exploration and learning. A lockstep run of one robot repeats exactly."""
     robots: Annotated[int, Field(ge=1, le=MAX_ROBOTS)] = 1
     """How many copies of the robot feed the learner."""
+    eval_episodes: Natural = 0
+    """Score each checkpoint over this many episodes without noise, on a copy of the simulator."""
+    tensorboard: bool = False
+    """Also write the curves into RUN/tensorboard."""
     resume: bool = False
     """Go on with the run in RUN, with its settings except those given now."""
 
@@ -44,6 +51,8 @@ def train(
     """`values` holds the settings that the user gave, the algorithm's included."""
     settings = TrainSettings.parse(TrainSettings.pick(values))
     run.check_free(*ROLES)
+    if settings.tensorboard:
+        tensorboard.check_installed()
     if run.has_data and not settings.resume:
         raise InputError(
             f"{run} already holds a run", "Go on with it with --resume, or choose a new directory"
@@ -52,27 +61,41 @@ def train(
     if settings.seed is None:
         values = {**values, "seed": secrets.randbits(31)}
     lasting = {key: value for key, value in values.items() if key not in _THIS_TIME_ONLY}
-    with run.claim("train"):
+    with run.claim("train"), ExitStack() as stack:
         steps_before = read_status(run)["stored_steps"]
-        unsaved = True
+        unsaved, board, began = True, None, time.time()
 
-        def remember_settings() -> bool:
+        def remember_settings() -> None:
             """A resumed run keeps its old settings until the new ones have proved to work."""
             nonlocal unsaved
             if unsaved and (not resumed or display.stored_steps > steps_before):
-                run.save_settings(lasting)
+                run.save_settings(lasting | _tuned_since(run, began))
                 unsaved = False
+
+        def attend() -> bool:
+            remember_settings()
+            if board:
+                board.catch_up()
             return until()
 
         remember_settings()
+        if settings.tensorboard:
+            board = tensorboard.TensorBoard(run.events, run.images, run.tensorboard)
+            stack.callback(board.close)
         try:
             plan = _plan(run, settings, values, steps_before)
-            Supervisor(run, plan, display, shutdown).run(remember_settings)
+            Supervisor(run, plan, display, shutdown).run(attend)
         except InputError:
             if is_new and not run.has_experience:
+                stack.close()
                 shutil.rmtree(run.path)
             raise
         remember_settings()
+
+
+def _tuned_since(run: Run, began: float) -> dict[str, Any]:
+    report = last_report(run, "learn")
+    return report.get("tuned", {}) if report.get("time", 0) > began else {}
 
 
 def _plan(run: Run, settings: TrainSettings, values: Mapping[str, Any], steps_before: int) -> Plan:
@@ -81,6 +104,9 @@ def _plan(run: Run, settings: TrainSettings, values: Mapping[str, Any], steps_be
     )
     seed = values["seed"] + steps_before  # a resumed run does not replay its first episodes
     tuning = TrainSettings.others(values)
+    if settings.targets:  # both the robot and the reward source may want them
+        tuning["targets"] = settings.targets
+    evaluator = {"follow": True, "pace": "lockstep", "episodes": settings.eval_episodes}
     robots = []
     for index in range(settings.robots):
         robot = DriverSettings.pick(values) | {"server": server, "seed": seed + index}
@@ -93,4 +119,5 @@ def _plan(run: Run, settings: TrainSettings, values: Mapping[str, Any], steps_be
         robots,
         ServingSettings.pick(values) | {"listen": server, "learner": learner, "seed": seed},
         LearningSettings.pick(values) | tuning | {"listen": learner, "seed": values["seed"]},
+        DriverSettings.pick(values) | evaluator if settings.eval_episodes else None,
     )

@@ -49,9 +49,9 @@ def write_atomically(path: Path, data: bytes | bytearray, durable: bool = True) 
             sync(path.parent)
 
 
-def remove_partials(folder: Path) -> None:
-    """Clear away what killed writers left. Only for the one process that writes in `folder`."""
-    for partial in folder.glob(f".*{PARTIAL}"):
+def remove_partials(folder: Path, suffix: str) -> None:
+    """Clear away what killed writers left. Only for the one process that writes such files."""
+    for partial in folder.glob(f".*{suffix}.*{PARTIAL}"):
         partial.unlink(missing_ok=True)
 
 

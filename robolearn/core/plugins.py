@@ -38,6 +38,17 @@ def find(kind: str, name: str, built_in: Mapping[str, str]) -> Any:
         ) from error
 
 
+def extra(module: str, name: str, purpose: str) -> Any:
+    """Import a library that comes with the extra `name`."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise InputError(
+            f"{purpose} needs the library {module}, which is not installed",
+            f"Run `pip install {module}`, or `pip install '.[{name}]'` in robolearn's folder",
+        ) from error
+
+
 def search_working_directory() -> None:
     """Let users name a module in the folder that they run from, after all installed ones."""
     if (folder := str(Path.cwd())) not in sys.path:

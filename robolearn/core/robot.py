@@ -19,6 +19,7 @@ class Reading:
     terminated: the task has ended, in success or failure, so nothing more can be earned.
     truncated: the episode is cut short, by a time limit for instance.
     age: seconds since the oldest of these sensor values was captured.
+    success: whether the task is done, if the robot can tell. An episode's last reading counts.
     """
 
     observation: Mapping[str, ArrayLike]
@@ -26,6 +27,7 @@ class Reading:
     terminated: bool = False
     truncated: bool = False
     age: float = 0.0
+    success: bool | None = None
 
 
 class Robot(ABC):
@@ -33,6 +35,7 @@ class Robot(ABC):
 
     spec: Spec
     limits: Limits = Limits()
+    skilled_return: float | None = None  # a success earns this much, if readings do not tell
 
     @abstractmethod
     def reset(self, seed: int | None) -> Reading:
@@ -53,6 +56,10 @@ class Robot(ABC):
     def estop(self) -> None:
         """Stop at once. Called from another thread, perhaps while `reset` or `apply` is running."""
         self.stop()
+
+    def render(self) -> Array | None:
+        """Return a uint8 RGB picture for videos. Only a robot with no camera is asked."""
+        return None
 
     def close(self) -> None:  # noqa: B027 - most robots have nothing to release
         """Release ports and cameras. Called once, after `stop`."""

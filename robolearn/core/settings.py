@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+import ast
 import io
+import json
 import tomllib
 from codecs import BOM_UTF16_BE, BOM_UTF16_LE
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
@@ -15,6 +18,7 @@ from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
 
 MAX_CONFIG_BYTES = 2**20
+_OTHERS_KEYS = ("env_arg", "reset_option")  # tables for someone else's code, which minds the case
 
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -24,6 +28,7 @@ Seed = Annotated[int, Field(ge=0, lt=2**62)]
 Weight = Annotated[float, Field(ge=0)]
 
 LIVE = "live"  # marks a setting that `robolearn set` may change in a running learner
+REPEATED = "repeated"  # marks a list whose flag is given once for each item
 Rate = Annotated[float, Field(gt=0), LIVE]
 
 
@@ -89,6 +94,28 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def plain_key(spelling: str) -> str:
+    return spelling.lower().strip("-").replace("-", "_")
+
+
+def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read each KEY=VALUE. A value is JSON or a Python literal if it can be, and otherwise text."""
+    values = {}
+    for assignment in assignments:
+        key, equals, text = (part.strip() for part in assignment.partition("="))
+        if not (key and equals):
+            raise InputError(f"'{assignment}' is not KEY=VALUE", "Write it as in gravity=9.8")
+        values[key] = _literal(text)
+    return values
+
+
+def _literal(text: str) -> Any:
+    for read in (json.loads, ast.literal_eval):
+        with suppress(ValueError, SyntaxError, TypeError, RecursionError):
+            return read(text)
+    return {"true": True, "false": False}.get(text.lower(), text)
+
+
 def read_toml(path: Path) -> dict[str, Any]:
     """Read a config file. Its keys may be spelt as the flags are, and in any letter case."""
     try:
@@ -118,8 +145,8 @@ def _plain_keys(value: Any, path: Path) -> Any:
         return value
     table: dict[str, Any] = {}
     for spelling, item in value.items():
-        key = spelling.lower().strip("-").replace("-", "_")
+        key = plain_key(spelling)
         if key in table:
             raise InputError(f"{path} sets '{key}' twice", "Keep one of the two")
-        table[key] = _plain_keys(item, path)
+        table[key] = item if key in _OTHERS_KEYS else _plain_keys(item, path)
     return table

@@ -249,6 +249,12 @@ def conform(label: str, space: Space, value: ArrayLike) -> Array:
     return array
 
 
+def as_frame(picture: ArrayLike) -> Array:
+    """Return a rendered picture as a camera's frame, without any alpha channel."""
+    frame = np.atleast_3d(np.asarray(picture))[..., :3]
+    return conform("The rendered frame", Image(*frame.shape), frame)
+
+
 def _brief(value: object) -> str:
     if isinstance(value, tuple):
         return np.array2string(np.array(value), precision=6, threshold=16, separator=", ")

@@ -91,6 +91,10 @@ class Checkpoint:
             if name.startswith(POLICY_PREFIX)
         }
 
+    def policy_alone(self) -> Checkpoint:
+        kept = {name: t for name, t in self.tensors.items() if name.startswith(POLICY_PREFIX)}
+        return Checkpoint(self.manifest, kept)
+
     def non_finite(self) -> str | None:
         """Name a tensor that holds NaN or infinity."""
         return next((n for n, t in self.tensors.items() if not np.isfinite(t).all()), None)

@@ -13,11 +13,14 @@ from typing import Any
 
 from robolearn.core.errors import InputError, NewerFormatError
 from robolearn.core.files import Lock, remove_partials, write_atomically
+from robolearn.core.plugins import suggestion
 from robolearn.data import journal
 from robolearn.data.checkpoint import SUFFIX, read_manifest
+from robolearn.data.store import Store
 
 FORMAT = 1
 ROLES = ("train", "serve", "learn")
+REF_HELP = "A checkpoint's path, a run, RUN@STEP, RUN@best or a stored policy's name."
 
 _NUMBERED = re.compile(rf"step-([0-9]+){re.escape(SUFFIX)}")
 
@@ -29,6 +32,7 @@ class Run:
         self.outbox = self.path / "outbox"
         self.events = self.path / "events.jsonl"
         self.images = self.path / "images"
+        self.tensorboard = self.path / "tensorboard"
         self.logs = self.path / "logs"
         self.live = self.path / "live"
         self._checkpoints = self.path / "checkpoints"
@@ -117,22 +121,34 @@ class Run:
     def newest_checkpoint(self) -> Path | None:
         return next(reversed(self.checkpoints().values()), None)
 
+    def save_evaluation(self, checkpoint: Path, updates: int, mean_return: float) -> None:
+        noted = {"format": FORMAT, "updates": updates, "mean_return": mean_return}
+        write_atomically(checkpoint.with_suffix(".json"), json.dumps(noted).encode())
+
+    def evaluation(self, checkpoint: Path) -> float | None:
+        """Return its mean return without noise, unless it has been written anew since."""
+        with suppress(OSError, ValueError, KeyError, TypeError, InputError):
+            noted = json.loads(checkpoint.with_suffix(".json").read_bytes())
+            if noted["updates"] == read_manifest(checkpoint).updates:
+                return float(noted["mean_return"])
+        return None
+
     def best_checkpoint(self) -> Path | None:
-        """Return the one with the highest training return; the newest of them, if several tie."""
-        scores = {}
-        for path in reversed(self.checkpoints().values()):
-            with suppress(InputError):
-                if (score := read_manifest(path).score) is not None:
-                    scores[path] = score
-        return max(scores, key=scores.__getitem__, default=None)
+        """Go by evaluations if there are any, else by training return. The newest wins a tie."""
+        paths = list(reversed(self.checkpoints().values()))
+        for rate in (self.evaluation, _training_return):
+            if scores := {path: score for path in paths if (score := rate(path)) is not None}:
+                return max(scores, key=scores.__getitem__)
+        return None
 
     def prune_checkpoints(self, keep: int) -> None:
         """Keep the newest few and the best. Files under any other name are never touched."""
-        remove_partials(self._checkpoints)
+        remove_partials(self._checkpoints, SUFFIX)
         best = self.best_checkpoint()
         for path in list(self.checkpoints().values())[:-keep]:
             if path != best:
                 path.unlink(missing_ok=True)
+                path.with_suffix(".json").unlink(missing_ok=True)
 
     def find_checkpoint(self, which: str) -> Path:
         """Return the checkpoint for a step, for "best", for a name, or for "" the newest."""
@@ -154,9 +170,19 @@ class Run:
         return found
 
 
+def _training_return(checkpoint: Path) -> float | None:
+    with suppress(InputError):
+        return read_manifest(checkpoint).score
+    return None
+
+
 def resolve(ref: str) -> Path:
-    """Return the file that a REF names: a path, a run, RUN@STEP, RUN@best or RUN@NAME."""
-    path = Path(ref).expanduser().absolute()
+    """Return the file that a REF names: a path, a run, RUN@WHICH, or else a stored policy."""
+    path, store = Path(ref).expanduser().absolute(), Store()
+    if path.is_file():
+        return path
+    if ref in store and not Run(path).has_data:
+        return store.path(ref)
     if path.is_dir():
         return Run(path).find_checkpoint("")
     if path.exists():
@@ -165,6 +191,7 @@ def resolve(ref: str) -> Path:
     if run and Run(run).path.is_dir():
         return Run(run).find_checkpoint(which)
     raise InputError(
-        f"There is no checkpoint or run at {path}",
-        "Give a checkpoint's path, a run directory, RUN@STEP or RUN@best",
+        f"There is no checkpoint or run at {path}, and no stored policy of that name"
+        + suggestion(ref, store.names()),
+        "Give a checkpoint's path, a run, RUN@STEP, RUN@best or a name in `robolearn policy list`",
     )

@@ -1,4 +1,4 @@
-"""Owns the feed and its replay, and fills the tensor queue at the pace that the algorithm allows."""
+"""Owns the feed, and fills the tensor queue at the pace that the algorithm allows."""
 
 from __future__ import annotations
 

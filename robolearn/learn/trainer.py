@@ -118,7 +118,9 @@ class Trainer:
     @property
     def _passed_a_mark(self) -> bool:
         every = self._settings.checkpoint_steps
-        return every is not None and self._manifest.steps // every > self._good.manifest.steps // every
+        return (
+            every is not None and self._manifest.steps // every > self._good.manifest.steps // every
+        )
 
     def _changed_since(self, manifest: Manifest) -> bool:
         return (manifest.steps, manifest.updates) != (self._manifest.steps, self.updates)
@@ -140,9 +142,8 @@ class Trainer:
         return self._snapshot(self._algorithm.policy.state_dict(prefix=POLICY_PREFIX))
 
     def _publish(self, snapshot: _Snapshot) -> None:
-        self._publishing, checked = None, self._checked(snapshot)
-        weights = {n: t for n, t in checked.tensors.items() if n.startswith(POLICY_PREFIX)}
-        version = self.publisher.publish(Checkpoint(checked.manifest, weights))
+        self._publishing = None
+        version = self.publisher.publish(self._checked(snapshot).policy_alone())
         self._manifest = replace(self._manifest, policy_version=version)
 
     def save(self) -> None:

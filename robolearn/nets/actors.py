@@ -107,7 +107,7 @@ class SequentialActor(Actor):
     @torch.no_grad()
     def initialise(self) -> None:
         for weight in self.heads.parameters():
-            weight *= _NEARLY_UNIFORM
+            weight.mul_(_NEARLY_UNIFORM)
 
     def context(self, features: Tensor, moved: Tensor, memory: Tensor) -> Tensor:
         """Run through each segment of a rollout, from the memory that the robot began it with."""

@@ -31,10 +31,10 @@ class NumpyPolicy:
 
     def __init__(self, checkpoint: Checkpoint, kind: type[Acting], settings: PolicySettings):
         spec, self._updates = checkpoint.manifest.spec, checkpoint.manifest.updates
-        self._view = View(spec, settings.image_size, settings.frame_stack, settings.action_history)
+        self.view = View(spec, settings.image_size, settings.frame_stack, settings.action_history)
         weights = Weights(checkpoint.policy_tensors)
-        self._features = Features(self._view, settings, weights)
-        self._acting = kind(self._view, self._features.size, settings, weights)
+        self._features = Features(self.view, settings, weights)
+        self._acting = kind(self.view, self._features.size, settings, weights)
         self._carrier = kind, settings.width
 
     @classmethod
@@ -53,10 +53,17 @@ class NumpyPolicy:
 
     @property
     def spec(self) -> Spec:
-        return self._view.spec
+        return self.view.spec
+
+    def rehearse(self, name: str) -> None:
+        """Act once, so that the first real answer is neither a slow one nor nonsense."""
+        spaces = self.spec.observations
+        blank = Step(0, 0, {key: np.zeros(s.shape, s.dtype) for key, s in spaces.items()})
+        if not np.isfinite(self.act([self.observe(None, blank)], None)[0].action).all():
+            raise InputError(f"{name} gives actions that are not finite", "Use an earlier one")
 
     def observe(self, memory: object, step: Step) -> Memory:
-        view = self._view
+        view = self.view
         if not isinstance(memory, Memory) or memory.view != view:
             return Memory(view, [view.prepare(step, None)] * view.frame_stack)
         moment = view.prepare(step, memory.moments[-1])
@@ -83,7 +90,7 @@ class NumpyPolicy:
     def _inputs(self, memories: Sequence[Memory]) -> Inputs[Array]:
         frames = tuple(
             np.array([[moment.frames[camera] for moment in m.moments] for m in memories])
-            for camera in range(len(self._view.cameras))
+            for camera in range(len(self.view.cameras))
         )
         return Inputs(frames, np.array([memory.moments[-1].state for memory in memories]))
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import math
 import traceback
 from collections.abc import Callable
@@ -14,7 +15,8 @@ from robolearn.core import plugins
 from robolearn.core.errors import InputError, RobolearnError, describe
 from robolearn.core.limits import Limits
 from robolearn.core.robot import Reading, Robot
-from robolearn.core.spec import Array, Spec, conform
+from robolearn.core.settings import read_assignments
+from robolearn.core.spec import Array, Spec, as_frame, conform
 from robolearn.core.step import MAX_REWARD
 from robolearn.robot.settings import DriverSettings
 
@@ -31,7 +33,11 @@ class Driver(Robot):
     """A robot whose readings fit its spec, and whose exceptions say where they came from."""
 
     def __init__(self, robot: Robot, settings: DriverSettings) -> None:
-        self._robot = robot
+        self._robot, self._options = robot, read_assignments(settings.reset_option)
+        self._steps, self._most_steps = 0, settings.episode_steps or math.inf
+        self.skilled_return = robot.skilled_return
+        self.success: bool | None = None  # as the last reading told
+        _check_arguments(robot.reset, "--reset-option", None, **self._options)
         if not isinstance(getattr(robot, "spec", None), Spec):
             raise InputError(
                 f"The robot '{settings.robot}' has no spec", "Give it a `spec = Spec(...)`"
@@ -49,9 +55,11 @@ class Driver(Robot):
             )
 
     @classmethod
-    def open(cls, settings: DriverSettings, usual_period: float | None = None) -> Driver:
+    def open(
+        cls, settings: DriverSettings, usual_period: float | None = None, filmed: bool = False
+    ) -> Driver:
         """`usual_period` is for an environment that does not tell its own."""
-        robot = _construct(settings, usual_period)
+        robot = _construct(settings, usual_period, filmed)
         try:
             return cls(robot, settings)
         except InputError:
@@ -59,13 +67,15 @@ class Driver(Robot):
             raise
 
     def reset(self, seed: int | None) -> Reading:
-        return _call("reset", lambda: self._checked(self._robot.reset(seed)))
+        self._steps = 0
+        return _call("reset", lambda: self._checked(self._robot.reset(seed, **self._options)))
 
     def read(self) -> Reading:
         return _call("read", lambda: self._checked(self._robot.read()))
 
     def apply(self, action: Array) -> Array:
         applied = _call("apply", lambda: self._robot.apply(action))
+        self._steps += 1
         if applied is None:
             raise InputError("The robot's apply() returned None", "Return the action that it sent")
         return conform("The action that apply() returned", self.spec.action, applied)
@@ -75,6 +85,10 @@ class Driver(Robot):
 
     def estop(self) -> None:
         self._robot.estop()
+
+    def render(self) -> Array | None:
+        frame = _call("render", self._robot.render)
+        return None if frame is None else as_frame(frame)
 
     def close(self) -> None:
         _call("close", self._robot.close)
@@ -90,15 +104,17 @@ class Driver(Robot):
             raise InputError(f"The reward is {reward}", "Fix the robot's code: keep it within ±1e9")
         observation = self.spec.conform(reading.observation)
         age = math.inf if math.isnan(reading.age) else reading.age
-        return Reading(observation, reward, bool(reading.terminated), bool(reading.truncated), age)
+        truncated = bool(reading.truncated) or self._steps >= self._most_steps
+        self.success = None if reading.success is None else bool(reading.success)
+        return Reading(observation, reward, bool(reading.terminated), truncated, age, self.success)
 
 
-def _construct(settings: DriverSettings, usual_period: float | None) -> Robot:
+def _construct(settings: DriverSettings, usual_period: float | None, filmed: bool) -> Robot:
     name = settings.robot
     if name.lower().startswith("gym:"):
         from robolearn.robot.gym import GymRobot
 
-        return GymRobot.make(name[len("gym:") :], settings, usual_period)
+        return GymRobot.make(name[len("gym:") :], settings, usual_period, filmed)
     if settings.render != "off":
         raise InputError("--render is for Gymnasium environments", "Leave it out")
     try:
@@ -110,7 +126,23 @@ def _construct(settings: DriverSettings, usual_period: float | None) -> Robot:
             f"'{name}' is not a subclass of robolearn.Robot",
             "Subclass it, or register a Gymnasium environment and give gym:module:ID",
         )
-    return _call("__init__", kind, InputError)
+    arguments = read_assignments(settings.env_arg)
+    if settings.targets and "targets" in inspect.signature(kind).parameters:
+        arguments["targets"] = settings.targets
+    _check_arguments(kind, "--env-arg", **arguments)
+    return _call("__init__", lambda: kind(**arguments), InputError)
+
+
+def _check_arguments(call: Callable[..., object], flag: str, /, *args: Any, **named: Any) -> None:
+    signature = inspect.signature(call)
+    try:
+        signature.bind(*args, **named)
+    except TypeError as error:
+        names = ", ".join(list(signature.parameters)[len(args) :])
+        raise InputError(
+            f"The robot's {call.__name__}() cannot be called so: {error}",
+            f"With {flag} it takes {names}" if names else f"Leave out {flag}",
+        ) from error
 
 
 def _call(method: str, call: Callable[[], T], kind: type[RobolearnError] = RobolearnError) -> T:

@@ -11,7 +11,8 @@ from robolearn.core import plugins
 from robolearn.core.errors import InputError, describe
 from robolearn.core.limits import Limits
 from robolearn.core.robot import Reading, Robot
-from robolearn.core.spec import Array, Box, Image, Spec, conform
+from robolearn.core.settings import read_assignments
+from robolearn.core.spec import Array, Box, Image, Spec, as_frame
 from robolearn.data.view import fit, shrink
 from robolearn.robot.gym_spaces import action_adapter, observation_parts
 from robolearn.robot.settings import DriverSettings
@@ -47,6 +48,7 @@ class GymRobot(Robot):
             raise InputError("Two observations would have the same name", "Rename one of them")
         action, self._to_env = action_adapter(env.action_space)
         self.spec = Spec(observations, action, period, simulated=True)
+        self.skilled_return = env.spec.reward_threshold if env.spec else None
         if isinstance(action, Box):
             middle = np.add(action.low, action.high) / 2
         else:
@@ -56,15 +58,21 @@ class GymRobot(Robot):
         self.limits = Limits(fallback=None if described else middle.tolist())
 
     @classmethod
-    def make(cls, name: str, settings: DriverSettings, usual_period: float | None) -> GymRobot:
+    def make(
+        cls, name: str, settings: DriverSettings, usual_period: float | None, filmed: bool = False
+    ) -> GymRobot:
         plugins.search_working_directory()
-        options: dict[str, Any] = {} if settings.render == "off" else {"render_mode": "rgb_array"}
+        options = read_assignments(settings.env_arg)
+        if filmed or settings.render != "off":
+            options["render_mode"] = "rgb_array"
         try:
             env = gymnasium.make(name, disable_env_checker=True, **options)
         except Exception as error:
             raise InputError(
                 f"Gymnasium cannot make the environment '{name}' ({describe(error)})",
-                "Check the id; write gym:module:ID for one of your own, and put it on PYTHONPATH",
+                "Check what --env-arg gives it"
+                if settings.env_arg
+                else "Check the id; one of your own is gym:module:ID, found on PYTHONPATH",
             ) from error
         try:
             return cls(env, settings, settings.period or _period(env, settings, usual_period))
@@ -72,17 +80,20 @@ class GymRobot(Robot):
             env.close()
             raise
 
-    def reset(self, seed: int | None) -> Reading:
-        self._reading = Reading(self._observe(self._env.reset(seed=seed)[0]))
+    def reset(self, seed: int | None, **options: Any) -> Reading:
+        observation, _ = self._env.reset(seed=seed, options=options or None)
+        self._reading = Reading(self._observe(observation))
         return self._reading
 
     def read(self) -> Reading:
         return self._reading
 
     def apply(self, action: Array) -> Array:
-        observation, reward, terminated, truncated, _ = self._env.step(self._to_env(action))
+        observation, reward, terminated, truncated, info = self._env.step(self._to_env(action))
         reward = np.asarray(reward).item()
-        self._reading = Reading(self._observe(observation), reward, terminated, truncated)
+        success = info.get("is_success", info.get("success"))
+        seen = self._observe(observation)
+        self._reading = Reading(seen, reward, terminated, truncated, success=success)
         return action
 
     def stop(self) -> None:
@@ -96,18 +107,17 @@ class GymRobot(Robot):
     def _observe(self, observation: Any) -> dict[str, Array]:
         observed = {part.name: part.take(observation) for part in self._parts}
         if self._camera is not None:
-            observed[_RENDER] = shrink(self._render(), self._camera)
+            observed[_RENDER] = shrink(as_frame(self.render()), self._camera)
         return observed
 
-    def _render(self) -> Array:
-        frame = np.atleast_3d(np.asarray(self._env.render()))[..., :3]
-        return conform("The rendered frame", Image(*frame.shape), frame)
+    def render(self) -> Any:
+        return self._env.render()
 
     def _probe_camera(self, size: int) -> Image:
         """Only rendering a frame tells its size."""
         try:
             self._env.reset()
-            return fit(Image(*self._render().shape), size)
+            return fit(Image(*as_frame(self.render()).shape), size)
         except Exception as error:
             raise InputError(
                 f"The environment cannot render an RGB frame ({describe(error)})",

@@ -2,21 +2,20 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 
-from robolearn.core.policy import Memory, Policy
 from robolearn.core.spec import Array
 from robolearn.core.step import Step
 
 
 class LocalLink:
-    """Acts deterministically, in a thread, so that the control loop still keeps its deadlines."""
+    """Acts in a thread, so that the control loop still keeps its deadlines."""
 
     connected = True
 
-    def __init__(self, policy: Policy) -> None:
-        self._policy = policy
-        self._memory: Memory | None = None
+    def __init__(self, act: Callable[[Step], Array], watch: Callable[[Step], None]) -> None:
+        self._act, self._watch = act, watch
         self._thread = ThreadPoolExecutor(1)
         self._answer: Future[Array] = Future()
 
@@ -26,6 +25,7 @@ class LocalLink:
     def send(self, step: Step) -> None:
         if not step.is_last:
             self._answer = self._thread.submit(self._act, step)
+        self._watch(step)
 
     def receive(self, timeout: float) -> Array | None:
         try:
@@ -36,9 +36,9 @@ class LocalLink:
     def idle(self, reason: str) -> None:
         """There is nobody else to tell."""
 
+    def drain(self) -> None:
+        """Wait for answers that came too late to be used."""
+        self._thread.submit(lambda: None).result()
+
     def close(self) -> None:
         self._thread.shutdown(cancel_futures=True)
-
-    def _act(self, step: Step) -> Array:
-        self._memory = self._policy.observe(self._memory if step.index else None, step)
-        return self._policy.act([self._memory], None)[0].action

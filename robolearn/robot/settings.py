@@ -2,13 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from robolearn.core.limits import Control
 from robolearn.core.network import JpegQuality, KeySettings
-from robolearn.core.settings import Count, Positive, Seed, Settings, Share
+from robolearn.core.settings import (
+    REPEATED,
+    Count,
+    Positive,
+    Seed,
+    Settings,
+    Share,
+    read_assignments,
+)
 from robolearn.core.step import Pace
 from robolearn.wire.endpoint import DEFAULT_SERVER
 
@@ -20,11 +29,30 @@ def _as_list(value: Any) -> Any:
 Numbers = Annotated[list[float], BeforeValidator(_as_list), Field(min_length=1)]
 
 
+def _as_assignments(value: Any) -> Any:
+    """Take a mapping too, from a config file or from Python."""
+    if isinstance(value, Mapping):
+        return [f"{key}={item!r}" for key, item in value.items()]
+    read_assignments(map(str, _as_list(value)))
+    return _as_list(value)
+
+
+Assignments = Annotated[list[str], BeforeValidator(_as_assignments), REPEATED]
+
+
 class DriverSettings(Settings):
     """Which robot, at what pace, and within which limits."""
 
     robot: str
-    """gym:ID for a Gymnasium environment, sim-reach, sim-track, or your own module:Class."""
+    """gym:ID for a Gymnasium environment, sim-reach, sim-track, sim-draw, or a module:Class."""
+    env_arg: Assignments = Field([])
+    """An argument for making the environment or the robot. Repeat it for more."""
+    reset_option: Assignments = Field([])
+    """An option for every reset. Repeat it for more."""
+    episode_steps: Count | None = None
+    """Cut episodes short after this many steps."""
+    targets: str | None = None
+    """A folder of target images."""
     pace: Pace = "realtime"
     """Keep time, or have a simulator wait for every answer and for the learner."""
     period: Positive | None = None

@@ -7,12 +7,9 @@ import time
 from collections import deque
 from dataclasses import dataclass, field
 
-import numpy as np
-
 from robolearn.core.errors import InputError
 from robolearn.core.policy import Policy
 from robolearn.core.spec import Spec
-from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.nets.policy import NumpyPolicy
 
@@ -33,12 +30,8 @@ class Loaded:
 
     @classmethod
     def build(cls, checkpoint: Checkpoint, name: str) -> Loaded:
-        """Build the policy and run it once, so that its first real answer is not a slow one."""
         policy = NumpyPolicy.from_checkpoint(checkpoint, name)
-        spaces = policy.spec.observations
-        blank = Step(0, 0, {key: np.zeros(s.shape, s.dtype) for key, s in spaces.items()})
-        if not np.isfinite(policy.act([policy.observe(None, blank)], None)[0].action).all():
-            raise InputError(f"{name} gives actions that are not finite", "Use an earlier one")
+        policy.rehearse(name)
         return cls(policy, checkpoint.manifest, name)
 
 

@@ -36,9 +36,11 @@ class Display:
         goal: float | None = None,
         seconds: float | None = None,
         steps: int | None = None,
+        quiet: bool = False,
     ) -> None:
         self._title, self._tail = title, Tail(events)
         self._goal, self._seconds, self._steps = goal, seconds, steps
+        self._quiet = quiet
         self._console = Console(highlight=False)
         self._live: Live | None = None
         self._line = Every(_PLAIN_INTERVAL, at_once=False)
@@ -52,7 +54,7 @@ class Display:
         with suppress(OSError):  # a closed terminal must not keep the run from ending safely
             if self._live:
                 self._console.print(Text(line, "dim"))
-            else:
+            elif not self._quiet:
                 print(line, file=sys.stderr, flush=True)
 
     def show(self, status: Mapping[str, Any]) -> None:
@@ -63,7 +65,7 @@ class Display:
             self._first_steps = status["steps"]
         if self._began is None and status["steps"] > self._first_steps:
             self._began = time.monotonic()
-        if self._began is None:
+        if self._began is None or self._quiet:
             return
         with suppress(OSError):
             if self._console.is_terminal and not self._console.is_dumb_terminal:

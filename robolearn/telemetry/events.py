@@ -54,6 +54,20 @@ def _number(value: SupportsFloat) -> float | None:
     return number if math.isfinite(number) else None
 
 
+def curves(event: Event) -> dict[str, float]:
+    """Return the figures in an event that make sense over a run's steps, by name."""
+    match event["kind"]:
+        case "episode":
+            found = {"return": event["return"], "length": event["length"]}
+        case "evaluation":
+            found = {"evaluation": event["mean_return"], "success_rate": event["success_rate"]}
+        case "update":
+            found = {key: event[key] for key in event.keys() - {"kind", "time", "steps"}}
+        case _:
+            found = {}
+    return {name: value for name, value in found.items() if isinstance(value, int | float)}
+
+
 class Tail:
     """Reads the whole lines that have been added to a file since the last look."""
 

@@ -105,12 +105,12 @@ class Curve:
         return self._settled + self._newest
 
 
-def moving_mean(returns: Sequence[float]) -> list[float]:
-    """Return for each episode the mean of the last ten, or of as many as there are."""
+def moving_mean(returns: Sequence[float], window: int = RECENT_EPISODES) -> list[float]:
+    """Return for each episode the mean of the last `window`, or of as many as there are."""
     if not returns:
         return []
-    sums = np.convolve(returns, np.ones(RECENT_EPISODES))[: len(returns)]
-    return (sums / np.arange(1, len(returns) + 1).clip(max=RECENT_EPISODES)).tolist()
+    sums = np.convolve(returns, np.ones(window))[: len(returns)]
+    return (sums / np.arange(1, len(returns) + 1).clip(max=window)).tolist()
 
 
 def first_skilled(returns: Sequence[float], goal: float) -> int | None:

@@ -1,4 +1,4 @@
-"""A learning curve and a before-and-after animation, drawn with Pillow alone."""
+"""Learning curves, sheets of frames and a before-and-after animation, drawn with Pillow alone."""
 
 from __future__ import annotations
 
@@ -10,23 +10,38 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
+from robolearn.core.errors import InputError
 from robolearn.core.files import writing
 from robolearn.core.spec import Array
 from robolearn.telemetry.events import Event
-from robolearn.telemetry.meters import moving_mean
+from robolearn.telemetry.meters import RECENT_EPISODES, moving_mean
 
 _INK, _GRID, _GOAL = "#24292f", "#e6e8eb", "#cf222e"
-_LINES = ("#0969da", "#1a7f37", "#bf8700", "#8250df", "#57606a")
+_LINES = ("#0969da", "#1a7f37", "#bf8700", "#8250df", "#57606a", "#1b9aaa", "#d6409f", "#7d4e00")
+_AXES = {"seconds": "seconds from the first tick", "steps": "steps"}
+_DOTS = 200
 _SIZE = (1600, 900)  # drawn at twice the size and halved, for smooth lines
 _LEFT, _TOP, _RIGHT, _BOTTOM = 150, 110, 1540, 770
 
 
-def draw_curves(path: Path, title: str, runs: Mapping[str, Sequence[Event]], goal: float) -> None:
-    """Plot each run's episodes as dots, and the mean of the last ten as a line."""
-    episodes = [episode for run in runs.values() for episode in run]
-    returns = [0.0, goal, *(episode["return"] for episode in episodes)]
-    xs = _ticks(0, max((episode["seconds"] for episode in episodes), default=1))
-    ys = _ticks(min(returns), max(returns))
+def check_png(path: Path) -> None:
+    if not (path.suffix.lower() == ".png" and path.parent.is_dir()):
+        raise InputError(f"Cannot draw into {path}", "Name a .png file in a folder that exists")
+
+
+def draw_curves(
+    path: Path,
+    title: str,
+    runs: Mapping[str, Sequence[Event]],
+    goal: float | None,
+    across: str = "seconds",
+    up: str = "return",
+) -> None:
+    """Plot each run's events as dots, and their mean as a line. Many are thinned and smoothed."""
+    events = [event for run in runs.values() for event in run]
+    levels = [event[up] for event in events] + ([] if goal is None else [0.0, goal])
+    xs = _ticks(0, max((event[across] for event in events), default=1))
+    ys = _ticks(min(levels), max(levels))
 
     def at(x: float, y: float) -> tuple[float, float]:
         return (
@@ -37,20 +52,22 @@ def draw_curves(path: Path, title: str, runs: Mapping[str, Sequence[Event]], goa
     image = Image.new("RGB", _SIZE, "white")
     draw, font = ImageDraw.Draw(image), ImageFont.load_default(28)
     draw.text((_LEFT, 35), title, _INK, ImageFont.load_default(38))
-    draw.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 70), "seconds from the first tick", _INK, font, "ma")
+    draw.text(((_LEFT + _RIGHT) / 2, _BOTTOM + 70), _AXES[across], _INK, font, "ma")
     for y in ys:
         draw.line([at(xs[0], y), at(xs[-1], y)], _GRID, 2)
         draw.text((_LEFT - 20, at(0, y)[1]), f"{y:g}", _INK, font, "rm")
     for x in xs:
-        draw.text((at(x, 0)[0], _BOTTOM + 20), f"{x:g}", _INK, font, "ma")
-    draw.line([at(xs[0], goal), at(xs[-1], goal)], _GOAL, 2)
-    draw.text((_LEFT + 10, at(0, goal)[1] - 8), "skill", _GOAL, font, "ld")
+        draw.text((at(x, 0)[0], _BOTTOM + 20), f"{x:,.10g}", _INK, font, "ma")
+    if goal is not None:
+        draw.line([at(xs[0], goal), at(xs[-1], goal)], _GOAL, 2)
+        draw.text((_LEFT + 10, at(0, goal)[1] - 8), "skill", _GOAL, font, "ld")
     for index, (name, run) in enumerate(runs.items()):
         colour = _LINES[index % len(_LINES)]
-        for x, y in (at(episode["seconds"], episode["return"]) for episode in run):
+        for x, y in (at(event[across], event[up]) for event in run[:: 1 + len(run) // _DOTS]):
             draw.ellipse((x - 5, y - 5, x + 5, y + 5), outline=colour, width=2)
-        means = moving_mean([episode["return"] for episode in run])
-        line = [at(episode["seconds"], mean) for episode, mean in zip(run, means, strict=True)]
+        window = max(RECENT_EPISODES if up == "return" else 1, len(run) // 50)
+        means = moving_mean([event[up] for event in run], window)
+        line = [at(event[across], mean) for event, mean in zip(run, means, strict=True)]
         if len(line) > 1:
             draw.line(line, colour, 6, "curve")
         draw.text(
@@ -62,6 +79,8 @@ def draw_curves(path: Path, title: str, runs: Mapping[str, Sequence[Event]], goa
 
 def _ticks(low: float, high: float) -> list[float]:
     """Return round numbers that cover the range in about six steps."""
+    if high - low < 1e-9 * max(1, abs(low)):
+        low, high = low - (low != 0) * abs(low) / 10, high + (abs(high) / 10 or 1)
     rough = (high - low) / 7
     power = 10 ** math.floor(math.log10(rough))
     step = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough)

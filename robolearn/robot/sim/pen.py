@@ -61,11 +61,11 @@ class Draw(Robot):
         return self.read()
 
     def read(self) -> Reading:
-        seen = {"canvas": self._canvas, "target": self._target}
+        seen: dict[str, Array] = {"canvas": self._canvas, "target": self._target}
         done = self._made == self._strokes
         error = np.square((self._canvas / 255) - (self._target / 255)).mean() if done else 0.0
-        state = {"pen": self._pen, "strokes": [self._made]}
-        return Reading({**seen, **state}, -100 * float(error), terminated=done)
+        seen |= {"pen": self._pen, "strokes": np.array([self._made])}
+        return Reading(seen, -100 * float(error), terminated=done)
 
     def apply(self, action: Array) -> Array:
         start, self._pen, self._made = self._pen, action[:2], self._made + 1

@@ -1,0 +1,68 @@
+"""`train`, `evaluate` and `tune` from Python. Settings are the flags' names, with underscores."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import closing
+from typing import Any
+
+from robolearn.cluster import train as training
+from robolearn.cluster import tune as tuning
+from robolearn.core.errors import InputError
+from robolearn.core.process import Shutdown
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.run import Run, resolve
+from robolearn.data.status import read_status
+from robolearn.evaluation import episodes
+from robolearn.evaluation.settings import EvalSettings
+from robolearn.learn.settings import validated
+from robolearn.telemetry.display import Display
+from robolearn.telemetry.events import Tail
+
+Callback = Callable[[dict[str, Any]], object]
+Place = str | os.PathLike[str]
+
+
+def train(
+    run: Place, *, callbacks: Iterable[Callback] = (), quiet: bool = False, **settings: Any
+) -> dict[str, Any]:
+    """Train as `robolearn train` does, and return the run's last status.
+
+    Each callback gets every event of the run, in this process, where it cannot delay the robot.
+    When one returns True or raises, the run is saved and ends.
+    """
+    place, callbacks = Run(os.fspath(run)), list(callbacks)
+    saved = place.settings() if settings.get("resume") else {}
+    values = validated(training.TrainSettings, saved | _plain(settings))
+    tail, enough = Tail(place.events, from_start=False), False
+
+    def hand_out() -> bool:
+        nonlocal enough
+        for event in tail.events():
+            answers = [callback(event) for callback in callbacks]
+            enough = enough or any(answers)
+        return enough
+
+    budget = {key: values.get(key) for key in ("seconds", "steps")}
+    with closing(Display(values["robot"], place.events, quiet=quiet, **budget)) as display:
+        training.train(place, values, display, Shutdown(), hand_out)
+    hand_out()
+    return read_status(place)
+
+
+def evaluate(ref: Place, **settings: Any) -> dict[str, Any]:
+    """Return what `robolearn eval --json` prints."""
+    chosen, path = EvalSettings.parse(_plain(settings)), resolve(os.fspath(ref))
+    if chosen.follow:
+        raise InputError("evaluate() cannot follow a run", "Give train() eval_episodes instead")
+    return episodes.evaluate(Checkpoint.load(path), path, chosen, Shutdown())
+
+
+def tune(run: Place, **settings: Any) -> None:
+    """Change a running learner as `robolearn set` does. A callback may call this."""
+    tuning.tune(Run(os.fspath(run)), settings)
+
+
+def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in settings.items()}

@@ -1,0 +1,147 @@
+"""Named policies, kept apart from any run: a folder for each, with the weights and a label."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+import os
+import re
+import shutil
+import unicodedata
+import uuid
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import asdict, dataclass, replace
+from datetime import UTC, datetime
+from pathlib import Path
+
+from robolearn.core.errors import InputError, NewerFormatError
+from robolearn.core.files import PARTIAL, sync, write_atomically, writing
+from robolearn.core.plugins import suggestion
+from robolearn.data.checkpoint import SUFFIX, Checkpoint
+
+FORMAT = 1
+STORE_VARIABLE = "ROBOLEARN_POLICIES"
+
+_NAME = re.compile(r"\w([\w .+-]{0,58}\w)?")
+_WEIGHTS, _LABEL = f"policy{SUFFIX}", "label.json"
+
+
+@dataclass(frozen=True)
+class Label:
+    id: str  # stays the same through renaming
+    name: str
+    description: str
+    source: str
+    saved: str
+
+
+class Store:
+    """Names that differ only in letter case are the same name, on any file system.
+
+    Writers take turns under one lock, and a policy appears or goes in one rename.
+    """
+
+    def __init__(self) -> None:
+        data = os.environ.get("XDG_DATA_HOME") or "~/.local/share"
+        folder = os.environ.get(STORE_VARIABLE) or Path(data, "robolearn", "policies")
+        self.folder = Path(folder).expanduser().absolute()
+
+    def names(self) -> list[str]:
+        found = (path.parent.name for path in self.folder.glob(f"*/{_WEIGHTS}"))
+        return sorted(name for name in found if _is_valid(name))
+
+    def __contains__(self, name: str) -> bool:
+        return _is_valid(name) and (self._place(name) / _WEIGHTS).is_file()
+
+    def path(self, name: str) -> Path:
+        if name not in self:
+            raise InputError(
+                f"There is no stored policy '{name}'{suggestion(name, self.names())}",
+                "See `robolearn policy list`",
+            )
+        return self._place(name) / _WEIGHTS
+
+    def label(self, name: str) -> Label:
+        path = self.path(name).with_name(_LABEL)
+        try:
+            fields = json.loads(path.read_text("utf-8-sig"))
+            if (found := fields.pop("format")) != FORMAT:
+                raise NewerFormatError(path, found, FORMAT)
+            label = Label(**{key: str(value) for key, value in fields.items()})
+        except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
+            remedy = f"The weights beside it may be whole: save {path.with_name(_WEIGHTS)} anew"
+            raise InputError(f"{path} is unreadable", remedy) from error
+        is_current = _key(label.name) == path.parent.name  # not after a rename that was cut short
+        return label if is_current else replace(label, name=path.parent.name)
+
+    def save(self, name: str, policy: Checkpoint, source: str, description: str = "") -> Label:
+        place, saved = self._place(name), datetime.now(UTC).isoformat(timespec="seconds")
+        label = Label(str(uuid.uuid4()), name, description, source, saved)
+        with self._turn() as scratch:
+            self._check_free(name)
+            policy.save(scratch / _WEIGHTS)
+            _write(scratch, label)
+            scratch.rename(place)
+        return label
+
+    def rename(self, name: str, new_name: str) -> None:
+        with self._turn():
+            label, place = self.label(name), self._place(new_name)
+            if place != self._place(name):
+                self._check_free(new_name)
+                self._place(name).rename(place)
+            _write(place, replace(label, name=new_name))
+
+    def describe(self, name: str, description: str) -> None:
+        with self._turn():
+            _write(self._place(name), replace(self.label(name), description=description))
+
+    def remove(self, name: str) -> None:
+        with self._turn() as scratch:
+            doomed = self.path(name).parent
+            scratch.mkdir()
+            doomed.rename(scratch / doomed.name)
+
+    def _place(self, name: str) -> Path:
+        if not _is_valid(name):
+            raise InputError(
+                f"A policy cannot be named {name!r}",
+                "Use up to 60 letters and digits, with spaces and . _ + - between them",
+            )
+        return self.folder / _key(name)
+
+    def _check_free(self, name: str) -> None:
+        if os.path.lexists(self._place(name)):
+            raise InputError(
+                f"There is a policy named '{name}' already",
+                "Choose another name, or rename or remove that one first",
+            )
+
+    @contextmanager
+    def _turn(self) -> Iterator[Path]:
+        """Hold the lock, and yield an unused path that is cleared away afterwards."""
+        scratch = self.folder / f".scratch{PARTIAL}"
+        with writing(self.folder):
+            self.folder.mkdir(parents=True, exist_ok=True)
+            with (self.folder / ".lock").open("a") as lock:
+                fcntl.flock(lock, fcntl.LOCK_EX)
+                shutil.rmtree(scratch, ignore_errors=True)  # of a writer that was killed
+                try:
+                    yield scratch
+                    sync(self.folder)
+                finally:
+                    shutil.rmtree(scratch, ignore_errors=True)
+
+
+def _key(name: str) -> str:
+    return unicodedata.normalize("NFC", name.lower().replace("\N{COMBINING DOT ABOVE}", ""))
+
+
+def _is_valid(name: str) -> bool:
+    return bool(_NAME.fullmatch(_key(name)))
+
+
+def _write(place: Path, label: Label) -> None:
+    text = json.dumps({"format": FORMAT, **asdict(label)}, indent=2) + "\n"
+    write_atomically(place / _LABEL, text.encode())

@@ -1,0 +1,1 @@
+"""Measuring a policy on a robot, with nothing stored for training."""

@@ -1,0 +1,71 @@
+"""Decides the actions of an evaluation, with or without noise."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.core.policy import Memory, Policy
+from robolearn.core.spec import Array, Discrete
+from robolearn.core.step import Step
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.evaluation import noise
+from robolearn.evaluation.settings import EvalSettings
+from robolearn.nets.policy import NumpyPolicy
+
+
+class _Running:
+    """A policy with its memory of the episode."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._memory: Memory | None = None
+
+    def act(self, step: Step, rng: np.random.Generator | None) -> Array:
+        self._memory = self._policy.observe(self._memory if step.index else None, step)
+        return self._policy.act([self._memory], rng)[0].action
+
+
+class Player:
+    def __init__(self, checkpoint: Checkpoint, name: str, settings: EvalSettings) -> None:
+        if settings.noise_distance and not settings.parameter_noise:
+            raise InputError(
+                "--noise-distance adapts a deviation, and there is none to start from",
+                "Give --parameter-noise too",
+            )
+        self._checkpoint, self._name, self._settings = checkpoint, name, settings
+        self._clean = NumpyPolicy.from_checkpoint(checkpoint, name)
+        self._clean.rehearse(name)
+        self.deviation = settings.parameter_noise
+
+    def begin(self, seed: int) -> None:
+        """Before each episode, which then depends on its seed and the deviation alone."""
+        rng, policy = np.random.default_rng([seed, 1]), self._clean
+        if self.deviation:
+            noisy = noise.perturbed(self._checkpoint, self.deviation, rng)
+            policy = NumpyPolicy.from_checkpoint(noisy, self._name)
+        self._rng = rng if self._settings.sample else None
+        self._acting = _Running(policy)
+        self._compared = _Running(self._clean), _Running(policy)
+        self._pairs: list[list[Array]] = []
+
+    def act(self, step: Step) -> Array:
+        if self.deviation:
+            self._pairs.append([self._scaled(each.act(step, None)) for each in self._compared])
+        return self._acting.act(step, self._rng)
+
+    def end(self) -> float | None:
+        """After each episode. Return how far parameter noise moved the actions."""
+        if not self._pairs:
+            return None
+        measured = noise.distance(*zip(*self._pairs, strict=True))
+        if wanted := self._settings.noise_distance:
+            self.deviation = noise.adapted(self.deviation, measured, wanted)
+        return measured
+
+    def _scaled(self, action: Array) -> Array:
+        """Choices have no order, so any two are equally far apart."""
+        if isinstance(space := self._clean.spec.action, Discrete):
+            pairs = zip(action, space.counts, strict=True)
+            return np.concatenate([np.arange(count) == choice for choice, count in pairs]) * 1.0
+        return self._clean.view.to_unit(action)
