@@ -6,13 +6,12 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from robolearn.algos.recipe import read_preset
-from robolearn.algos.sac_rad import SacRadConfig
+from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
 from robolearn.cli.demo import DemoSettings
-from robolearn.cli.evaluate import EvalSettings
 from robolearn.cli.flags import show
 from robolearn.cluster.train import TrainSettings
-from robolearn.core.settings import flag
+from robolearn.core.settings import LIVE, flag
+from robolearn.evaluation.settings import EvalSettings
 from robolearn.learn.settings import LearnSettings
 from robolearn.robot.settings import RobotSettings
 from robolearn.serve.settings import ServeSettings
@@ -35,22 +34,43 @@ def default(field: FieldInfo) -> str:
     )
 
 
-def page() -> str:
-    takers: dict[tuple[str, str, str | None], list[str]] = {}
+def table(title: str, about: str, heads: list[str], rows: list[list[str]]) -> str:
+    lines = (f"| {' | '.join(row)} |" for row in [heads, ["---"] * len(heads), *rows])
+    return f"\n## {title}\n\n{about}\n\n" + "\n".join(lines) + "\n"
+
+
+def services() -> str:
+    takers: dict[tuple[str, str, str], list[str]] = {}
     for command, model in COMMANDS.items():
         for key, field in model.model_fields.items():
-            takers.setdefault((flag(key), default(field), field.description), []).append(command)
-    lines = ["", "## Services", "", "| Flag | Commands | Default | Meaning |", "|---|---|---|---|"]
-    for (name, value, about), commands in takers.items():
-        lines.append(f"| `{name}` | {', '.join(commands)} | {value} | {about} |")
-    lines += ["", "## SAC-RAD", "", "`train` and `learn` take these.", ""]
-    lines += ["| Flag | Default | `paper` | Meaning |", "|---|---|---|---|"]
-    paper = read_preset("paper", "sac-rad")
-    for key, field in SacRadConfig.model_fields.items():
-        lines.append(
-            f"| `{flag(key)}` | {default(field)} | {show(paper[key])} | {field.description} |"
-        )
-    return PAGE.read_text().partition(MARK)[0] + MARK + "\n".join(lines) + "\n"
+            row = (f"`{flag(key)}`", default(field), field.description or "")
+            takers.setdefault(row, []).append(command)
+    rows = [[name, ", ".join(who), value, about] for (name, value, about), who in takers.items()]
+    about = "`policy import` takes those of the robot too."
+    return table("Services", about, ["Flag", "Commands", "Default", "Meaning"], rows)
+
+
+def algorithms() -> str:
+    takers: dict[str, dict[str, FieldInfo]] = {}
+    for name in BUILT_IN:
+        for key, field in find_algorithm(name).Config.model_fields.items():
+            takers.setdefault(key, {})[name] = field
+    paper, rows = read_preset("paper", "sac-rad"), []
+    for key, fields in takers.items():
+        groups: dict[str, list[str]] = {}
+        for name, field in fields.items():
+            groups.setdefault(default(field), []).append(name)
+        usual, *others = sorted(groups, key=lambda value: -len(groups[value]))
+        defaults = "; ".join([usual, *(f"{v} for {', '.join(groups[v])}" for v in others)])
+        who = "all" if len(fields) == len(BUILT_IN) else ", ".join(fields)
+        name = f"`{flag(key)}`{' ↻' * (LIVE in field.metadata)}"
+        rows.append([name, who, defaults, show(paper.get(key, "")), field.description or ""])
+    about = "`train` and `learn` take these. `robolearn set` can change those marked ↻."
+    return table("Algorithms", about, ["Flag", "For", "Default", "`paper`", "Meaning"], rows)
+
+
+def page() -> str:
+    return PAGE.read_text().partition(MARK)[0] + MARK + services() + algorithms()
 
 
 if __name__ == "__main__":

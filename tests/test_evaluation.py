@@ -1,3 +1,4 @@
+import copy
 import json
 import shutil
 from dataclasses import replace
@@ -68,12 +69,12 @@ def test_sampling_is_seeded_by_episode(evaluate):
 
 def test_no_parameter_noise_gives_the_clean_actions_and_the_source_is_never_changed(evaluate):
     source, rng = make_checkpoint(Dot.spec).policy_alone(), np.random.default_rng(0)
-    before = source.to_bytes()
-    assert perturbed(source, 0, rng).to_bytes() == before
+    before = copy.deepcopy(source.tensors)
+    np.testing.assert_equal(perturbed(source, 0, rng).tensors, before)
     noisy = perturbed(source, 0.1, rng).tensors
     changed = {name for name, tensor in source.tensors.items() if (tensor != noisy[name]).any()}
     assert changed == {name for name in noisy if ".actor." in name}
-    assert source.to_bytes() == before
+    np.testing.assert_equal(source.tensors, before)
     assert evaluate("--parameter-noise", 0) == evaluate()
 
 

@@ -133,7 +133,7 @@ def test_either_network_freezes_while_the_other_learns(algo, frozen):
 
 @each_algorithm
 def test_the_state_is_normalised_by_every_reading_once(algo):
-    practice = trained(algo)
+    practice = practise(algo, steps=200)
     state = practice.agent.policy.normaliser.state
     seen = practice.feed.replay.readings(np.arange(int(state.moments.count))).state
     assert len(seen) > practice.steps - 100

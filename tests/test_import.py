@@ -115,7 +115,7 @@ class Trap:
         (None, ["joints=5"], "takes 4 state values"),
         (None, ["height=0"], "not for this robot's senses"),
         ({"weight": torch.ones(1)}, [], "not an actor of ur5_async_rl"),
-        ({"trunk.0.weight": torch.ones(1), "trunk.0.bias": torch.ones(())}, [], "ur5_async_rl"),
+        (random_actor(Arm().spec) | {"trunk.0.bias": torch.ones(())}, [], "not laid out as"),
         (Trap(), [], "not a state dict of plain tensors"),
     ],
 )

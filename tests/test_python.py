@@ -151,7 +151,8 @@ def runs(tmp_path):
 
 @pytest.mark.parametrize("flags", [(), ("--metric", "entropy", "--against", "seconds")])
 def test_plot_draws_each_run(cli, runs, tmp_path, flags):
-    assert cli("plot", *runs, "--output", picture := tmp_path / "both.png", *flags)[0] == 0
+    picture = tmp_path / "both.png"
+    assert cli("plot", *runs, "--output", picture, *flags)[0] == 0
     colours = {colour: count for count, colour in PIL.Image.open(picture).getcolors(2**20)}
     assert colours[0x1A, 0x7F, 0x37] > 500 and (flags or colours[0x09, 0x69, 0xDA] > 500)
 

@@ -33,6 +33,7 @@ class A3cConfig(OnPolicySettings):
     max_lag: Natural = 100
     trace_decay: Annotated[float, Field(ge=0, le=1)] = 1.0
     entropy_weight: Weight = 0.01
+    actor_rate: Rate = 3e-4
     critic_rate: Rate = 3e-3
     segment_steps: Annotated[int, Field(ge=1, le=1000)] = 20
     """The most steps in each piece of a trajectory that a robot contributes."""

@@ -32,7 +32,7 @@ class AcerConfig(RolloutSettings):
     warmup_steps: Natural = 500
     rollout_steps: BatchSize = 80
     entropy_weight: Weight = 0.01
-    actor_rate: Rate = 3e-4
+    actor_rate: Rate = 1e-4
     segment_steps: Annotated[int, Field(ge=1, le=1000)] = 10
     """The most steps in each piece of a trajectory that a robot contributes."""
     replay_ratio: Annotated[float, Field(ge=0, le=100), LIVE] = 4.0

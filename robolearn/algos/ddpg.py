@@ -25,6 +25,7 @@ _REGRESSION_STRIDE = 0.1
 
 
 class DdpgConfig(ReplaySettings, DeterministicSettings):
+    layer_norm: bool = False
     warmup_steps: Natural = 1000
     batch_size: BatchSize = 128
     discount: Annotated[float, Field(gt=0, lt=1)] = 0.98

@@ -26,7 +26,7 @@ _LARGEST_LOG_RATIO = 20.0
 
 class RolloutSettings(AlgorithmSettings):
     width: Width = 64
-    rollout_steps: BatchSize = 1024
+    rollout_steps: BatchSize = 2048
     """New steps, over all robots, for each update."""
     entropy_weight: Weight = 0.0
     """The bonus for keeping the policy random."""

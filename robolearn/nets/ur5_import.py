@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import torch
 
-from robolearn.core.errors import InputError
+from robolearn.core.errors import InputError, describe
 from robolearn.core.spec import Array, Box, Image, Spec
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.nets import layout
@@ -27,7 +27,18 @@ _OTHER_ROBOT = "Give the --robot that it was trained on, with one camera of sing
 
 def convert(paths: Sequence[Path], spec: Spec, crop: float, bgr: bool) -> Checkpoint:
     """`crop` is that project's rad_offset. With `bgr`, the network saw OpenCV's colour order."""
-    actor, critic, steps = _read_pair(paths)
+    try:
+        return _converted(*_read_pair(paths), spec, crop, bgr)
+    except (ValueError, TypeError, IndexError) as error:
+        raise InputError(
+            f"{paths[0]} is not laid out as ur5_async_rl saves it ({describe(error)})",
+            "Give its actor_STEP.pt, unchanged",
+        ) from error
+
+
+def _converted(
+    actor: Tensors, critic: Tensors, steps: int, spec: Spec, crop: float, bgr: bool
+) -> Checkpoint:
     if len(spec.cameras) > 1 or not isinstance(spec.action, Box):
         raise InputError("That network takes one camera, and continuous actions", _OTHER_ROBOT)
     layers, convolutions = _layers(actor, "trunk"), _layers(actor, "encoder.convs")
