@@ -22,6 +22,8 @@ from robolearn.telemetry.events import Tail
 SMALL = {"warmup_steps": 100, "width": 32, "discount": 0.3}
 REPLAYING = SMALL | {"batch_size": 32, "updates_per_step": 0.5, "actor_rate": 3e-3}
 ROUNDS = SMALL | {"rollout_steps": 100, "actor_rate": 3e-3}
+DRAWING = ROUNDS | {"rollout_steps": 20, "warmup_steps": 40, "discount": 0.99}
+DRAWING |= {"discriminator_updates": 0.2}
 # For each algorithm: a task that it learns to a return above -1, in so many steps, and how.
 TINY = {
     "sac-rad": ("Aim", 500, REPLAYING | {"n_step": 1}),
@@ -31,11 +33,7 @@ TINY = {
     "trpo": ("Aim", 1200, ROUNDS | {"target_kl": 0.05}),
     "a3c": ("Aim", 2000, ROUNDS | {"rollout_steps": 40}),
     "acer": ("Pick", 1200, ROUNDS | {"rollout_steps": 40}),
-    "spiral": (
-        "Stamp",
-        1600,
-        ROUNDS | {"rollout_steps": 40, "discount": 0.99, "discriminator_updates": 0.1},
-    ),
+    "spiral": ("Stamp", 1200, DRAWING),
 }
 ON_POLICY = ["ppo", "dppo", "trpo", "a3c"]
 each_algorithm = pytest.mark.parametrize("algo", BUILT_IN)

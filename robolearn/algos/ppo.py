@@ -17,7 +17,7 @@ class PpoConfig(OnPolicySettings):
     actor_rate: Rate = 3e-4
     batch_size: BatchSize = 128
     """Transitions in each gradient step."""
-    epochs: Count = 10
+    epochs: Count = 5
     """Passes over each rollout."""
     ratio_clip: Share = 0.2
     """How far an action's probability may move in one update before that stops paying."""
