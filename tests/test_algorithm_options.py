@@ -11,6 +11,8 @@ from pytest import approx
 from test_every_algorithm import ON_POLICY, earns, practise
 
 from robolearn.algos.on_policy import earnings
+from robolearn.algos.trpo import TrpoConfig
+from robolearn.core.errors import InputError
 from robolearn.data.batch import Replayed
 
 
@@ -151,3 +153,9 @@ def test_ddpgs_noise_is_a_share_of_the_range(noise, correlation):
     actions = np.array([policy.act([memory], rng)[0].action[0] for _ in range(2000)])
     assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == approx(correlation, abs=0.05)
     assert np.std(actions) * np.sqrt(1 - correlation**2) == approx(2, rel=0.15)
+
+
+def test_trpo_refuses_a_rate_that_it_would_ignore():
+    assert TrpoConfig.parse(TrpoConfig().model_dump()) == TrpoConfig()
+    with pytest.raises(InputError, match="target_kl sets the length"):
+        TrpoConfig.parse({"actor_rate": 0.01})

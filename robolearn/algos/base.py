@@ -33,7 +33,7 @@ class AlgorithmSettings(RewardSettings, PolicySettings):
     scale_rewards: bool = True
     """Divide rewards by their spread so far, so that their units do not matter."""
     actor_rate: Rate = 1e-3
-    """The actor's learning rate."""
+    """The actor's learning rate. TRPO has none."""
     critic_rate: Rate = 1e-3
     """The learning rate of the critics, or of the value function."""
     freeze_actor: Annotated[bool, LIVE] = False

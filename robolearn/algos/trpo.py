@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 import torch
+from pydantic import field_validator
 from torch import Tensor
 
 from robolearn.algos.base import Algorithm, BatchSize, Metrics
@@ -38,6 +39,13 @@ class TrpoConfig(OnPolicySettings):
     """Passes of the value function over each rollout."""
     batch_size: BatchSize = 128
     """Transitions in each gradient step."""
+
+    @field_validator("actor_rate")
+    @classmethod
+    def _left_alone(cls, rate: float) -> float:
+        if rate != cls.model_fields["actor_rate"].default:
+            raise ValueError("TRPO has no use for it: target_kl sets the length of its steps")
+        return rate
 
 
 class Trpo(Algorithm):

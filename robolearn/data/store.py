@@ -135,6 +135,7 @@ class Store:
 
 
 def _key(name: str) -> str:
+    """Lowering "İ" leaves a loose dot, which is no letter and would get the name refused."""
     return unicodedata.normalize("NFC", name.lower().replace("\N{COMBINING DOT ABOVE}", ""))
 
 
