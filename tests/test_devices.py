@@ -18,6 +18,7 @@ from robolearn.learn.transfer import DeviceFrames, Download, Transfer
 
 CUDA = torch.device("cuda")
 STAGED = {"bold_updates": 5, "encoder_delay": 6}
+DECAYING_DDPG = {"algo": "ddpg", "rate_decay": 0.5, "critic_steps": 2}
 ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 each_device = pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=ON_GPU)], ids=str)
 gpu_only = pytest.mark.parametrize("device", [pytest.param(CUDA, marks=ON_GPU)], ids=str)
@@ -64,7 +65,10 @@ def no_chance(monkeypatch):
 
 
 @each_device
-@pytest.mark.parametrize(("preset", "tuning"), [("paper", {}), (None, STAGED)])
+@pytest.mark.parametrize(
+    ("preset", "tuning"),
+    [pytest.param("paper", {}, marks=pytest.mark.slow), (None, STAGED), (None, DECAYING_DDPG)],
+)
 def test_a_recorded_update_is_the_eager_one_on_the_cpu(no_chance, device, preset, tuning):
     eager = agent_for(BOTH, preset, crop=0, **tuning)
     agent = agent_for(BOTH, preset, device, crop=0, **tuning)

@@ -1,19 +1,27 @@
-"""A run as format 1 stored it must open whole for ever. Never regenerate tests/golden/run-1.
+"""What format 1 stored must open whole for ever. Never regenerate anything in tests/golden.
 
-It took 40 steps of robots:Dot. The last 15 were taken while its learner was away.
+run-1 took 40 steps of robots:Dot, the last 15 while its learner was away. run-1-rollouts stopped
+10 steps into PPO's third rollout of 25, and was then evaluated and saved into store-1.
 """
 
 import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
+from practice import CPU, mean_return, open_robot
 from support import status, stored_steps
 
+from robolearn.algos.recipe import configure, find_algorithm
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run, resolve
+from robolearn.data.store import STORE_VARIABLE, Store
+from robolearn.nets.network import load_tensors
+from robolearn.nets.policy import NumpyPolicy
 
-GOLDEN = Path(__file__).parent / "golden" / "run-1"
+FOLDER = Path(__file__).parent / "golden"
+GOLDEN, ROLLOUTS = FOLDER / "run-1", FOLDER / "run-1-rollouts"
 
 
 def test_its_checkpoint_acts_as_it_did(cli):
@@ -29,3 +37,48 @@ def test_it_resumes_with_its_settings_experience_and_outbox(processes, tmp_path)
     assert status(run)["stored_steps"] == sum(step.index > 0 for step in stored_steps(run)) == 45
     assert Checkpoint.load(resolve(str(run))).manifest.settings["width"] == 4
     assert not list(Run(run).outbox.iterdir())
+
+
+@pytest.mark.slow
+def test_a_rollout_that_was_under_way_is_completed(processes, tmp_path):
+    run = shutil.copytree(ROLLOUTS, tmp_path / "run")
+    assert "resumed from step 70 and update 2" in processes.run(
+        "train", run, "--resume", "--steps", 15
+    )
+    assert (status(run)["updates"], status(run)["dropped_share"]) == (3, 0)
+
+
+def test_evaluations_still_decide_the_best():
+    run = Run(ROLLOUTS)
+    assert list(map(run.evaluation, run.checkpoints().values())) == pytest.approx([-4, -4.2, -4.4])
+    assert resolve(f"{run}@best") == run.checkpoint_path(0)
+
+
+def test_a_stored_policy_keeps_its_label_and_acts_as_it_did(cli, monkeypatch):
+    monkeypatch.setenv(STORE_VARIABLE, str(FOLDER / "store-1"))
+    label = Store().label("two choices")
+    assert (label.name, label.description) == ("Two Choices", "Thirds and halves")
+    flags = ("--robot", "robots:PickTwo", "--pace", "lockstep", "--episodes", 2, "--json")
+    assert json.loads(cli("eval", label.name, *flags)[1])["mean_return"] == pytest.approx(-4.4)
+
+
+@pytest.mark.parametrize(
+    ("algo", "robot", "likeliest", "exploring"),
+    [
+        ("ddpg", "Aim", -2.67239, -2.77076),
+        ("ppo", "Aim", -2.57810, -4.08725),
+        ("dppo", "PickTwo", -5.4, -5.4),
+        ("trpo", "Aim", -2.47490, -4.00078),
+        ("a3c", "Pick", -4.55, -3.85),
+        ("acer", "Pick", -4.55, -3.85),
+        ("spiral", "Stamp", 0, -1.5),
+    ],
+)
+def test_each_algorithm_loads_its_checkpoint_whole(algo, robot, likeliest, exploring):
+    saved = Checkpoint.load(FOLDER / "algorithms-1" / f"{algo}.safetensors")
+    spec, robot = saved.manifest.spec, open_robot(f"robots:{robot}")
+    config = configure(algo, spec, CPU, None, {}, saved.manifest)
+    load_tensors(find_algorithm(algo)(spec, config, CPU), dict(saved.tensors))
+    policy = NumpyPolicy.from_checkpoint(saved, algo)
+    earned = [mean_return(robot, policy, 2, rng) for rng in (None, np.random.default_rng(0))]
+    assert earned == pytest.approx([likeliest, exploring], abs=1e-4)
