@@ -4,12 +4,14 @@
 
 Ours train through `robolearn train` in lockstep with default settings. The baseline needs
 `pip install stable-baselines3 sb3-contrib`. Either is held to the same twenty episodes without
-noise, at regular marks. Seconds run from the first step to the checkpoint that passed.
+noise, at regular marks, and trains on one core. Seconds run from the first step to the checkpoint
+that passed.
 """
 
 from __future__ import annotations
 
 import argparse
+import os
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -20,6 +22,7 @@ import robolearn
 from robolearn.data.run import Run
 
 EPISODES, FIRST_SEED = 20, 1000
+CORES = sorted(os.sched_getaffinity(0))
 
 
 class Gate(NamedTuple):
@@ -41,7 +44,8 @@ GATES = [
 
 
 def ours(gate: Gate, seed: int, lag: int, whole: bool) -> dict[str, Any]:
-    """Evaluating shares the machine with the training that goes on meanwhile."""
+    """The services inherit the first core. This process then moves to the last, to evaluate."""
+    os.sched_setaffinity(0, CORES[:1])
     robot = {"robot": gate.robot, "pace": "lockstep"}
     found: dict[str, Any] = {}
     with scratch() as (folder, _):
@@ -55,6 +59,7 @@ def ours(gate: Gate, seed: int, lag: int, whole: bool) -> dict[str, Any]:
             nonlocal began
             if event["kind"] == "episode" and began is None:
                 began = event["time"] - event["seconds"]
+                os.sched_setaffinity(0, CORES[-1:])
             is_candidate = event["kind"] == "checkpoint" and began and not found
             if is_candidate and (earned := score(f"{run}@{event['steps']}")) >= gate.goal:
                 seconds = round(event["time"] - began, 1)

@@ -66,7 +66,7 @@ def test_it_learns_a_tiny_task(algo):
 @pytest.mark.parametrize("robot", ["Pick", "PickTwo"])
 @pytest.mark.parametrize("algo", ON_POLICY)
 def test_it_learns_choices(algo, robot):
-    assert earns(practise(algo, robot, 2000)) > -1
+    assert earns(practise(algo, robot, 2 * TINY[algo][1])) > -1
 
 
 @slow
@@ -81,7 +81,8 @@ def test_it_learns_with_weights_held_two_versions_back(algo):
 @pytest.mark.parametrize("algo", ["ddpg", *ON_POLICY, "acer"])
 def test_it_learns_from_pixels(algo):
     robot = "Dot" if algo == "ddpg" else "SeenPick"
-    practice = practise(algo, robot, 2 * TINY[algo][1], frame_stack=1, channels=8)
+    gentler = {"actor_rate": 1e-3} if algo == "dppo" else {}
+    practice = practise(algo, robot, 2 * TINY[algo][1], frame_stack=1, channels=8, **gentler)
     assert earns(practice) > -1.5
 
 

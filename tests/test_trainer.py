@@ -108,6 +108,16 @@ def test_a_diverged_learner_goes_back_instead_of_publishing_and_in_the_end_gives
     np.testing.assert_equal(Checkpoint.load(rig.run.newest_checkpoint()).tensors, good.tensors)
 
 
+def test_a_metric_named_after_a_tensor_does_not_take_its_place(tmp_path):
+    rig = Rig(tmp_path)
+    state = {name: tensor.numpy() for name, tensor in rig.agent.state_dict().items()}
+    rig.agent.learn = lambda batch, plan: {name: torch.tensor(7.0) for name in state}
+    rig.update()
+    rig.trainer.finish()
+    saved = Checkpoint.load(rig.run.newest_checkpoint()).tensors
+    np.testing.assert_equal(saved, {**state, "random_state": saved["random_state"]})
+
+
 def test_the_output_queue_drops_instead_of_blocking(tmp_path):
     release = Shutdown()
 

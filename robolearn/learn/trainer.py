@@ -32,6 +32,7 @@ log = logging.getLogger(__name__)
 _PUBLISH_INTERVAL = 0.2
 _METRICS_INTERVAL = 1.0
 _RANDOM_STATE = "random_state"
+_METRIC = "metric:"  # so that a metric may be named after a tensor
 _MOST_ROLLBACKS = 5  # to the same checkpoint
 
 
@@ -40,13 +41,12 @@ class _Snapshot(NamedTuple):
 
     manifest: Manifest
     download: Download
-    metrics: list[str]
 
     def open(self) -> tuple[Checkpoint, str | None]:
         """Return them, and the name of one that is not finite."""
         arrays = self.download.arrays()
         broken = Checkpoint(self.manifest, arrays).non_finite()
-        kept = {name: array for name, array in arrays.items() if name not in self.metrics}
+        kept = {name: array for name, array in arrays.items() if not name.startswith(_METRIC)}
         return Checkpoint(self.manifest, kept), broken
 
 
@@ -181,8 +181,9 @@ class Trainer:
             self._events.emit("image", steps=steps, file=path.name)
 
     def _snapshot(self, tensors: dict[str, Tensor]) -> _Snapshot:
-        download = Download(tensors | self._metrics, self._device)
-        return _Snapshot(replace(self._manifest, updates=self.updates), download, [*self._metrics])
+        metrics = {_METRIC + name: value for name, value in self._metrics.items()}
+        download = Download(tensors | metrics, self._device)
+        return _Snapshot(replace(self._manifest, updates=self.updates), download)
 
     def _checked(self, snapshot: _Snapshot) -> Checkpoint:
         """Return what `snapshot` holds if all is finite. If not, go back to the last checkpoint."""
