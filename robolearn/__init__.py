@@ -6,7 +6,7 @@ The names below and `robolearn.kit` are the whole public Python surface: see doc
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.errors import Fault, InputError, RobolearnError
 from robolearn.core.limits import Limits
 from robolearn.core.robot import Reading, Robot
 from robolearn.core.spec import Box, Discrete, Image, Spec
@@ -18,6 +18,7 @@ __version__ = "0.1.0"
 __all__ = [
     "Box",
     "Discrete",
+    "Fault",
     "Image",
     "InputError",
     "Limits",

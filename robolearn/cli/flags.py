@@ -100,8 +100,8 @@ def _flag_options(annotation: Any) -> dict[str, Any]:
     parts = type_parts(annotation)
     if bool in parts:
         return {"action": argparse.BooleanOptionalAction}
-    if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), None):
-        return {"metavar": "|".join(choices)}
     metavar = "N" if int in parts else "X" if float in parts else None
+    if choices := next((get_args(part) for part in parts if get_origin(part) is Literal), None):
+        metavar = "|".join(choices)
     is_list = any(get_origin(part) is list for part in parts)
     return {"metavar": metavar, "nargs": "+" if is_list else None}

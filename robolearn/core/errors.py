@@ -20,6 +20,10 @@ class InputError(RobolearnError):
     exit_code = 2
 
 
+class Fault(RobolearnError):
+    """Raised by a robot that cannot go on for now. It is stopped, and the run waits for `arm`."""
+
+
 class NewerFormatError(InputError):
     """A later release wrote this. It is not damaged, so it must not be repaired or set aside."""
 

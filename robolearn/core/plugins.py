@@ -38,14 +38,15 @@ def find(kind: str, name: str, built_in: Mapping[str, str]) -> Any:
         ) from error
 
 
-def extra(module: str, name: str, purpose: str) -> Any:
-    """Import a library that comes with the extra `name`."""
+def extra(module: str, name: str, purpose: str, package: str = "") -> Any:
+    """Import a library that comes with the extra `name`, or as `package` if not by its own name."""
+    package = package or module
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise InputError(
-            f"{purpose} needs the library {module}, which is not installed",
-            f"Run `pip install {module}`, or `pip install '.[{name}]'` in robolearn's folder",
+            f"{purpose} needs the library {package}, which is not installed",
+            f"Run `pip install {package}`, or `pip install '.[{name}]'` in robolearn's folder",
         ) from error
 
 

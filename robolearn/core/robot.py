@@ -37,6 +37,9 @@ class Robot(ABC):
     limits: Limits = Limits()
     skilled_return: float | None = None  # a success earns this much, if readings do not tell
 
+    def engage(self) -> None:  # noqa: B027 - most robots have nothing to switch on
+        """Get ready to move: reconnect, switch the motors on. Called before each episode."""
+
     @abstractmethod
     def reset(self, seed: int | None) -> Reading:
         """Start an episode, taking as long as that needs. Given a seed, repeat its episodes."""

@@ -12,7 +12,15 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Annotated, Any, Self, get_args
 
-from pydantic import BaseModel, ConfigDict, Field, ValidationError, ValidationInfo, field_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    ValidationError,
+    ValidationInfo,
+    field_validator,
+)
 
 from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
@@ -30,6 +38,27 @@ Weight = Annotated[float, Field(ge=0)]
 LIVE = "live"  # marks a setting that `robolearn set` may change in a running learner
 REPEATED = "repeated"  # marks a list whose flag is given once for each item
 Rate = Annotated[float, Field(gt=0), LIVE]
+
+
+def as_list(value: Any) -> Any:
+    return value if isinstance(value, list | tuple) else [value]
+
+
+def _as_words(value: Any) -> Any:
+    return [plain_key(str(item)) for item in as_list(value)]
+
+
+def _as_assignments(value: Any) -> Any:
+    """Take a mapping too, from a config file or from Python."""
+    if isinstance(value, Mapping):
+        return [f"{key}={item!r}" for key, item in value.items()]
+    read_assignments(map(str, as_list(value)))
+    return as_list(value)
+
+
+AS_WORDS = BeforeValidator(_as_words)  # one or a list, in any letter case
+Numbers = Annotated[list[float], BeforeValidator(as_list), Field(min_length=1)]
+Assignments = Annotated[list[str], BeforeValidator(_as_assignments), REPEATED]
 
 
 class Settings(BaseModel):

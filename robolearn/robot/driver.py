@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -15,12 +15,21 @@ from robolearn.core import plugins
 from robolearn.core.errors import InputError, RobolearnError, describe
 from robolearn.core.limits import Limits
 from robolearn.core.robot import Reading, Robot
-from robolearn.core.settings import read_assignments
+from robolearn.core.settings import flag, read_assignments
 from robolearn.core.spec import Array, Spec, as_frame, conform
 from robolearn.core.step import MAX_REWARD
+from robolearn.robot.drivers.machine import Machine
+from robolearn.robot.drivers.settings import DeviceSettings
 from robolearn.robot.settings import DriverSettings
+from robolearn.robot.tasks.task import Task, wants_task
 
 BUILT_IN = {
+    "so101": "robolearn.robot.drivers.so101:So101",
+    "so100": "robolearn.robot.drivers.so101:So100",
+    "dynamixel": "robolearn.robot.drivers.dynamixel:Dynamixel",
+    "create2": "robolearn.robot.drivers.create2:Create2",
+    "serial": "robolearn.robot.drivers.homemade:Homemade",
+    "ur": "robolearn.robot.drivers.ur:Ur",
     "sim-reach": "robolearn.robot.sim.arm:Reach",
     "sim-track": "robolearn.robot.sim.arm:Track",
     "sim-draw": "robolearn.robot.sim.pen:Draw",
@@ -33,8 +42,7 @@ class Driver(Robot):
     """A robot whose readings fit its spec, and whose exceptions say where they came from."""
 
     def __init__(self, robot: Robot, settings: DriverSettings) -> None:
-        self._robot, self._options = robot, read_assignments(settings.reset_option)
-        self._steps, self._most_steps = 0, settings.episode_steps or math.inf
+        self._options = read_assignments(settings.reset_option)
         self.skilled_return = robot.skilled_return
         self.success: bool | None = None  # as the last reading told
         _check_arguments(robot.reset, "--reset-option", None, **self._options)
@@ -42,17 +50,20 @@ class Driver(Robot):
             raise InputError(
                 f"The robot '{settings.robot}' has no spec", "Give it a `spec = Spec(...)`"
             )
-        self.spec = replace(
-            robot.spec,
-            period=settings.period or robot.spec.period,
-            simulated=robot.spec.simulated and not settings.hardware,
-        )
-        self.limits = _tighten(robot.limits, settings)
-        if settings.pace == "lockstep" and not self.spec.simulated:
+        simulated = robot.spec.simulated and not settings.hardware
+        if settings.pace == "lockstep" and not simulated:
             raise InputError(
                 "Hardware cannot run in lockstep, because the world does not wait",
                 "Use --pace realtime, or set simulated=True in the spec of a simulator",
             )
+        self.machine = robot if isinstance(robot, Machine) else None
+        self.limits = robot.limits if self.machine else _tighten(robot.limits, settings)
+        self.task = Task(robot, self.limits, settings) if wants_task(robot, settings) else None
+        self._robot = robot = self.task or robot
+        self._steps, self._most_steps = 0, settings.episode_steps or math.inf
+        self.waits_for_user = "wait" in (settings.reset or ())
+        period = settings.period or robot.spec.period
+        self.spec = replace(robot.spec, period=period, simulated=simulated)
 
     @classmethod
     def open(
@@ -62,9 +73,23 @@ class Driver(Robot):
         robot = _construct(settings, usual_period, filmed)
         try:
             return cls(robot, settings)
-        except InputError:
+        except RobolearnError:
             robot.close()
             raise
+
+    def mind(self, halted: Callable[[], bool]) -> None:
+        """Have the built-in resets give up as soon as `halted()`."""
+        if self.machine:
+            self.machine.halted = halted
+
+    def mark(self, success: bool) -> str:
+        """Take the user's verdict on the episode, from any thread."""
+        if self.task is None or self.task.marks is None:
+            raise InputError("This robot's task takes no marks", "Start it with --key-reward")
+        return self.task.marks.put(success)
+
+    def engage(self) -> None:
+        _call("engage", self._robot.engage)
 
     def reset(self, seed: int | None) -> Reading:
         self._steps = 0
@@ -114,11 +139,12 @@ def _construct(settings: DriverSettings, usual_period: float | None, filmed: boo
     if name.lower().startswith("gym:"):
         from robolearn.robot.gym import GymRobot
 
+        _refuse_device_settings(settings)
         return GymRobot.make(name[len("gym:") :], settings, usual_period, filmed)
     if settings.render != "off":
         raise InputError("--render is for Gymnasium environments", "Leave it out")
     try:
-        kind = plugins.find("robot", name, BUILT_IN)
+        kind = plugins.find("robot", name if ":" in name else name.lower(), BUILT_IN)
     except InputError as error:
         raise InputError(error.cause, f"{error.remedy}; an environment is gym:ID") from error
     if not (isinstance(kind, type) and issubclass(kind, Robot)):
@@ -127,10 +153,25 @@ def _construct(settings: DriverSettings, usual_period: float | None, filmed: boo
             "Subclass it, or register a Gymnasium environment and give gym:module:ID",
         )
     arguments = read_assignments(settings.env_arg)
-    if settings.targets and "targets" in inspect.signature(kind).parameters:
-        arguments["targets"] = settings.targets
+    if issubclass(kind, Machine):
+        _refuse_device_settings(settings, but=kind.takes)
+        if arguments:
+            raise InputError(f"{name} takes no --env-arg", "Leave it out")
+        return kind(settings)
+    takes = inspect.signature(kind).parameters
+    _refuse_device_settings(settings, but=takes)
+    for key in ("targets", *DeviceSettings.model_fields):
+        if key in takes and (value := getattr(settings, key)) is not None:
+            arguments[key] = value
     _check_arguments(kind, "--env-arg", **arguments)
     return _call("__init__", lambda: kind(**arguments), InputError)
+
+
+def _refuse_device_settings(settings: DriverSettings, but: Container[str] = ()) -> None:
+    """A limit that was silently ignored would be worse than none."""
+    for key in DeviceSettings.model_fields:
+        if key not in but and getattr(settings, key) is not None:
+            raise InputError(f"The robot '{settings.robot}' takes no {flag(key)}", "Leave it out")
 
 
 def _check_arguments(call: Callable[..., object], flag: str, /, *args: Any, **named: Any) -> None:

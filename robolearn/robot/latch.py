@@ -29,6 +29,11 @@ class Latch:
         if not self._simulated:
             self._hold(f"stopped: {reason}")
 
+    def await_scene(self) -> None:
+        """Hold between a reset and its episode, for the user to put things in place."""
+        self._hold("waiting for the scene to be set", pause=True)
+        self.carry_on()
+
     def take_reset(self) -> bool:
         """Whether the next episode starts with a reset: always, except straight after a pause."""
         with self._lock:

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, cast
 
 from robolearn.core.clock import Clock, Ticker
-from robolearn.core.errors import RobolearnError
+from robolearn.core.errors import Fault, RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.core.robot import Reading
 from robolearn.core.spec import Array, Observation
@@ -73,6 +73,8 @@ class ControlLoop:
         self._first_tick = math.inf
         self._unanswered = 0.0  # seconds of ticks; a new episode does not start the count again
         self._fault: str | None = None
+        self._remedy, self._scene_is_set = "", False
+        robot.mind(lambda: self._held or shutdown.requested)
 
     def command(self, verb: str) -> str:
         """Take a user's command, from any thread."""
@@ -81,6 +83,8 @@ class ControlLoop:
                 "The robot has no policy server yet, and would start moving whenever one came",
                 "Arm it when it says that it is waiting for that",
             )
+        if verb in ("success", "failure"):
+            return self._robot.mark(verb == "success")
         return self.latch.command(verb)
 
     def run(self, budget: Budget, seeds: Iterator[int]) -> None:
@@ -90,7 +94,8 @@ class ControlLoop:
             while self._await_go():
                 self._run_episode(seeds)
         finally:
-            self._robot.stop()
+            self._stop()
+            self._report_fault()
 
     @property
     def _finished(self) -> bool:
@@ -129,8 +134,32 @@ class ControlLoop:
         return self._held or not self._link.connected or self._finished
 
     def _run_episode(self, seeds: Iterator[int]) -> None:
-        whole = self.latch.take_reset()
-        reading = self._robot.reset(next(seeds, None)) if whole else self._robot.read()
+        needs_reset = self.latch.take_reset()
+        whole, self._scene_is_set = needs_reset or self._scene_is_set, False
+        step: Step | None = None
+        try:
+            self._robot.engage()
+            reading = self._robot.reset(next(seeds, None)) if needs_reset else self._robot.read()
+            if needs_reset and (self._held or self._robot.waits_for_user):
+                self._hold_after_reset()
+                return
+            step = self._first_step(reading, whole)
+            while step and not step.is_last and not self._interrupted:
+                step = self._tick(step)
+        except Fault as fault:
+            step = None
+            self._note(fault)
+        self._end_episode(step, whole)
+
+    def _hold_after_reset(self) -> None:
+        """A reset that a command came into may be unfinished, so it is done again."""
+        self._stop()
+        if not self._held:
+            self.latch.await_scene()
+            self._scene_is_set = True
+        self._report_fault()
+
+    def _first_step(self, reading: Reading, whole: bool) -> Step | None:
         self._guard.rest()
         self._episode += 1
         self._return = 0.0 if whole else self._return
@@ -138,13 +167,12 @@ class ControlLoop:
         self._first_tick = min(self._first_tick, now)
         if self._ticker:
             self._ticker.restart()
-        step: Step | None = None
-        if self._is_fresh(reading):
-            step = Step(self._episode, 0, cast(Observation, reading.observation), capture_time=now)
-        while step and not step.is_last and not self._interrupted:
-            step = self._tick(step)
+        if not self._is_fresh(reading):
+            return None
+        return Step(self._episode, 0, cast(Observation, reading.observation), capture_time=now)
 
-        self._robot.stop()  # before anything that could be slow: a message, a log line, a reset
+    def _end_episode(self, step: Step | None, whole: bool) -> None:
+        self._stop()  # before anything that could be slow: a message, a log line, a reset
         if step and step.is_last:
             self._link.send(replace(step, partial=not whole))
             self.returns.append(self._return)
@@ -154,10 +182,24 @@ class ControlLoop:
             self.latch.carry_on()
         if not self._link.connected:
             self._fault = "the policy server does not answer"
+        self._report_fault()
+
+    def _stop(self) -> None:
+        try:
+            self._robot.stop()
+        except Fault as fault:
+            self._note(fault)
+
+    def _note(self, fault: Fault) -> None:
+        """Keep the first: a cable that is out also fails the stop that follows."""
+        if self._fault is None:
+            self._fault, self._remedy = fault.cause[:1].lower() + fault.cause[1:], fault.remedy
+
+    def _report_fault(self) -> None:
         if self._fault:
             self.latch.trip(self._fault)
-            log.warning("stopped, because %s", self._fault)
-            self._fault = None
+            log.warning("stopped, because %s", ". ".join(filter(None, (self._fault, self._remedy))))
+            self._fault, self._remedy = None, ""
             self._clock.sleep(_PAUSE_AFTER_FAULT)
 
     def _tick(self, step: Step) -> Step | None:

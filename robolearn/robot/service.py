@@ -40,7 +40,7 @@ def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
 def taking_commands(
     loop: ControlLoop, name: str, run_id: Callable[[], str], shutdown: Shutdown
 ) -> Iterator[None]:
-    """Obey pause, stop, estop and arm, when meant for all robots or for this one's run."""
+    """Obey the user's commands, when meant for all robots or for this one's run."""
     ended = threading.Event()
 
     def handle(verb: str, meant_for: str) -> str:

@@ -2,55 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
-from typing import Annotated, Any, Literal
+from typing import Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import Field
 
 from robolearn.core.limits import Control
 from robolearn.core.network import JpegQuality, KeySettings
-from robolearn.core.settings import (
-    REPEATED,
-    Count,
-    Positive,
-    Seed,
-    Settings,
-    Share,
-    read_assignments,
-)
+from robolearn.core.settings import Assignments, Count, Numbers, Positive, Seed, Settings, Share
 from robolearn.core.step import Pace
+from robolearn.robot.cameras.settings import CameraSettings
+from robolearn.robot.drivers.settings import DeviceSettings
+from robolearn.robot.tasks.settings import TaskSettings
 from robolearn.wire.endpoint import DEFAULT_SERVER
 
 
-def _as_list(value: Any) -> Any:
-    return value if isinstance(value, list | tuple) else [value]
-
-
-Numbers = Annotated[list[float], BeforeValidator(_as_list), Field(min_length=1)]
-
-
-def _as_assignments(value: Any) -> Any:
-    """Take a mapping too, from a config file or from Python."""
-    if isinstance(value, Mapping):
-        return [f"{key}={item!r}" for key, item in value.items()]
-    read_assignments(map(str, _as_list(value)))
-    return _as_list(value)
-
-
-Assignments = Annotated[list[str], BeforeValidator(_as_assignments), REPEATED]
-
-
-class DriverSettings(Settings):
+class MotionSettings(Settings):
     """Which robot, at what pace, and within which limits."""
 
     robot: str
-    """gym:ID for a Gymnasium environment, sim-reach, sim-track, sim-draw, or a module:Class."""
+    """A driver such as so101, a simulator such as sim-reach, gym:ID, or your own module:Class."""
     env_arg: Assignments = Field([])
     """An argument for making the environment or the robot. Repeat it for more."""
     reset_option: Assignments = Field([])
     """An option for every reset. Repeat it for more."""
     episode_steps: Count | None = None
-    """Cut episodes short after this many steps."""
+    """Cut episodes short after this many steps. The built-in drivers allow five seconds."""
     targets: str | None = None
     """A folder of target images."""
     pace: Pace = "realtime"
@@ -68,7 +44,7 @@ class DriverSettings(Settings):
     hardware: bool = False
     """Treat a Gymnasium environment as a real machine, which moves only once armed."""
     control: Control | None = None
-    """What an action is to its joint, for the limits below. The default is velocity."""
+    """What an action is to its joint. The default is velocity, and delta for servos."""
     positions: str | None = None
     """The observation that starts with the joints' positions, one for each action."""
     min_position: Numbers | None = None
@@ -81,6 +57,10 @@ class DriverSettings(Settings):
     """The most that an action may change from one tick to the next."""
     max_sensor_age: Positive | None = None
     """Stop when a reading is older than this many seconds. Robots allow 0.5 by default."""
+
+
+class DriverSettings(TaskSettings, CameraSettings, DeviceSettings, MotionSettings):
+    """All that it takes to open a robot."""
 
 
 class BudgetSettings(Settings):

@@ -1,0 +1,1 @@
+"""Bytes on serial lines: the port, and one module for each protocol."""

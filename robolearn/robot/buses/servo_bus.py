@@ -1,0 +1,120 @@
+"""What the Feetech and Dynamixel buses share: numbered servos, each with a table of registers."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Mapping
+from typing import ClassVar, NamedTuple
+
+from robolearn.core.errors import Fault
+from robolearn.robot.buses.framing import Framer, Packet
+from robolearn.robot.buses.line import Line
+from robolearn.robot.buses.port import Port
+
+BROADCAST = 0xFE
+PING, READ, WRITE, REBOOT, SYNC_READ, SYNC_WRITE = 0x01, 0x02, 0x03, 0x08, 0x82, 0x83
+
+_HASTY_ATTEMPTS = 4  # later ones listen for longer, to see the whole of a reply that is too long
+_WRITE_ATTEMPTS = 4
+
+
+class Register(NamedTuple):
+    address: int
+    size: int
+    sign_bit: int | None = None
+
+
+class Reply(NamedTuple):
+    error: int
+    data: bytes
+
+
+class ServoBus(ABC):
+    framer: ClassVar[type[Framer]]
+    width: ClassVar[int]  # bytes of an address, and of a size
+    overhead: ClassVar[int]  # bytes of a reply besides its data
+
+    def __init__(self, port: Port, names: Mapping[int, str]) -> None:
+        self.line, self.names = Line(port, self.framer), dict(names)
+
+    @staticmethod
+    @abstractmethod
+    def encode(packet: Packet) -> bytes: ...
+
+    @staticmethod
+    @abstractmethod
+    def reply(packet: Packet) -> Reply | None:
+        """Return None if it is not a servo's answer."""
+
+    @staticmethod
+    @abstractmethod
+    def pack(register: Register, value: int) -> bytes: ...
+
+    @staticmethod
+    @abstractmethod
+    def unpack(register: Register, data: bytes) -> int: ...
+
+    @classmethod
+    def sync_read(cls, register: Register, ids: Iterable[int]) -> bytes:
+        return cls.encode(Packet(BROADCAST, SYNC_READ, cls._span(register) + bytes(ids)))
+
+    @classmethod
+    def sync_write(cls, register: Register, values: Mapping[int, int]) -> bytes:
+        rows = b"".join(bytes([id_]) + cls.pack(register, value) for id_, value in values.items())
+        return cls.encode(Packet(BROADCAST, SYNC_WRITE, cls._span(register) + rows))
+
+    def read_block(self, register: Register) -> list[Reply]:
+        """Return every servo's reply, in order. Only those that failed are asked again."""
+        replies: dict[int, Reply] = {}
+        misfits: dict[int, int] = {}
+        missing = list(self.names)
+        for attempt in self.line.attempts():
+            expected = len(missing) * (self.overhead + register.size)
+            expected *= 1 if attempt < _HASTY_ATTEMPTS else 2
+            for packet in self.line.exchange(self.sync_read(register, missing), expected):
+                if packet.id in missing and (reply := self.reply(packet)):
+                    if len(reply.data) == register.size:
+                        replies[packet.id] = reply
+                    else:
+                        misfits[packet.id] = len(reply.data)
+            if not (missing := [id_ for id_ in missing if id_ not in replies]):
+                return [replies[id_] for id_ in self.names]
+        if (odd := missing[0]) in misfits:
+            raise Fault(
+                f"The servo {self.names[odd]} answers with {misfits[odd]} bytes, "
+                f"not {register.size}",
+                "Its model or firmware is not one that this driver knows",
+            )
+        silent = ", ".join(self.names[id_] for id_ in missing)
+        raise Fault(
+            f"There is no sound answer from {silent}",
+            "Check the servos' power, the cables up to the first of them, and --baud",
+        )
+
+    def read(self, register: Register) -> list[int]:
+        return [self.unpack(register, reply.data) for reply in self.read_block(register)]
+
+    def send(self, register: Register, values: Iterable[int]) -> None:
+        """Write one value to each servo. None of them says whether it arrived."""
+        self.line.port.send(self.sync_write(register, dict(zip(self.names, values, strict=True))))
+
+    def write(self, register: Register, values: Iterable[int]) -> None:
+        """Write one value to each servo, until each reads back as written."""
+        wanted = list(values)
+        for _ in range(_WRITE_ATTEMPTS):
+            self.send(register, wanted)
+            if (found := self.read(register)) == wanted:
+                return
+        pairs = zip(self.names.values(), found, wanted, strict=True)
+        name, has, should = next(row for row in pairs if row[1] != row[2])
+        raise Fault(
+            f"The servo {name} keeps {has} in register {register.address}, and not {should}",
+            "Switch its power off and on",
+        )
+
+    def write_all(self, register: Register, value: int) -> None:
+        self.write(register, [value] * len(self.names))
+
+    @classmethod
+    def _span(cls, register: Register) -> bytes:
+        return b"".join(number.to_bytes(cls.width, "little") for number in register[:2])

@@ -1,0 +1,1 @@
+"""Cameras through OpenCV, for any robot."""

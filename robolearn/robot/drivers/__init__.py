@@ -1,0 +1,1 @@
+"""The physical robots that need no code, one module each, and what they share."""

@@ -1,0 +1,150 @@
+"""A machine with joints. Whatever moves it, a policy or a reset, does so through one guard."""
+
+from __future__ import annotations
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import ClassVar
+
+import numpy as np
+
+from robolearn.core.errors import Fault, InputError
+from robolearn.core.limits import Control, Limits
+from robolearn.core.robot import Reading
+from robolearn.core.spec import Array, Box, Spec
+from robolearn.robot.drivers.joints import Joints
+from robolearn.robot.drivers.machine import Machine
+from robolearn.robot.drivers.steering import JointSteering, Steering, TipSteering
+from robolearn.robot.guard import Guard
+
+_SLACK = 0.001  # m outside the workspace, so that the tip can slide along its walls
+_APPROACH = 5.0  # of the distance left, each second, for an arm that cannot stop at once
+_ARRIVED, _SETTLING = 0.3, 0.2  # degrees; seconds for servos and cameras to catch up
+_POSE_DRAWS = 100
+
+
+class Arm(Machine):
+    """A subclass connects, then calls `_describe`. Speeds are in the joints' units a second."""
+
+    resets = ("home", "random", "none")
+    usual_control: ClassVar[Control] = "delta"
+    acceleration: float = np.inf  # the most that the device itself will do
+
+    @abstractmethod
+    def _sense(self) -> tuple[Array, Array]:
+        """Return all positions and speeds, or raise the fault that they show."""
+
+    @abstractmethod
+    def _drive(self, speeds: Array) -> None:
+        """Move for one period."""
+
+    @property
+    @abstractmethod
+    def _pose(self) -> Array:
+        """Where the next move starts from."""
+
+    def _allowed(self, speeds: Array) -> Array:
+        return speeds
+
+    def _describe(self, joints: Joints) -> None:
+        self.joints, control = joints, self.settings.control or self.usual_control
+        self._steering = self._choose_steering(control)
+        fastest, moving = joints.max_speed, joints.moving
+        self._observed_speed = Box((-fastest[moving]).tolist(), fastest[moving].tolist())
+        observations = {"joints": joints.range, "speeds": self._observed_speed}
+        if joints.chain is not None:
+            observations["tip"] = Box([-np.inf] * 3, [np.inf] * 3, "m")
+        self.spec = Spec(observations, self._steering.space, self.period)
+        self.limits = replace(self._steering.limits, max_sensor_age=self._sensor_age)
+
+        change = joints.setting("max_change", np.full(len(fastest), np.inf))
+        if control == "position":  # the guard before this one cannot know the arm's own pose
+            fastest, change = np.minimum(fastest, change / self.period), change * np.inf
+        change = change / self.period if control == "delta" else change
+        self._change = np.minimum(change, self.acceleration * self.period)
+        bounds = (each.tolist() for each in (joints.low, joints.high, fastest, self._change))
+        whole = Box((-fastest).tolist(), fastest.tolist())
+        self._guard = Guard(
+            Spec({"pose": whole}, whole, self.period), Limits("velocity", "pose", *bounds)
+        )
+
+    def _choose_steering(self, control: Control) -> Steering:
+        if not self.settings.move_tip:
+            return JointSteering(self.joints, control, self.period)
+        if self.joints.workspace is None or control != "delta":
+            remedy = "Give --workspace, and leave out --control"
+            raise InputError("--move-tip makes small moves inside a workspace", remedy)
+        if missing := {0, 1, 2, 3} - set(self.joints.moving):
+            remedy = f"Add {self.joints.names[min(missing)]} to --joints"
+            raise InputError("--move-tip needs the first four joints", remedy)
+        return TipSteering(self.joints, self.period)
+
+    def engage(self) -> None:
+        self._guard.rest()
+        super().engage()
+
+    def _read(self) -> Reading:
+        (pose, speeds), joints = self._sense(), self.joints
+        seen = {"joints": pose[joints.moving], "speeds": speeds[joints.moving]}
+        return Reading(seen if joints.chain is None else seen | {"tip": joints.tip(pose)})
+
+    def _apply(self, action: Array) -> Array:
+        pose = self._pose
+        speeds = self._steering.speeds(action, pose)
+        if self.joints.workspace is not None and self._would_leave(speeds, pose):
+            speeds = np.zeros_like(speeds)
+        return self._steering.action(self._move(speeds), pose)
+
+    def _would_leave(self, speeds: Array, pose: Array) -> bool:
+        """Whether the tip would come to rest outside the workspace, and further than it is."""
+        speeds = np.clip(speeds, -self.joints.max_speed, self.joints.max_speed)
+        seconds = self.period * (1 + (abs(speeds) / self._change).max())
+        return self.joints.outside(pose + seconds * speeds) > max(self.joints.outside(pose), _SLACK)
+
+    def _move(self, speeds: Array) -> Array:
+        speeds, _ = self._guard.filter(self._allowed(speeds), {"pose": self._pose})
+        self._drive(speeds)
+        return speeds
+
+    def go_home(self) -> None:
+        self._glide(self.joints.home)
+
+    def go_anywhere(self, rng: np.random.Generator) -> None:
+        joints, pose = self.joints, self.joints.home.copy()
+        moving, width = joints.moving, np.minimum(joints.high - joints.low, 360 * joints.degree)
+        reach = self.settings.reset_spread * width
+        low, high = np.maximum(pose - reach, joints.low), np.minimum(pose + reach, joints.high)
+        for _ in range(_POSE_DRAWS):
+            pose[moving] = rng.uniform(low[moving], high[moving])
+            if not joints.outside(pose):
+                return self._glide(pose)
+        return self.go_home()
+
+    def move_to(self, pose: Sequence[float]) -> None:
+        self._glide(self.joints.pose(pose, "the pose given to move_to"))
+
+    def _glide(self, target: Array) -> None:
+        """Go in a straight line of joint positions, which may lead out of the workspace."""
+        joints, gain = self.joints, 1 / self.period
+        if np.isfinite(self._change).any():  # slowly enough that braking never lags behind
+            gain = min(gain / 2, _APPROACH, (self._change / self.period / joints.max_speed).min())
+        self.read()
+        seconds = 2 * (abs(target - self._pose) / joints.max_speed).max() + 10 / min(gain, 4)
+        for _ in self._ticks(seconds):
+            with self._lock:
+                self._sense()
+                if not self._may_move:
+                    return
+                if abs(left := target - self._pose).max() < _ARRIVED * joints.degree:
+                    break
+                self._move(joints.slowed(gain * left))
+        else:
+            if self._may_move:
+                name = joints.names[abs(target - self._pose).argmax()]
+                raise Fault(f"The joint {name} does not reach its reset pose", "Clear its way")
+        for _ in self._ticks(_SETTLING):
+            with self._lock:
+                self._sense()
+                if self._may_move:
+                    self._move(np.zeros_like(target))

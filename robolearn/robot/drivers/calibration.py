@@ -1,0 +1,102 @@
+"""Calibration files: our own, and LeRobot's, which have the same entries without a home."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from robolearn.core.errors import InputError, NewerFormatError
+from robolearn.core.files import write_atomically
+from robolearn.core.settings import MAX_CONFIG_BYTES, plain_key
+
+FORMAT = 1
+_AGAIN = "Run `robolearn calibrate`, or give --calibration another file"
+
+
+class Servo(BaseModel):
+    """In the servo's own ticks, as it reports them."""
+
+    model_config = ConfigDict(frozen=True, strict=True)
+
+    id: int = Field(ge=0, le=252)
+    drive_mode: int = Field(0, ge=0, le=1)
+    homing_offset: int
+    range_min: int
+    range_max: int
+    home: int | None = None
+
+
+Calibration = dict[str, Servo]
+
+
+class Sweep(NamedTuple):
+    """Where a joint was moved by hand, in ticks that go on counting past a whole turn."""
+
+    low: int
+    high: int
+    home: int
+
+
+def read_calibration(name: str | Path) -> Calibration:
+    path = Path(name).expanduser()
+    document, calibration = _document(path), {}
+    if (found := document.get("format", FORMAT)) != FORMAT:
+        raise NewerFormatError(path, found, FORMAT)
+    joints = document.get("joints") if "format" in document else document
+    if not isinstance(joints, dict) or not joints:
+        raise InputError(f"{path} calibrates no joints", _AGAIN)
+    for joint, entry in joints.items():
+        try:
+            servo = calibration[joint] = Servo.model_validate(entry)
+        except ValidationError as error:
+            fault = error.errors()[0]
+            where = ".".join(map(str, (joint, *fault["loc"])))
+            raise InputError(f"{path} is wrong at {where}: {fault['msg']}", _AGAIN) from error
+        if servo.range_min >= servo.range_max:
+            raise InputError(f"{path} gives {joint} no range", _AGAIN)
+    if len({servo.id for servo in calibration.values()}) < len(calibration):
+        raise InputError(f"{path} gives two joints the same id", _AGAIN)
+    return calibration
+
+
+def is_ours(path: Path) -> bool:
+    return "format" in _document(path)
+
+
+def write_calibration(path: Path, calibration: Mapping[str, Servo]) -> None:
+    joints = {name: servo.model_dump() for name, servo in calibration.items()}
+    text = json.dumps({"format": FORMAT, "joints": joints}, indent=2) + "\n"
+    write_atomically(path, text.encode())
+
+
+def lerobot_files() -> list[Path]:
+    """Return the calibrations of follower arms that LeRobot has left on this machine."""
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    home = os.environ.get("HF_LEROBOT_HOME") or Path(os.environ.get("HF_HOME") or cache, "lerobot")
+    root = os.environ.get("HF_LEROBOT_CALIBRATION") or Path(home, "calibration")
+    return sorted(Path(root).expanduser().glob("robots/so*_follower/*.json"))
+
+
+def _document(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            document = json.loads(file.read(MAX_CONFIG_BYTES), object_pairs_hook=_table)
+    except OSError as error:
+        raise InputError(f"Cannot read {path}: {error.strerror}", _AGAIN) from error
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not a calibration in JSON: {error}", _AGAIN) from error
+    if not isinstance(document, dict):
+        raise InputError(f"{path} calibrates no joints", _AGAIN)
+    return document
+
+
+def _table(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+    table = {plain_key(key): value for key, value in pairs}
+    if len(table) < len(pairs):
+        raise ValueError("it has a key twice")
+    return table

@@ -1,0 +1,181 @@
+"""The iRobot Create 2, in its safe mode, which stops it at a cliff or when it is lifted."""
+
+from __future__ import annotations
+
+import math
+import time
+from contextlib import suppress
+
+import numpy as np
+
+from robolearn.core.errors import Fault, InputError, RobolearnError
+from robolearn.core.limits import Limits
+from robolearn.core.robot import Reading
+from robolearn.core.spec import Array, Box, Spec
+from robolearn.robot.buses import open_interface as oi
+from robolearn.robot.buses.deadman import Deadman
+from robolearn.robot.buses.line import PATIENCE
+from robolearn.robot.buses.port import Port
+from robolearn.robot.drivers.machine import MAX_TEMPERATURE, Machine
+from robolearn.robot.settings import DriverSettings
+
+_WHEELS = ("left", "right")
+_USUAL_SPEED, _TOP_SPEED, _RESET_SPEED = 300.0, 500.0, 100.0  # mm/s
+_BUMPERS, _DROPS, _STRAINS = (0x02, 0x01), (0x08, 0x04), (0x10, 0x08)  # masks, left first
+_STALL_SECONDS, _DRIVEN, _STILL = 1.0, 50.0, 5.0  # and mm/s
+_HALF_TURN = math.pi * oi.WHEELBASE / 2 / _RESET_SPEED  # seconds
+_STREAMED = (
+    *(oi.BUMPS, *oi.CLIFFS, oi.OVERCURRENTS, oi.TEMPERATURE, oi.CHARGERS, oi.MODE),
+    *(*oi.ENCODERS, *oi.LIGHTS),
+)
+
+
+class Create2(Machine):
+    """An action is the left and the right wheel's speed, in mm/s."""
+
+    takes = ("port", "baud", "max_temperature")
+    resets = ("none", "random")
+
+    def __init__(self, settings: DriverSettings) -> None:
+        super().__init__(settings)
+        self._refuse("control", "min_position", "max_position")
+        self._fastest = fastest = self._per("max_speed", _WHEELS, _USUAL_SPEED)
+        if not ((fastest > 0) & (fastest <= _TOP_SPEED)).all():
+            raise InputError(f"The wheels cannot do {fastest} mm/s", "Keep --max-speed up to 500")
+        wheels = Box((-fastest).tolist(), fastest.tolist(), "mm/s")
+        seen = {"wheels": wheels, "bumpers": Box([0, 0], [1, 1]), "lights": Box([0] * 6, [1] * 6)}
+        self.spec = Spec(seen, wheels, self.period)
+        self.limits = Limits(max_change=settings.max_change, max_sensor_age=self._sensor_age)
+        self._port = Port(settings.port, settings.baud or oi.BAUD)
+        self._deadman: Deadman | None = None
+        self._told = self._speeds = np.zeros(2)
+        try:
+            self._connect()
+        except RobolearnError:
+            self._port.close()
+            raise
+
+    def _connect(self) -> None:
+        self._release_deadman()
+        self._port.open()
+        self._port.send(bytes([oi.START]) + oi.stream(_STREAMED))
+        self._listen_afresh()
+        self._passive = self._sensors[oi.MODE]  # 1, but some report every mode one too high
+
+    def _listen_afresh(self) -> None:
+        """Forget what has piled up, and wait for a frame from after the last command."""
+        time.sleep(2 * oi.FRAME_SECONDS)
+        self._port.discard()
+        self._framer, self._sensors = oi.StreamFramer(), dict[int, int]()
+        self._heard_at, self._misfit = time.monotonic(), 0
+        while not self._sensors:
+            self._listen(oi.FRAME_SECONDS)
+
+    def _listen(self, timeout: float = 0.0) -> None:
+        frames = [self._sensors] if self._sensors else []
+        for packet in self._framer.feed(self._port.receive(timeout)):
+            if (values := oi.sensors(packet.data)) and tuple(values) == _STREAMED:
+                frames.append(values)
+                self._sensors, self._heard_at = values, time.monotonic()
+            else:
+                self._misfit = len(packet.data)
+        if len(frames) > 1:
+            counts = np.array([frames[-1][key] - frames[0][key] for key in oi.ENCODERS])
+            millimetres = ((counts + 2**15) % 2**16 - 2**15) * oi.MILLIMETRES_PER_COUNT
+            self._speeds = millimetres / ((len(frames) - 1) * oi.FRAME_SECONDS)
+        if time.monotonic() - self._heard_at > PATIENCE:
+            raise self._silence()
+
+    def _silence(self) -> Fault:
+        if self._misfit and not self._sensors:
+            cause = f"The Create's frames of {self._misfit} bytes are not laid out as asked for"
+            return Fault(cause, "Its model or firmware is not one that this driver knows")
+        remedy = "Press its Clean button to wake it, and check the cable and --baud"
+        return Fault(f"There are no sound sensor frames on {self._port.path}", remedy)
+
+    def _engage(self) -> None:
+        if not self._port.is_plugged or time.monotonic() - self._heard_at > PATIENCE:
+            self._connect()  # it may have gone to sleep
+        if self._deadman is None or not self._deadman.is_alive:
+            self._deadman = Deadman(self._port.fileno(), oi.wheels(0, 0), max(0.2, 3 * self.period))
+        self._port.send(bytes([oi.SAFE]) + oi.wheels(0, 0))
+        self._listen_afresh()
+        self._rolled_at = np.full(2, time.monotonic())
+        self._check()
+
+    def _read(self) -> Reading:
+        if time.monotonic() - self._heard_at > max(PATIENCE, 2 * self.period):
+            self._listen_afresh()
+        self._listen()
+        if self._engaged:
+            self._check()
+        sensors = self._sensors
+        seen = {
+            "wheels": self._speeds,
+            "bumpers": [float(bool(sensors[oi.BUMPS] & mask)) for mask in _BUMPERS],
+            "lights": [sensors[key] / 4095 for key in oi.LIGHTS],
+        }
+        return Reading(seen, age=time.monotonic() - self._heard_at)  # type: ignore[arg-type]
+
+    def _check(self) -> None:
+        sensors, now = self._sensors, time.monotonic()
+        self._rolled_at[(abs(self._told) < _DRIVEN) | (abs(self._speeds) > _STILL)] = now
+        for wheel, drop, strain, at in zip(_WHEELS, _DROPS, _STRAINS, self._rolled_at, strict=True):
+            if sensors[oi.BUMPS] & drop:
+                raise Fault(f"The {wheel} wheel has dropped", "Put the Create on the floor")
+            if sensors[oi.OVERCURRENTS] & strain:
+                raise Fault(f"The {wheel} wheel is overloaded", "Free it")
+            if now - at > _STALL_SECONDS:
+                raise Fault(f"The {wheel} wheel has stalled", "Free it")
+        if (heat := sensors[oi.TEMPERATURE]) >= (self.settings.max_temperature or MAX_TEMPERATURE):
+            raise Fault(f"The battery is overheated, at {heat} °C", "Let it cool")
+        if sensors[oi.MODE] != self._passive + 1:
+            if any(sensors[key] for key in oi.CLIFFS):
+                raise Fault("The Create is at a cliff", "Move it away from the edge")
+            remedy = "Take it off its charger" if sensors[oi.CHARGERS] else "Check its battery"
+            raise Fault("The Create is not in its safe mode, and does not drive", remedy)
+
+    def _apply(self, action: Array) -> Array:
+        speeds = np.clip(action, -self._fastest, self._fastest)
+        if self._sensors[oi.BUMPS] & sum(_BUMPERS):  # it may turn or back off, but not push
+            speeds = np.clip(speeds - max(0, speeds.mean()), -self._fastest, self._fastest)
+        self._drive(np.trunc(speeds))
+        return self._told
+
+    def _drive(self, speeds: Array) -> None:
+        if self._deadman:
+            self._deadman.feed()
+        self._port.send(oi.wheels(*speeds.astype(int).tolist()))
+        self._told = speeds
+
+    def _stop(self) -> None:
+        """Commands get no answer, so the deadman is left to say it again a moment later."""
+        try:
+            self._drive(np.zeros(2))
+        except Fault:
+            self._release_deadman()  # and with it the port, for when it is plugged in again
+            raise
+
+    def go_anywhere(self, rng: np.random.Generator) -> None:
+        """Back off a little, and turn on the spot."""
+        turn = rng.uniform(-_HALF_TURN, _HALF_TURN)
+        for wheels, seconds in (
+            ((-1, -1), 0.5),
+            (np.sign([-turn, turn]), abs(turn)),
+            ((0, 0), 0.3),
+        ):
+            for _ in self._ticks(seconds):
+                self.read()
+                self.apply(np.multiply(wheels, _RESET_SPEED))
+
+    def _release_deadman(self) -> None:
+        if self._deadman:
+            self._deadman.close()
+            self._deadman = None
+
+    def close(self) -> None:
+        """Passive, because in safe mode it neither sleeps nor charges."""
+        self._release_deadman()
+        with suppress(Fault):
+            self._port.send(oi.wheels(0, 0) + bytes([oi.PAUSE, 0, oi.START]))
+        self._port.close()

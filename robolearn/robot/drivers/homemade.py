@@ -1,0 +1,123 @@
+"""A home-made robot, whose firmware says what it has. See services/firmware."""
+
+from __future__ import annotations
+
+import itertools
+import struct
+
+import numpy as np
+
+from robolearn.core.errors import Fault, InputError, RobolearnError
+from robolearn.core.limits import Limits
+from robolearn.core.robot import Reading
+from robolearn.core.spec import Array, Box, Spec
+from robolearn.robot.buses import homemade as wire
+from robolearn.robot.buses.framing import Packet
+from robolearn.robot.buses.line import PATIENCE, Line
+from robolearn.robot.buses.port import Port
+from robolearn.robot.drivers.machine import Machine
+from robolearn.robot.settings import DriverSettings
+
+BOOT_SECONDS = 3.0  # an Arduino restarts when its port is opened
+_HOMING_SECONDS = 30.0
+_CROSSING_SECONDS = 2.0  # from one end of a position's range to the other, by default
+_LONGEST_REPLY = wire.OVERHEAD + 255
+_SEE_PROTOCOL = "Make the firmware follow docs/robots/serial.md"
+
+
+class Homemade(Machine):
+    takes = ("port", "baud")
+    line: Line
+
+    def __init__(self, settings: DriverSettings) -> None:
+        super().__init__(settings)
+        self._refuse("control")
+        self.line = Line(Port(settings.port, settings.baud or wire.BAUD), wire.HomemadeFramer)
+        self._numbers = itertools.cycle(range(256))
+        try:
+            self.line.port.open()
+            self._description = self._ask(wire.DESCRIBE, patience=BOOT_SECONDS)
+            self._describe(self._description)
+        except RobolearnError:
+            self.close()
+            raise
+
+    def _describe(self, data: bytes) -> None:
+        if data[:1] != bytes([wire.VERSION]):
+            cause = f"The firmware speaks version {data[0] if data else 0}, not {wire.VERSION}"
+            raise InputError(cause, "Upgrade the older of it and robolearn")
+        try:
+            _, control, homes, actions, self._sensors, milliseconds = wire.HEAD.unpack_from(data)
+            ranges = struct.unpack(f"<{2 * actions}f", data[wire.HEAD.size :])
+            control = wire.CONTROLS[control]
+        except (struct.error, IndexError) as error:
+            cause = f"The firmware's description of {len(data)} bytes makes no sense"
+            raise InputError(cause, _SEE_PROTOCOL) from error
+        if milliseconds / 1000 < 2 * self.period:
+            cause = f"The firmware's time-out of {milliseconds} ms is less than two periods"
+            raise InputError(cause, "Lengthen it, or lower --period")
+        unbounded = Box([-np.inf] * self._sensors, [np.inf] * self._sensors)
+        self.spec = Spec({"sensors": unbounded}, Box(ranges[::2], ranges[1::2]), self.period)
+        self.resets = ("home", "none") if homes else ("none",)
+        settings, usual_speed = self.settings, None
+        if control == "position":
+            usual_speed = (np.subtract(ranges[1::2], ranges[::2]) / _CROSSING_SECONDS).tolist()
+        self.limits = Limits(
+            control,
+            "sensors" if self._sensors >= actions else None,
+            settings.min_position,
+            settings.max_position,
+            settings.max_speed or usual_speed,
+            settings.max_change,
+            self._sensor_age,
+        )
+
+    def _ask(
+        self, code: int, data: bytes = b"", size: int | None = None, patience: float = PATIENCE
+    ) -> bytes:
+        """Every request can be repeated safely. `size` is that of the reply's data, if known."""
+        request = Packet(next(self._numbers), code, data)
+        for attempt in self.line.attempts(patience):
+            expected = _LONGEST_REPLY if size is None or attempt > 1 else wire.OVERHEAD + size
+            for reply in self.line.exchange(wire.encode(request), expected):
+                if reply[:2] == (request.id, wire.FAULT):
+                    text = "".join(filter(str.isprintable, reply.data.decode(errors="replace")))
+                    raise Fault(f"The robot says: {text}", "Put that right")
+                if reply[:2] != (request.id, code + wire.REPLY):
+                    continue
+                if size not in (None, len(reply.data)):
+                    cause = f"The firmware answers with {len(reply.data)} bytes, not {size}"
+                    raise Fault(cause, _SEE_PROTOCOL)
+                return reply.data
+        cause = f"There is no sound answer on {self.line.port.path}"
+        raise Fault(cause, "Check the cable, the firmware and --baud")
+
+    def _floats(self, code: int, data: bytes, count: int) -> Array:
+        return np.frombuffer(self._ask(code, data, 4 * count), "<f4")
+
+    def _engage(self) -> None:
+        if not self.line.port.is_plugged:
+            self.line.port.open()
+        if self._ask(wire.DESCRIBE, b"", len(self._description), BOOT_SECONDS) != self._description:
+            raise Fault("The firmware now describes another robot", "Plug in the first one")
+        self._ask(wire.ARM, size=0)
+
+    def _read(self) -> Reading:
+        return Reading({"sensors": self._floats(wire.READ, b"", self._sensors)})
+
+    def _apply(self, action: Array) -> Array:
+        return self._floats(wire.APPLY, action.astype("<f4").tobytes(), len(action))
+
+    def _stop(self) -> None:
+        self._ask(wire.STOP, size=0)
+
+    def go_home(self) -> None:
+        for _ in self._ticks(_HOMING_SECONDS):
+            with self._lock:
+                if not self._may_move or self._ask(wire.HOME, size=1) != b"\0":
+                    return
+        if self._may_move:
+            raise Fault(f"The robot is not home after {_HOMING_SECONDS:g} s", "Clear its way")
+
+    def close(self) -> None:
+        self.line.port.close()

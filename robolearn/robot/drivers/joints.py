@@ -1,0 +1,134 @@
+"""An arm's joints and workspace, as narrowed by the user's settings."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.core.plugins import suggestion
+from robolearn.core.settings import flag
+from robolearn.core.spec import Array, Box
+from robolearn.robot.drivers.kinematics import Chain
+
+if TYPE_CHECKING:
+    from robolearn.robot.settings import DriverSettings
+
+
+@dataclass(frozen=True)
+class Joint:
+    name: str
+    low: float
+    high: float
+    usual_speed: float
+    top_speed: float
+    home: float | None = None
+
+
+class Joints:
+    """Arrays have a value for every joint. A setting has one for each that the policy moves."""
+
+    def __init__(
+        self,
+        joints: Sequence[Joint],
+        pose: Array,
+        settings: DriverSettings,
+        units: Literal["deg", "rad"],
+        chain: Chain | None = None,
+        usually_moving: Sequence[str] | None = None,
+    ) -> None:
+        self.names, self.units, self.chain = [joint.name for joint in joints], units, chain
+        self.radians = np.pi / 180 if units == "deg" else 1.0  # in one of its units
+        self.degree = np.pi / 180 / self.radians
+        self._settings = settings
+        self.moving = self._chosen(settings.joints or usually_moving or self.names)
+        low, high, usual, top = np.array(
+            [(j.low, j.high, j.usual_speed, j.top_speed) for j in joints], float
+        ).T
+        self.low = np.maximum(low, self.setting("min_position", low))
+        self.high = np.minimum(high, self.setting("max_position", high))
+        self.max_speed = self.setting("max_speed", usual)
+        self._check(self.low <= self.high, "has no range left", "Widen its limits")
+        is_possible = (self.max_speed > 0) & (self.max_speed <= top)
+        self._check(is_possible, "cannot have that --max-speed", f"Stay from 0 to {top.min():g}")
+        self.workspace = self._workspace()
+        known = [now if j.home is None else j.home for j, now in zip(joints, pose, strict=True)]
+        self.home = np.clip(known, self.low, self.high)
+        if settings.home is not None:
+            self.home = self.pose(settings.home, "--home")
+
+    def setting(self, key: str, usual: Array) -> Array:
+        """Return `usual`, with the user's values for the joints that move."""
+        values, given = usual.copy(), getattr(self._settings, key)
+        if given is not None and len(given) not in (1, len(self.moving)):
+            moving = ", ".join(self.names[index] for index in self.moving)
+            cause = f"{flag(key)} has {len(given)} values"
+            raise InputError(cause, f"Give one, or one for each of {moving}")
+        values[self.moving] = values[self.moving] if given is None else given
+        return values
+
+    def pose(self, values: Sequence[float], label: str) -> Array:
+        """Return a user's pose, if the arm may take it."""
+        if len(values) != len(self.names):
+            remedy = f"Give one for each of {', '.join(self.names)}"
+            raise InputError(f"{label} has {len(values)} values", remedy)
+        pose = np.array(values, float)
+        inside = (self.low <= pose) & (pose <= self.high)
+        self._check(inside, f"would be out of its range at {label}", "Choose a pose within them")
+        if self.outside(pose):
+            cause = f"At {label} the tip is outside the workspace, at {self.tip(pose).round(3)}"
+            raise InputError(cause, "Change the pose, or --workspace")
+        return pose
+
+    @property
+    def range(self) -> Box:
+        return Box(self.low[self.moving].tolist(), self.high[self.moving].tolist(), self.units)
+
+    def slowed(self, speeds: Array) -> Array:
+        """Slow all joints alike until none is too fast, which keeps the direction."""
+        return speeds / max(1.0, (abs(speeds) / self.max_speed).max())
+
+    def tip(self, pose: Array) -> Array:
+        assert self.chain is not None
+        return self.chain.tip(pose * self.radians)
+
+    def jacobian(self, pose: Array) -> Array:
+        assert self.chain is not None
+        return self.chain.jacobian(pose * self.radians)
+
+    def box_around(self, tip: Array) -> tuple[Array, Array]:
+        """Return the workspace, stretched to hold a tip that is outside."""
+        assert self.workspace is not None
+        return np.minimum(self.workspace[0], tip), np.maximum(self.workspace[1], tip)
+
+    def outside(self, pose: Array) -> float:
+        """Return how many metres the tip is from the workspace."""
+        if self.workspace is None:
+            return 0.0
+        tip = self.tip(pose)
+        return float(np.linalg.norm(tip - np.clip(tip, *self.workspace)))
+
+    def _chosen(self, names: Sequence[str]) -> Array:
+        for name in names:
+            if name not in self.names or names.count(name) > 1:
+                near = suggestion(name, self.names) if name not in self.names else " twice"
+                remedy = f"Give --joints some of {', '.join(self.names)}"
+                raise InputError(f"The policy cannot move '{name}'{near}", remedy)
+        return np.array([self.names.index(name) for name in names])
+
+    def _workspace(self) -> Array | None:
+        if self._settings.workspace is None:
+            return None
+        corners = np.reshape(self._settings.workspace, (2, 3))
+        if (corners[0] >= corners[1]).any():
+            remedy = "Give the lowest x, y and z, and then the highest"
+            raise InputError(f"The workspace {self._settings.workspace} is empty", remedy)
+        return corners
+
+    def _check(self, holds: Array, trouble: str, remedy: str) -> None:
+        for index in np.flatnonzero(~holds):
+            span = f"{self.low[index]:.4g} to {self.high[index]:.4g}"
+            raise InputError(f"The joint {self.names[index]} ({span}) {trouble}", remedy)

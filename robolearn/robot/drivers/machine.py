@@ -1,0 +1,118 @@
+"""What all built-in drivers share: they open without moving, and obey nothing until engaged."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, ClassVar
+
+import numpy as np
+
+from robolearn.core.clock import Ticker
+from robolearn.core.errors import Fault, InputError
+from robolearn.core.robot import Reading, Robot
+from robolearn.core.settings import flag
+from robolearn.core.spec import Array
+
+if TYPE_CHECKING:
+    from robolearn.robot.buses.line import Line
+    from robolearn.robot.settings import DriverSettings
+
+MAX_TEMPERATURE = 60.0  # °C
+
+
+class Machine(Robot):
+    """Its limits are made from the settings, so they can be wider than its gentle defaults."""
+
+    takes: ClassVar[tuple[str, ...]]  # which of the DeviceSettings
+    resets: tuple[str, ...] = ("none",)  # the default first
+    usual_period: ClassVar[float] = 0.04
+    line: Line | None = None  # if it asks and is answered
+
+    def __init__(self, settings: DriverSettings) -> None:
+        self.settings, self.period = settings, settings.period or self.usual_period
+        self.halted: Callable[[], bool] = lambda: False
+        self._lock = threading.RLock()  # an emergency stop comes from another thread
+        self._engaged = self._unstopped = False
+        if settings.positions is not None:
+            raise InputError(f"{settings.robot} knows its positions", "Leave out --positions")
+
+    @abstractmethod
+    def _engage(self) -> None:
+        """Reconnect if need be, and switch the motors on without a jump."""
+
+    @abstractmethod
+    def _read(self) -> Reading: ...
+
+    @abstractmethod
+    def _apply(self, action: Array) -> Array: ...
+
+    @abstractmethod
+    def _stop(self) -> None: ...
+
+    def engage(self) -> None:
+        with self._lock:
+            self._unstopped = True
+            try:
+                self._engage()
+            except InputError as error:  # it opened once, so this may pass, and the run can wait
+                raise Fault(error.cause, error.remedy) from error
+            self._engaged = True
+
+    def reset(self, seed: int | None) -> Reading:
+        """The task makes the moves."""
+        return self.read()
+
+    def read(self) -> Reading:
+        with self._lock:
+            return self._read()
+
+    def apply(self, action: Array) -> Array:
+        with self._lock:
+            return self._apply(action) if self._engaged else np.zeros_like(action)
+
+    def stop(self) -> None:
+        with self._lock:
+            self._engaged = False
+            if self._unstopped:
+                self._stop()
+                self._unstopped = False
+
+    def go_home(self) -> None:
+        raise NotImplementedError
+
+    def go_anywhere(self, rng: np.random.Generator) -> None:
+        raise NotImplementedError
+
+    def move_to(self, pose: Sequence[float]) -> None:
+        raise InputError(f"{self.settings.robot} has no pose to move to", "Do not call move_to")
+
+    def _ticks(self, seconds: float) -> Iterator[None]:
+        """Pace a reset's moves for that long at most. A command from the user ends them."""
+        ticker, end = Ticker(self.period, 1.0), time.monotonic() + seconds
+        while self._may_move and time.monotonic() < end:
+            yield
+            ticker.wait()
+
+    @property
+    def _may_move(self) -> bool:
+        return self._engaged and not self.halted()
+
+    def _per(self, key: str, names: Sequence[str], usual: float | Array) -> Array:
+        """Return a limit from the settings, or else `usual`, with one value for each name."""
+        given = getattr(self.settings, key)
+        if given is not None and len(given) not in (1, len(names)):
+            remedy = f"Give one, or one for each of {', '.join(names)}"
+            raise InputError(f"{flag(key)} has {len(given)} values", remedy)
+        return np.array(np.broadcast_to(usual if given is None else given, len(names)), float)
+
+    def _refuse(self, *keys: str) -> None:
+        for key in keys:
+            if getattr(self.settings, key) is not None:
+                raise InputError(f"{self.settings.robot} takes no {flag(key)}", "Leave it out")
+
+    @property
+    def _sensor_age(self) -> float:
+        return self.settings.max_sensor_age or Robot.limits.max_sensor_age

@@ -1,0 +1,190 @@
+"""An arm of bus servos, which are told positions and hold the last one."""
+
+from __future__ import annotations
+
+import time
+from abc import abstractmethod
+from collections.abc import Mapping
+from typing import ClassVar
+
+import numpy as np
+
+from robolearn.core.errors import Fault, InputError, RobolearnError
+from robolearn.core.spec import Array
+from robolearn.robot.buses.port import Port
+from robolearn.robot.buses.servo_bus import Register, ServoBus
+from robolearn.robot.drivers.arm import Arm
+from robolearn.robot.drivers.calibration import Calibration, Servo, Sweep, read_calibration
+from robolearn.robot.drivers.health import MAX_LOAD, Health, Vitals
+from robolearn.robot.drivers.joints import Joint, Joints
+from robolearn.robot.drivers.machine import MAX_TEMPERATURE
+from robolearn.robot.settings import DriverSettings
+
+TURN = 4096  # ticks
+USUAL_SPEED = 60.0  # degrees a second
+MARGIN = 3.0  # degrees inside a calibrated range, whose ends are the mechanical stops
+
+_LEAD, _LEAD_SECONDS = 10.0, 0.15  # the most that a goal may be ahead: degrees, or this long a move
+_AGREEMENT = 20  # ticks between two readings of a joint that is about to be held
+_STEADY_READINGS = 10
+
+
+class ServoArm(Arm):
+    """Moves add to the last goal, and not to the position, which sags under the arm's weight."""
+
+    alarms: ClassVar[Mapping[int, str]]
+    goal_register: ClassVar[Register]
+    position_register: ClassVar[Register]
+    torque_register: ClassVar[Register]
+    grippers: ClassVar[tuple[str, ...]] = ()  # these stall whenever they hold something
+
+    def __init__(self, settings: DriverSettings) -> None:
+        super().__init__(settings)
+        path = settings.calibration
+        from_file = read_calibration(path) if path else None
+        self.bus = self.open_bus(settings, from_file)
+        self.line = self.bus.line
+        try:
+            self._calibration = from_file or self.stored_calibration(self.bus)
+            self._verify()
+            self._set_up()
+        except RobolearnError:
+            self.close()
+            raise
+
+    @classmethod
+    @abstractmethod
+    def open_bus(cls, settings: DriverSettings, calibration: Calibration | None) -> ServoBus:
+        """Connect, and make sure that the servos are of a known model. It writes to none."""
+
+    @classmethod
+    @abstractmethod
+    def stored_calibration(cls, bus: ServoBus) -> Calibration: ...
+
+    @classmethod
+    @abstractmethod
+    def calibrated(cls, bus: ServoBus, sweeps: Mapping[str, Sweep]) -> Calibration:
+        """Return the calibration for those ranges, having written to the servos what they keep."""
+
+    @abstractmethod
+    def _verify(self) -> None:
+        """Refuse servos that are not the calibrated ones."""
+
+    @abstractmethod
+    def _scale(self, name: str, servo: Servo) -> tuple[float, float]:
+        """Return the tick at which the joint is 0, and its units for each tick."""
+
+    @abstractmethod
+    def _joint(self, name: str, low: float, high: float, home: float | None) -> Joint: ...
+
+    @abstractmethod
+    def _joints(self, joints: list[Joint], pose: Array) -> Joints: ...
+
+    @abstractmethod
+    def _vitals(self) -> list[Vitals]: ...
+
+    @abstractmethod
+    def _power_on(self) -> None:
+        """Call `_hold_here` before the torque comes on."""
+
+    def _set_up(self) -> None:
+        servos = {name: self._calibration[name] for name in self.bus.names.values()}
+        self._zero, self._step = np.array([self._scale(*each) for each in servos.items()]).T
+        joints = []
+        for (name, servo), zero, step in zip(servos.items(), self._zero, self._step, strict=True):
+            ends = sorted((end - zero) * step for end in (servo.range_min, servo.range_max))
+            home = None if servo.home is None else (servo.home - zero) * step
+            joints.append(self._joint(name, ends[0], ends[1], home))
+        self._measured = self._goal = self._from_ticks([each.ticks for each in self._vitals()])
+        self._measured_at, self._speeds = time.monotonic(), np.zeros(len(joints))
+        self._describe(self._joints(joints, self._measured))
+        self._lead = np.maximum(_LEAD, self.joints.max_speed * max(_LEAD_SECONDS, 2 * self.period))
+        self._health = Health(
+            self.joints.names,
+            self.alarms,
+            self.settings.max_load or MAX_LOAD,
+            self.settings.max_temperature or MAX_TEMPERATURE,
+            self.grippers,
+        )
+
+    @property
+    def _port(self) -> Port:
+        return self.bus.line.port
+
+    @property
+    def _pose(self) -> Array:
+        return self._goal
+
+    def _engage(self) -> None:
+        if not self._port.is_plugged:
+            self._port.open()
+        self._verify()  # the power may have been off, or the cable may lead to another arm
+        self._health.forget()
+        self._power_on()
+
+    def _hold_here(self) -> None:
+        """Make the present pose the goal. A joint that is holding a goal nearby keeps that."""
+        ticks = self._steady_ticks()
+        self._measured = self._from_ticks(ticks)
+        goal = self._from_ticks(self.bus.read(self.goal_register))
+        is_powered = np.array(self.bus.read(self.torque_register), bool)
+        holds = is_powered & (abs(goal - self._measured) <= self._lead)
+        self._goal = np.where(holds, goal, self._measured)
+        self.bus.write(self.goal_register, self._to_ticks(self._goal))
+
+    def _steady_ticks(self) -> list[int]:
+        """Return a reading that the one before it bears out."""
+        ticks = [each.ticks for each in self._vitals()]
+        for _ in range(_STEADY_READINGS):
+            before, ticks = ticks, [each.ticks for each in self._vitals()]
+            if (apart := abs(np.subtract(before, ticks))).max() <= _AGREEMENT:
+                return ticks
+        name = self.joints.names[apart.argmax()]
+        raise Fault(f"The joint {name} is moving", "Let go of it, or wait until it rests")
+
+    def _sense(self) -> tuple[Array, Array]:
+        vitals, now = self._vitals(), time.monotonic()
+        pose = self._from_ticks([each.ticks for each in vitals])
+        if (seconds := now - self._measured_at) > self.period / 4:
+            self._speeds = (pose - self._measured) / seconds
+        self._measured, self._measured_at = pose, now
+        self._health.check(vitals, pose.tolist(), (self._engaged & self._stuck()).tolist())
+        return pose, self._speeds
+
+    def _stuck(self) -> Array:
+        return abs(self._goal - self._measured) > 0.9 * self._lead
+
+    def _allowed(self, speeds: Array) -> Array:
+        """A goal stays near its joint, so that a blocked one neither strains nor leaps later."""
+        ahead = self._goal - self._measured
+        back, forth = np.minimum(-self._lead - ahead, 0), np.maximum(self._lead - ahead, 0)
+        return np.minimum(np.maximum(speeds, back / self.period), forth / self.period)
+
+    def _drive(self, speeds: Array) -> None:
+        self._goal = self._goal + speeds * self.period
+        self.bus.send(self.goal_register, self._to_ticks(self._goal))
+
+    def _stop(self) -> None:
+        """Hold, since without torque an arm falls. A gripper keeps its grip."""
+        here = self._from_ticks([each.ticks for each in self._vitals()])
+        here = np.clip(here, self._goal - self._lead, self._goal + self._lead)
+        self._goal = np.where(np.isin(self.joints.names, self.grippers), self._goal, here)
+        self.bus.write(self.goal_register, self._to_ticks(self._goal))
+
+    def close(self) -> None:
+        self._port.close()
+
+    def _from_ticks(self, ticks: list[int]) -> Array:
+        return (ticks - self._zero) * self._step
+
+    def _to_ticks(self, pose: Array) -> list[int]:
+        return np.rint(pose / self._step + self._zero).astype(int).tolist()
+
+    def _require(self, register: Register, field: str) -> None:
+        """Compare a register of each servo with that field of its calibration."""
+        for name, found in zip(self.bus.names.values(), self.bus.read(register), strict=True):
+            if (expected := getattr(self._calibration[name], field)) != found:
+                raise InputError(
+                    f"The servo {name} has the {field} {found}, and its calibration {expected}",
+                    "Give the calibration of this arm, or run `robolearn calibrate`",
+                )

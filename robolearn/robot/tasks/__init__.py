@@ -1,0 +1,1 @@
+"""What a robot is to do: its rewards, the ends of its episodes and its resets."""
