@@ -5,6 +5,7 @@ import sys
 from contextlib import redirect_stdout
 
 from robolearn.cli.flags import Parser
+from robolearn.cli.hotkeys import hotkeys
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import REF_HELP, Run, resolve
@@ -28,7 +29,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
     path = resolve(parsed.ref)
     checkpoint = Checkpoint.load(path)
     settle()
-    with redirect_stdout(sys.stderr):  # whatever the robot's code prints is not the result
+    with hotkeys(), redirect_stdout(sys.stderr):  # what the robot's code prints is no result
         result = evaluate(checkpoint, path, settings, Shutdown().on_signals())
     print(json.dumps(result) if parsed.json else _summary(result))
 

@@ -14,6 +14,9 @@ from robolearn.core.plugins import suggestion
 
 COMMANDS = {
     "demo": ("demo", "Watch a simulated arm learn from its camera"),
+    "init": ("init", "Find the robot and its cameras, and write a config"),
+    "calibrate": ("calibrate", "Record an arm's ranges and home pose, with its torque off"),
+    "doctor": ("doctor", "Measure bus, cameras and policy, and recommend a control rate"),
     "train": ("train", "Train a robot: runs robot, serve and learn together"),
     "eval": ("evaluate", "Measure a checkpoint on a robot"),
     "status": ("status", "Show how a run is doing, live or finished"),
@@ -24,6 +27,9 @@ COMMANDS = {
     "pause": ("safety", "Hold robots still; when armed they go on from where they are"),
     "stop": ("safety", "Stop robots; when armed they start with a reset"),
     "estop": ("safety", "Stop robots at once, even in the middle of a reset"),
+    "mark": ("safety", "End the episode as a success or a failure"),
+    "emulate": ("emulate", "Be a robot on a pseudo-terminal, to rehearse on"),
+    "check": ("check", "Test a Robot class or a client of your own"),
     "robot": ("robot", "Run a robot's control loop"),
     "serve": ("serve", "Run a policy server"),
     "learn": ("learn", "Run a learner"),
@@ -37,7 +43,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     command, *arguments = (sys.argv[1:] if argv is None else argv) or ["--help"]
     if command in ("-h", "--help"):
         print(f"usage: robolearn COMMAND ...\n\n{robolearn.__doc__.splitlines()[0]}\n")
-        print(*(f"  {name:8}{about}" for name, (_, about) in COMMANDS.items()), sep="\n")
+        print(*(f"  {name:11}{about}" for name, (_, about) in COMMANDS.items()), sep="\n")
         print("\n`robolearn COMMAND --help` lists a command's settings.")
         return 0
     if command == "--version":

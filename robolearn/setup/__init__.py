@@ -1,0 +1,1 @@
+"""From plugging in to training: `init`, `calibrate` and `doctor`."""

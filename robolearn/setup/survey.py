@@ -1,0 +1,83 @@
+"""Finds the robots and cameras that are plugged in."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterator
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from serial.tools.list_ports import comports
+
+from robolearn.core.errors import RobolearnError
+from robolearn.robot.cameras.source import Source
+from robolearn.robot.drivers.calibration import lerobot_files
+from robolearn.robot.drivers.so101 import So101
+from robolearn.robot.settings import DriverSettings
+from robolearn.testing.emulator import running_emulators
+
+DEVICES, SYSTEM = Path("/dev"), Path("/sys")
+
+# By USB vendor and product. Ports are not probed, since a Create takes any bytes for commands.
+_ADAPTERS = {
+    (0x1A86, 0x55D3): "so101",  # the CH343 on Waveshare's and Seeed's servo boards
+    (0x0403, 0x6014): "dynamixel",  # the U2D2
+    (0x0403, 0x6015): "create2",  # iRobot's cable
+    (0x2341, None): "serial",  # any Arduino
+}
+
+
+class Found(NamedTuple):
+    path: str
+    about: str
+    robot: str | None = None
+    camera: str | None = None  # an emulator's own
+    is_emulated: bool = False
+
+
+def find_ports() -> Iterator[Found]:
+    for emulator in running_emulators():
+        robot, camera = emulator.port.name.split("-")[1], emulator.switch()["camera"]
+        yield Found(str(emulator.port), "an emulator", robot, camera, is_emulated=True)
+    for port in sorted(comports()):
+        if port.vid is not None:
+            kind = _ADAPTERS.get((port.vid, port.pid or 0)) or _ADAPTERS.get((port.vid, None))
+            yield Found(_lasting_name(Path(port.device), "serial"), port.description, kind)
+
+
+def find_cameras() -> Iterator[Found]:
+    """Most cameras also have a second device, for metadata, which is left out."""
+    for folder in sorted(SYSTEM.glob("class/video4linux/video*")):
+        if (folder / "index").read_text().strip() != "0":
+            continue
+        path, name = _lasting_name(DEVICES / folder.name, "v4l"), (folder / "name").read_text()
+        try:
+            with closing(Source(folder.name, path)) as source:
+                height, width, _ = source.open().shape
+            yield Found(path, f"{name.strip()}, {width}x{height}", camera=path)
+        except RobolearnError as error:
+            yield Found(path, f"{name.strip()}: {error}")
+
+
+def find_lerobot_calibration(port: str, robot: str) -> Path | None:
+    """Return the file that agrees with the servos on that port."""
+    for path in lerobot_files():
+        try:
+            So101(DriverSettings(robot=robot, port=port, calibration=str(path))).close()
+        except RobolearnError:
+            continue
+        return path
+    return None
+
+
+def latency_timer(port: str) -> tuple[Path, int] | None:
+    """Return the file that holds an FTDI adapter's delay, and that delay in ms."""
+    path = SYSTEM / "bus/usb-serial/devices" / Path(port).resolve().name / "latency_timer"
+    found = path.is_file() and re.match(r"\d+", path.read_text())
+    return (path, int(found[0])) if found else None
+
+
+def _lasting_name(device: Path, kind: str) -> str:
+    links = sorted(DEVICES.glob(f"{kind}/by-id/*"))
+    return str(next((link for link in links if link.resolve() == device.resolve()), device))

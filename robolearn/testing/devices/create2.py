@@ -1,0 +1,111 @@
+"""A Create 2 in a round pen. Like the real one, it drives on until it is told otherwise."""
+
+from __future__ import annotations
+
+import cmath
+import struct
+
+from robolearn.robot.buses import open_interface as oi
+from robolearn.testing.devices.device import Device
+from robolearn.testing.settings import EmulatorSettings
+
+OFF, PASSIVE, SAFE, FULL = range(4)
+
+_RESET, _FULL, _DOCK, _QUERY, _STOP = 7, 132, 143, 149, 173
+_MODES = {_RESET: OFF, _STOP: OFF, oi.START: PASSIVE, _DOCK: PASSIVE, oi.SAFE: SAFE, _FULL: FULL}
+_ARGUMENTS = {oi.DRIVE: 4, oi.WHEELS: 4, oi.SENSOR: 1, oi.PAUSE: 1}  # bytes
+_STRAIGHT = (32767, -32768)  # radii
+_PEN, _SIGHT = 600.0, 150.0  # mm: how far it can go from the middle, and see
+_LIGHTS = (1.1, 0.6, 0.2, -0.2, -0.6, -1.1)  # radians from ahead, left first
+_ACCELERATION = 2000.0  # mm/s²
+
+
+class Create2(Device):
+    usual_baud, tick = oi.BAUD, oi.FRAME_SECONDS / 3
+
+    def __init__(self, settings: EmulatorSettings) -> None:
+        super().__init__(settings)
+        self.mode, self.told, self.speeds = OFF, [0.0, 0.0], [0.0, 0.0]  # left first
+        self.place, self.heading = 0j, 1 + 0j
+        self._rolled, self._heard, self._due = [0.0, 0.0], b"", 0.0
+        self._streamed, self._is_streaming = b"", False
+
+    def hear(self, data: bytes) -> list[bytes]:
+        self._heard, answers = self._heard + data, []
+        while heard := self._heard:
+            counted = heard[0] in (oi.STREAM, _QUERY)
+            size = 2 + sum(heard[1:2]) if counted else 1 + _ARGUMENTS.get(heard[0], 0)
+            if len(heard) < size:
+                break
+            self._heard = heard[size:]
+            if self.mode != OFF or heard[0] == oi.START:
+                answers.append(self._obey(heard[0], heard[1 + counted : size]))
+        return [] if self.switches.silent else list(filter(None, answers))
+
+    def _obey(self, code: int, data: bytes) -> bytes:
+        self.mode = _MODES.get(code, self.mode)
+        match code:
+            case oi.WHEELS if self.mode >= SAFE:
+                self.told = list(struct.unpack(">hh", data)[::-1])
+            case oi.DRIVE if self.mode >= SAFE:
+                speed, radius = struct.unpack(">hh", data)
+                turn = 0 if radius in (0, *_STRAIGHT) else speed * oi.WHEELBASE / 2 / radius
+                speed, turn = (0, speed * radius) if abs(radius) == 1 else (speed, turn)
+                self.told = [speed - turn, speed + turn]
+            case oi.STREAM:
+                self._streamed, self._is_streaming = data, bool(data)
+            case oi.PAUSE:
+                self._is_streaming = bool(data[0])
+            case _ if code in (oi.SENSOR, _QUERY):
+                return b"".join(self._packets(data).values())
+        return b""
+
+    def advance(self, seconds: float) -> list[bytes]:
+        if self.mode == SAFE and self.switches.cliff:
+            self.mode = PASSIVE
+        if self.mode < SAFE:
+            self.told = [0.0, 0.0]
+        self._drive(seconds)
+        self._due -= seconds
+        if self._due > 0:
+            return []
+        self._due = max(self._due + oi.FRAME_SECONDS, 0)
+        if not self._is_streaming or self.mode == OFF or self.switches.silent:
+            return []
+        body = b"".join(bytes([key]) + data for key, data in self._packets(self._streamed).items())
+        body += b"\0\0" * self.switches.odd_layout
+        frame = bytes([19, len(body)]) + body
+        return [frame + bytes([-sum(frame) % 256])]
+
+    def _drive(self, seconds: float) -> None:
+        most = _ACCELERATION * seconds
+        for side, speed in enumerate(self.speeds):
+            speed += min(max(min(max(self.told[side], -500), 500) - speed, -most), most)
+            self.speeds[side] = 0.0 if side + 1 in self.switches.stalled else speed
+            self._rolled[side] += self.speeds[side] * seconds
+        left, right = self.speeds
+        self.heading *= cmath.exp(1j * (right - left) / oi.WHEELBASE * seconds)
+        self.place += self.heading * (left + right) / 2 * seconds
+        self.place *= min(1, _PEN / (abs(self.place) or 1))  # at the wall, the wheels slip
+
+    def _packets(self, keys: bytes) -> dict[int, bytes]:
+        switches, gap = self.switches, _PEN - abs(self.place)
+        wall = cmath.phase(self.place / self.heading)  # from ahead, to the left
+        left, right = (gap < 1 and -0.3 < side * wall < 1.5 for side in (1, -1))
+        nearness = max(0, 1 - gap / _SIGHT)
+        lights = (round(4095 * nearness * max(0, 1 - abs(wall - angle))) for angle in _LIGHTS)
+        counts = (round(each / oi.MILLIMETRES_PER_COUNT) % 2**16 for each in self._rolled)
+        values = {
+            oi.BUMPS: 2 * left + right,
+            oi.OVERCURRENTS: 0x10 * (1 in switches.overloaded) | 0x08 * (2 in switches.overloaded),
+            oi.TEMPERATURE: 75 if switches.overheated else 30,
+            oi.MODE: self.mode,
+            22: 15_500,
+            25: 2400,
+            26: 2700,  # the battery's millivolts, charge and capacity
+            **dict.fromkeys(oi.CLIFFS, int(switches.cliff)),
+            **dict(zip(oi.ENCODERS, counts, strict=True)),
+            **dict(zip(oi.LIGHTS, lights, strict=True)),
+        }
+        known = (key for key in keys if key in oi.FORMATS)
+        return {key: struct.pack(">" + oi.FORMATS[key], values.get(key, 0)) for key in known}

@@ -1,0 +1,79 @@
+"""A home-made robot: two motors that are told speeds, each with a sensor of its angle."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from robolearn.robot.buses import homemade as wire
+from robolearn.robot.buses.framing import Packet
+from robolearn.testing.devices.device import Device
+from robolearn.testing.devices.motor import Motor
+from robolearn.testing.settings import EmulatorSettings
+
+_SPEED, _STOPS, _TIME_OUT = 90.0, (-120, 120), 0.25  # degrees and seconds
+_PAIR = struct.Struct("<2f")
+
+
+class Homemade(Device):
+    usual_baud = wire.BAUD
+
+    def __init__(self, settings: EmulatorSettings) -> None:
+        super().__init__(settings)
+        self.motors = [Motor(0.0, *_STOPS, powered=True) for _ in range(2)]
+        self.is_armed, self._untold, self._quiet = False, 0.0, 0.0
+        self._framer = wire.HomemadeFramer()
+
+    def hear(self, data: bytes) -> list[bytes]:
+        if self._quiet > 0.02:
+            self._framer = wire.HomemadeFramer()
+        self._quiet = 0.0
+        packets = [] if self.switches.silent else self._framer.feed(data)
+        return [wire.encode(Packet(each.id, *self._obey(each))) for each in packets]
+
+    def _obey(self, request: Packet) -> tuple[int, bytes]:
+        data = b""
+        if request.code in (wire.ARM, wire.APPLY, wire.HOME) and (trouble := self._trouble()):
+            self._disarm()
+            return wire.FAULT, trouble.encode()
+        match request.code:
+            case wire.DESCRIBE:
+                data = wire.HEAD.pack(wire.VERSION, 0, 1, 2, 2, round(1000 * _TIME_OUT))
+                data += 2 * _PAIR.pack(-_SPEED, _SPEED)
+            case wire.READ:
+                data = _PAIR.pack(*(motor.position for motor in self.motors))
+            case wire.ARM:
+                self.is_armed = True
+            case wire.STOP:
+                self._disarm()
+            case wire.APPLY | wire.HOME if not self.is_armed:
+                return wire.FAULT, b"it is not armed"
+            case wire.APPLY if len(request.data) == _PAIR.size:
+                speeds = [min(max(each, -_SPEED), _SPEED) for each in _PAIR.unpack(request.data)]
+                for motor, speed in zip(self.motors, speeds, strict=True):
+                    motor.goal, motor.most_speed = math.copysign(math.inf, speed), abs(speed)
+                data, self._untold = _PAIR.pack(*speeds), 0.0
+            case wire.HOME:
+                for motor in self.motors:
+                    motor.goal, motor.most_speed = 0.0, _SPEED
+                data, self._untold = bytes([all(abs(m.position) < 0.5 for m in self.motors)]), 0.0
+            case _:
+                return wire.FAULT, b"it does not know that request"
+        return request.code + wire.REPLY, data + b"\0\0" * self.switches.odd_layout
+
+    def _trouble(self) -> str | None:
+        for trouble in ("stalled", "overloaded", "overheated"):
+            for number in getattr(self.switches, trouble):
+                return f"motor {number} is {trouble}"
+        return None
+
+    def _disarm(self) -> None:
+        self.is_armed, self._untold = False, math.inf
+
+    def advance(self, seconds: float) -> list[bytes]:
+        self._untold, self._quiet = self._untold + seconds, self._quiet + seconds
+        for motor in self.motors:
+            if self._untold > _TIME_OUT:
+                motor.most_speed = 0.0
+            motor.advance(seconds)
+        return []

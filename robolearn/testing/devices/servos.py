@@ -1,0 +1,126 @@
+"""A bus of servos, each a table of registers and a motor."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from typing import ClassVar
+
+from robolearn.robot.buses import servo_bus as codes
+from robolearn.robot.buses.framing import Packet
+from robolearn.robot.buses.servo_bus import BROADCAST, Register, ServoBus
+from robolearn.testing.devices.device import Device
+from robolearn.testing.devices.motor import Hand, Motor
+from robolearn.testing.settings import EmulatorSettings, Switches
+
+TICK = 360 / 4096  # degrees
+_LONGEST = 250  # bytes of a reply
+_QUIET = 0.02  # seconds after which half a packet is given up
+
+
+class Servo(ABC):
+    bus: ClassVar[type[ServoBus]]
+
+    def __init__(self, id_: int, motor: Motor) -> None:
+        self.id, self.motor, self.table = id_, motor, bytearray(256)
+        self.overloaded = self.overheated = False
+
+    def __getitem__(self, register: Register) -> int:
+        return self.bus.unpack(register, self.read(register.address, register.size))
+
+    def __setitem__(self, register: Register, value: int) -> None:
+        self.table[register.address : register.address + register.size] = self.bus.pack(
+            register, value
+        )
+
+    def read(self, address: int, size: int) -> bytes:
+        return bytes(self.table[address : address + size])
+
+    @abstractmethod
+    def write(self, address: int, data: bytes) -> int:
+        """Return the error with which it refuses, or 0."""
+
+    @abstractmethod
+    def answer(self, data: bytes = b"", error: int = 0) -> Packet: ...
+
+    @abstractmethod
+    def sense(self) -> None:
+        """Bring the registers that report up to date."""
+
+    @abstractmethod
+    def steer(self, quiet: float) -> None:
+        """Tell the motor what the registers ask. The bus has been `quiet` for so many seconds."""
+
+    def other(self, code: int) -> Packet:
+        """Answer an instruction that has no address."""
+        return self.answer()
+
+
+class Servos(Device):
+    def __init__(
+        self, settings: EmulatorSettings, servos: Sequence[Servo], home: Sequence[float]
+    ) -> None:
+        super().__init__(settings)
+        self.servos: Mapping[int, Servo] = {servo.id: servo for servo in servos}
+        self.motors, self._home = [servo.motor for servo in servos], home
+        self._bus = servos[0].bus
+        self._framer, self._quiet = self._bus.framer(), 0.0
+        self._hand: Hand | None = None
+        self.switch(settings)
+
+    def switch(self, switches: Switches) -> None:
+        super().switch(switches)
+        self._hand = (self._hand or Hand(self.motors, self._home)) if switches.hand else None
+        for id_, servo in self.servos.items():
+            servo.motor.blocked = id_ in switches.stalled
+            servo.overloaded = id_ in switches.overloaded
+            servo.overheated = id_ in switches.overheated
+
+    def advance(self, seconds: float) -> list[bytes]:
+        self._quiet += seconds
+        if self._hand:
+            self._hand.advance(seconds)
+            if self._hand.is_done:
+                self.switch(self.switches.model_copy(update={"hand": False}))
+        for servo in self.servos.values():
+            servo.steer(self._quiet)
+        self.move(seconds)
+        return []
+
+    def move(self, seconds: float) -> None:
+        for motor in self.motors:
+            motor.advance(seconds)
+
+    def hear(self, data: bytes) -> list[bytes]:
+        if self._quiet > _QUIET:
+            self._framer = self._bus.framer()
+        self._quiet = 0.0
+        answers = (answer for packet in self._framer.feed(data) for answer in self._obey(packet))
+        return [self._bus.encode(answer) for answer in answers]
+
+    def _obey(self, packet: Packet) -> Iterator[Packet]:
+        width, data = self._bus.width, packet.data
+        address, size = (int.from_bytes(data[at : at + width], "little") for at in (0, width))
+        rest, padding = data[2 * width :], b"\0\0" * self.switches.odd_layout
+        addressed = list(self.servos) if packet.id == BROADCAST else [packet.id]
+        match packet.code:
+            case codes.SYNC_WRITE:
+                for at in range(0, len(rest) - size, size + 1):
+                    for servo in self._present(rest[at : at + 1]):
+                        servo.write(address, rest[at + 1 : at + 1 + size])
+            case codes.SYNC_READ | codes.READ:
+                for servo in self._present(rest if packet.code == codes.SYNC_READ else addressed):
+                    yield servo.answer(servo.read(address, min(size, _LONGEST)) + padding)
+            case codes.WRITE:
+                for servo in self._present(addressed):
+                    error = servo.write(address, data[width:])
+                    if packet.id != BROADCAST:
+                        yield servo.answer(error=error)
+            case code:
+                yield from (servo.other(code) for servo in self._present(addressed))
+
+    def _present(self, ids: Sequence[int]) -> Iterator[Servo]:
+        for id_ in ids:
+            if id_ in self.servos and id_ not in self.switches.silent:
+                self.servos[id_].sense()
+                yield self.servos[id_]

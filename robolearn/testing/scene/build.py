@@ -1,0 +1,62 @@
+"""Puts an arm on a table, with a cube and two cameras."""
+
+from __future__ import annotations
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.robot.drivers.so101 import NAMES
+from robolearn.testing.scene.engine import engine
+
+CUBE = 0.015  # metres from its middle to a face
+STEP = 0.005  # seconds
+_RED = (0.8, 0.15, 0.15, 1)
+
+# The wrist camera with all joints at zero: above the gripper, and tilted down to its tip.
+_LENS, _TILT, _FIELD = np.array([0.32, 0, 0.31]), math.radians(20), 70
+
+
+def build_model(path: str | None) -> Any:
+    mujoco, arm = engine(), Path(path or Path(__file__).with_name("arm.xml")).expanduser()
+    try:
+        spec = mujoco.MjSpec.from_file(str(arm))
+        _mount_camera(spec)
+        _furnish(spec)
+        model = spec.compile()
+        for name in NAMES:
+            model.joint(name), model.actuator(name)
+    except (ValueError, KeyError) as error:
+        remedy = f"Give an MJCF file with joints and position actuators named {', '.join(NAMES)}"
+        raise InputError(f"{arm} is not a model of the arm: {error}", remedy) from error
+    model.opt.timestep, model.opt.integrator = STEP, mujoco.mjtIntegrator.mjINT_IMPLICITFAST
+    quality = model.vis.quality  # a processor draws this
+    quality.offsamples, quality.numslices, quality.numstacks, quality.numquads = 0, 8, 4, 1
+    return model
+
+
+def _mount_camera(spec: Any) -> None:
+    mujoco, model = engine(), spec.compile()
+    data = mujoco.MjData(model)
+    mujoco.mj_kinematics(model, data)
+    body = data.body(model.joint("wrist_roll").bodyid[0])
+    into_body = body.xmat.reshape(3, 3).T
+    right, up = into_body @ [0, -1, 0], into_body @ [math.sin(_TILT), 0, math.cos(_TILT)]
+    place = into_body @ (_LENS - body.xpos)
+    spec.joint("wrist_roll").parent.add_camera(
+        name="wrist", pos=place, xyaxes=[*right, *up], fovy=_FIELD
+    )
+
+
+def _furnish(spec: Any) -> None:
+    world, shapes = spec.worldbody, engine().mjtGeom
+    solid = {"contype": 1, "conaffinity": 1, "group": 0}  # whatever the arm's own defaults are
+    spec.visual.headlight.ambient = [0.5] * 3
+    world.add_geom(type=shapes.mjGEOM_PLANE, size=[1, 1, 1], rgba=[0.62, 0.6, 0.52, 1], **solid)
+    world.add_camera(name="side", pos=[0.55, -0.45, 0.4], xyaxes=[0.77, 0.64, 0, -0.3, 0.36, 0.88])
+    cube = world.add_body(name="cube", pos=[0.25, 0, CUBE])
+    cube.add_freejoint(name="cube")
+    cube.add_geom(type=shapes.mjGEOM_BOX, size=[CUBE] * 3, mass=0.02, rgba=_RED, **solid)
