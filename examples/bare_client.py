@@ -11,6 +11,7 @@ import random
 import struct
 import sys
 import time
+from contextlib import suppress
 
 import zmq
 
@@ -22,6 +23,10 @@ RANGE = pb.Space(box=pb.Box(low=[-1], high=[1]))
 SPEC = pb.Spec(observations={"x": RANGE}, action=RANGE, period=PERIOD, simulated=True)
 
 socket = zmq.Context().socket(zmq.DEALER)
+
+
+class Forgotten(Exception):
+    """The server has restarted."""
 
 
 def tensor(value: float) -> pb.Tensor:
@@ -38,6 +43,10 @@ def receive(deadline: float) -> pb.ToRobot | None:
     if not socket.poll(max(0, int(1000 * (deadline - time.monotonic())))):
         return None
     message = pb.ToRobot.FromString(socket.recv())
+    if message.session != SESSION:
+        return pb.ToRobot()
+    if message.refusal.code == pb.Refusal.CODE_UNKNOWN_SESSION:
+        raise Forgotten
     if message.HasField("refusal"):
         sys.exit(f"{message.refusal.cause}. {message.refusal.remedy}.")
     return message
@@ -73,16 +82,25 @@ def run_episode(episode: int) -> None:
     send(pb.ToServer(step=step))
 
 
+def greet() -> None:
+    while True:
+        send(pb.ToServer(hello=pb.Hello(protocol_version=1, spec=SPEC, name="bare client")))
+        again = time.monotonic() + 0.2
+        with suppress(Forgotten):
+            while reply := receive(again):
+                if reply.HasField("welcome"):
+                    return
+
+
 def main(endpoint: str, episodes: str = "100") -> None:
     socket.immediate, socket.linger = True, 500
     socket.connect(endpoint)
-    reply = None
-    while not (reply and reply.HasField("welcome")):
-        send(pb.ToServer(hello=pb.Hello(protocol_version=1, spec=SPEC, name="bare client")))
-        time.sleep(0.2)
-        reply = receive(0)
+    greet()
     for episode in range(1, int(episodes) + 1):
-        run_episode(episode)
+        try:
+            run_episode(episode)
+        except Forgotten:
+            greet()
     send(pb.ToServer(goodbye=pb.Goodbye()))
     socket.context.destroy()
 
