@@ -82,6 +82,8 @@ def baseline(gate: Gate, seed: int) -> dict[str, Any]:
     from stable_baselines3.common.callbacks import BaseCallback
 
     torch.set_num_threads(1)
+    budget = min(gate.budget, 1_000_000)  # the Zoo's longest, over which its rates fade
+    gate = gate._replace(budget=budget, mark=max(gate.mark, budget // 50))
     name = gate.robot.removeprefix("gym:")
     model, env = _baseline_model(gate.algo, name, seed), gymnasium.make(name)
     found: dict[str, Any] = {}

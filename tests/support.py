@@ -5,6 +5,7 @@ import signal
 import socket
 import subprocess
 import sys
+import termios
 import time
 from contextlib import suppress
 
@@ -91,6 +92,39 @@ class Process(subprocess.Popen):
         return self.finish()
 
 
+class Terminal(subprocess.Popen):
+    """A `robolearn` command with a terminal of its own, and someone at the keyboard."""
+
+    def __init__(self, *arguments):
+        self._ours, theirs = os.openpty()
+        os.set_blocking(self._ours, False)
+        termios.tcsetwinsize(theirs, (50, 200))
+        command = ["setsid", "--ctty", sys.executable, "-m", "robolearn", *map(str, arguments)]
+        super().__init__(command, stdin=theirs, stdout=theirs, stderr=theirs)
+        os.close(theirs)
+        self.shown = b""
+
+    def until(self, condition):
+        def look():
+            with suppress(OSError):
+                self.shown += os.read(self._ours, 2**16)
+            return condition()
+
+        try:
+            wait_for(look)
+        except AssertionError as error:
+            raise AssertionError(self.shown[-3000:].decode(errors="replace")) from error
+
+    def answer(self, text, keys):
+        self.until(lambda: text.encode() in self.shown)
+        os.write(self._ours, keys.encode())
+
+    def __exit__(self, *_):
+        self.kill()
+        self.wait()
+        os.close(self._ours)
+
+
 class Processes:
     """Starts `robolearn` commands in a folder, and leaves none behind."""
 
@@ -99,6 +133,12 @@ class Processes:
 
     def start(self, *arguments, prefix=(), folder=None, python=sys.executable, **options):
         command = [*prefix, python, "-m", "robolearn", *map(str, arguments)]
+        return self._launch(command, folder, **options)
+
+    def python(self, script):
+        return self._launch([sys.executable, "-c", script])
+
+    def _launch(self, command, folder=None, **options):
         log = self._folder / f"output-{len(self._started)}.txt"
         self._started.append(Process(command, folder or self._folder, log, **options))
         return self._started[-1]

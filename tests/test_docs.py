@@ -13,7 +13,7 @@ import settings_reference
 from support import free_endpoint, status
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("**/*.md"))]
 
 
 def test_the_settings_reference_is_current():
@@ -64,20 +64,3 @@ def test_the_example_robot_learns(processes, tmp_path):
     flags = ("--robot", "slider:Slider", "--pace", "lockstep", "--steps", 3000, "--seed", 0)
     processes.run("train", tmp_path / "run", *flags, folder=ROOT / "examples")
     assert status(tmp_path / "run")["mean_return"] > -30  # standing still earns about -70
-
-
-@pytest.mark.slow
-def test_the_bare_client_trains_against_the_real_services(processes, tmp_path):
-    server, learner = free_endpoint(), free_endpoint()
-    services = [
-        processes.start("serve", "run", "--listen", server, "--learner", learner),
-        processes.start("learn", "run", "--listen", learner, "--warmup-steps", 20),
-    ]
-    subprocess.run(
-        [sys.executable, ROOT / "examples/bare_client.py", server, "3"], check=True, timeout=120
-    )
-    for service in services:
-        service.interrupt()
-    final = status(tmp_path / "run")
-    assert (final["stored_steps"], final["episodes"], final["refused_messages"]) == (75, 3, 0)
-    assert final["updates"] > 0

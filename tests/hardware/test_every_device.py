@@ -1,0 +1,190 @@
+"""What all serial drivers promise, through the real control loop and the real bytes."""
+
+import os
+import signal
+
+import pytest
+from rigs import lapse, swing
+from support import wait_for
+
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.step import Source
+
+ROBOTS = {
+    "so101": ("so101", {}, 1.0),
+    "dynamixel": ("dynamixel", {"baud": 1_000_000}, 1.0),
+    "dynamixel-wheels": ("dynamixel", {"baud": 1_000_000, "control": "velocity"}, 50.0),
+    "create2": ("create2", {}, 100.0),
+    "serial": ("serial", {}, 50.0),
+}
+EVERY = pytest.mark.parametrize("kind", ROBOTS)
+
+
+@pytest.fixture
+def pair(emulate, rig, kind):
+    name, settings, size = ROBOTS[kind]
+    emulator = emulate(name)
+    return emulator, rig(emulator, swing(size), episode_steps=10_000, **settings)
+
+
+def fastest(emulator):
+    device = emulator.device
+    return max(map(abs, getattr(device, "speeds", None) or [m.speed for m in device.motors]))
+
+
+def place(emulator):
+    device = emulator.device
+    return [m.position for m in device.motors] if hasattr(device, "motors") else device.place
+
+
+@EVERY
+def test_it_moves_only_between_arm_and_stop(pair):
+    emulator, rig = pair
+    start = place(emulator)
+    assert rig.held() == "not armed yet"
+    lapse(emulator, 0.1)
+    assert place(emulator) == start
+    rig.arm()
+    assert place(emulator) != start
+    rig.loop.command("estop")
+    assert rig.held() == "emergency stop"
+    lapse(emulator, 0.25)
+    assert fastest(emulator) < 0.1
+
+
+@EVERY
+def test_bad_packets_are_retried_and_a_lasting_loss_stops_it(pair):
+    emulator, rig = pair
+    rig.arm()
+    emulator.switch(corrupt=0.05, fragments=5)
+    rig.run(40)
+    assert {step.source for step in rig.steps if step.index} == {Source.POLICY}
+    assert rig.robot.machine.line is None or rig.robot.machine.line.retries > 0
+    emulator.switch(corrupt=1)
+    assert "no sound" in rig.held()
+    wait_for(lambda: fastest(emulator) < 0.1, 2)
+    emulator.switch(corrupt=0)
+    rig.arm()
+
+
+@EVERY
+def test_it_is_plugged_in_again_and_armed(pair):
+    emulator, rig = pair
+    rig.arm()
+    emulator.switch(unplugged=True)
+    assert "is unplugged" in rig.held()
+    rig.loop.command("arm")
+    assert "there is no port" in rig.held()
+    emulator.switch(unplugged=False)
+    wait_for(emulator.port.exists)
+    assert rig.held()
+    rig.arm()
+    assert [step.episode for step in rig.steps if step.index == 0] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("kind", "switch", "reason"),
+    [
+        ("so101", {"stalled": 3}, "joint elbow_flex has stalled"),
+        ("so101", {"overloaded": 2}, "joint shoulder_lift is overloaded"),
+        ("so101", {"overheated": 6}, "joint gripper is overheated"),
+        ("so101", {"silent": 4}, "no sound answer from wrist_flex"),
+        ("dynamixel", {"stalled": 2}, "joint servo_2 has stalled"),
+        ("dynamixel", {"overloaded": 1}, "joint servo_1 is overloaded"),
+        ("dynamixel", {"overheated": 1}, "joint servo_1 is overheated"),
+        ("dynamixel-wheels", {"stalled": 1}, "joint servo_1 has stalled"),
+        ("create2", {"stalled": 2}, "right wheel has stalled"),
+        ("create2", {"overloaded": 1}, "left wheel is overloaded"),
+        ("create2", {"overheated": 1}, "battery is overheated"),
+        ("create2", {"cliff": True}, "at a cliff"),
+        ("serial", {"overloaded": 2}, "motor 2 is overloaded"),
+    ],
+)
+def test_trouble_latches_a_stop_that_names_the_joint(pair, kind, switch, reason):
+    emulator, rig = pair
+    rig.arm()
+    rig.policy = ROBOTS[kind][2]
+    emulator.switch(**switch)
+    assert reason in rig.held()
+    emulator.switch(**{key: [] if key != "cliff" else False for key in switch})
+    lapse(emulator, 0.4)
+    assert fastest(emulator) < 0.1
+    rig.policy = 0
+    rig.arm()
+
+
+@EVERY
+def test_another_layout_is_named_and_not_driven(emulate, open_robot, kind):
+    name, settings, _ = ROBOTS[kind]
+    with pytest.raises(RobolearnError, match=r"\d+ bytes"):
+        open_robot(emulate(name, odd_layout=True), **settings)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("signal_", [signal.SIGKILL, signal.SIGSTOP], ids=["killed", "hung"])
+@EVERY
+def test_it_comes_to_rest_when_the_host_dies(emulate, processes, kind, signal_):
+    name, settings, size = ROBOTS[kind]
+    emulator = emulate(name)
+    values = emulator.settings | settings
+    script = (
+        "from rigs import Rig; from robolearn.robot.settings import DriverSettings\n"
+        f"Rig(DriverSettings.parse({values}), {size / 2}).arm(10_000)"
+    )
+    host = processes.python(script)
+    wait_for(lambda: fastest(emulator) > 10)
+    os.kill(host.pid, signal_)
+    lapse(emulator, 0.6)
+    assert fastest(emulator) < 0.1
+    assert all(motor.powered for motor in getattr(emulator.device, "motors", ()))
+
+
+def test_a_port_that_cannot_be_had_is_explained(emulate, open_robot, tmp_path):
+    emulator = emulate("so101")
+    with pytest.raises(RobolearnError, match="--baud"):
+        open_robot(emulator, baud=115_200)
+    open_robot(emulator)
+    (tmp_path / "text").touch()
+    for port, message in [
+        (emulator.port, "Another program is using"),
+        (tmp_path / "gone", "There is no port"),
+        (tmp_path / "text", "not a serial port"),
+    ]:
+        with pytest.raises(InputError, match=message):
+            open_robot(robot="so101", port=str(port))
+
+
+@pytest.mark.parametrize(
+    ("name", "settings", "message"),
+    [
+        ("so101", {"joints": ["elbow"]}, "cannot move 'elbow'"),
+        ("so101", {"max_speed": [1, 2]}, "--max-speed has 2 values"),
+        ("so101", {"max_speed": 900}, "cannot have that --max-speed"),
+        ("so101", {"home": [0, 0, 0, 0, 0, 200]}, "gripper .* out of its range"),
+        ("so101", {"move_tip": True}, "Give --workspace"),
+        ("so101", {"pace": "lockstep"}, "Hardware cannot run in lockstep"),
+        ("so101", {"robot": "so100", "workspace": [0, 0, 0, 1, 1, 1]}, "takes no --workspace"),
+        ("create2", {"max_speed": 600}, "up to 500"),
+        ("create2", {"min_position": 0}, "takes no --min-position"),
+        ("create2", {"reset": "home"}, "cannot reset by 'home'"),
+        ("serial", {"period": 0.2}, "time-out of 250 ms"),
+    ],
+)
+def test_settings_that_cannot_be_kept_are_refused(emulate, open_robot, name, settings, message):
+    with pytest.raises(InputError, match=message):
+        open_robot(emulate(name), **settings)
+
+
+@pytest.mark.parametrize("kind", ["create2"])
+def test_a_create_does_not_push_and_is_left_passive(pair):
+    emulator, rig = pair
+    emulator.device.place, rig.policy = 590 + 0j, (200, 200)
+    rig.arm().until(lambda: rig.steps[-1].observation["bumpers"].any())
+    rig.run(2)
+    assert rig.steps[-1].applied.tolist() == [0, 0]
+    rig.policy = (-100, -200)
+    rig.run(8)
+    assert emulator.device.speeds == [-100, -200]
+    assert rig.steps[-1].observation["wheels"] == pytest.approx([-100, -200], abs=40)
+    rig.close()
+    wait_for(lambda: emulator.device.mode == 1)
