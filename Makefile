@@ -9,11 +9,12 @@ PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
 demo: .venv/installed
 	$(BIN)/robolearn demo
 
+# Many tests wait for a robot's clock, so more of them run at once than two cores could compute.
 test: .venv/installed
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -n 3 -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 # Without a GPU the first line fails and says why. The tests alone would only be skipped.
 gpu: .venv/installed

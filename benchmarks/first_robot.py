@@ -17,7 +17,7 @@ from robolearn.telemetry.meters import first_skilled
 from robolearn.telemetry.pictures import draw_curves
 
 CONFIG = ("--config", "robot.toml")
-GOAL = 50.0  # of at most 100, which would take being at the cube from the first step
+GOAL = 80.0  # of at most 100, which would take being at the cube from the first step
 
 
 def follow_the_guide(seed: int, seconds: float, more: list[str]) -> list[Event]:
@@ -52,7 +52,7 @@ def follow_the_guide(seed: int, seconds: float, more: list[str]) -> list[Event]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--seconds", type=float, default=600)
+    parser.add_argument("--seconds", type=float, default=360)
     parser.add_argument("--picture", type=Path)
     args, more = parser.parse_known_args()
     runs = {f"seed {seed}": follow_the_guide(seed, args.seconds, more) for seed in args.seeds}

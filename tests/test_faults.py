@@ -55,6 +55,7 @@ def robot_state(run):
     return "".join(robot["state"] for robot in status(run)["robots"])
 
 
+@pytest.mark.slow
 def test_a_dead_learner_is_restarted_and_no_step_is_lost(processes, tmp_path, calls):
     run = tmp_path / "run"
     train = processes.start(
@@ -72,6 +73,7 @@ def test_a_dead_learner_is_restarted_and_no_step_is_lost(processes, tmp_path, ca
     assert stored_counts(run) == list(range(1, calls().count("apply") + 1))
 
 
+@pytest.mark.slow
 def test_hardware_obeys_with_the_others_stalled_and_waits_after_an_outage(
     processes, tmp_path, calls, cli
 ):
@@ -186,6 +188,7 @@ def flaky_relay(to):
         thread.join()
 
 
+@pytest.mark.slow
 def test_every_step_arrives_once_over_a_link_that_keeps_breaking(processes, tmp_path):
     server, learner = free_endpoint(), free_endpoint()
     with flaky_relay(learner) as (relay, cuts):

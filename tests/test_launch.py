@@ -32,6 +32,7 @@ def test_one_machine_then_deploy(processes, tmp_path):
     assert status(tmp_path / "runs/deploy")["stored_steps"] == 0
 
 
+@pytest.mark.slow
 def test_a_robot_computer_and_a_workstation(processes, tmp_path, cli):
     path = example("workstation.toml", tmp_path)
     cli("keys", tmp_path / "keys")

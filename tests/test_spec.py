@@ -18,8 +18,8 @@ GOOD = {"wrist": np.zeros((4, 6, 3), np.uint8), "joints": [0.5, 7.0], "tool": 2}
 
 def test_the_public_surface():
     assert robolearn.__all__ == [
-        *("Box", "Discrete", "Image", "InputError", "Limits", "Reading", "RobolearnError"),
-        *("Robot", "Spec", "evaluate", "train", "tune"),
+        *("Box", "Discrete", "Fault", "Image", "InputError", "Limits", "Reading"),
+        *("RobolearnError", "Robot", "Spec", "evaluate", "train", "tune"),
     ]
     assert all(callable(getattr(robolearn, name)) for name in robolearn.__all__)
 

@@ -19,6 +19,7 @@ SMALL = ("--warmup-steps", 40, "--batch-size", 16, "--width", 16)
 LOCKSTEP = ("--pace", "lockstep")
 
 
+@pytest.mark.slow
 def test_it_learns_from_pixels_and_eval_agrees(processes, tmp_path, cli):
     run = tmp_path / "my run"
     tuning = ("--warmup-steps", 100, "--updates-per-step", 1, "--discount", 0.5, "--n-step", 1)

@@ -5,7 +5,7 @@ from contextlib import closing
 
 from robolearn.cli.flags import Parser, show
 from robolearn.core.errors import InputError
-from robolearn.core.process import Shutdown
+from robolearn.core.process import Shutdown, settle
 from robolearn.core.settings import plain_key, read_assignments
 from robolearn.testing.emulator import DEVICES, Emulator, emulator_at, running_emulators
 from robolearn.testing.settings import EmulatorSettings, Switches
@@ -28,6 +28,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
         log.info("also at %s, where `robolearn init` finds it", emulator.port)
         if camera := emulator.camera:
             log.info("its camera is %s; watch at %s", camera, camera.replace("wrist", "side"))
+        settle()
         return emulator.run()
 
 

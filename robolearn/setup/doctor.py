@@ -26,7 +26,7 @@ from robolearn.telemetry.pictures import draw_grid
 from robolearn.testing.findings import Finding, expect, failure
 
 _RATES = (50, 40, 30, 25, 20, 15, 10, 5, 2, 1)  # Hz
-_HEADROOM = 2  # a tick's work takes longer once a learner is busy beside it
+_USUAL_POLICY_MS = {"median": 2, "p99": 4}
 _NOISY = 0.01  # retries for each request
 
 
@@ -124,7 +124,9 @@ class Doctor:
         try:
             from robolearn.setup.needs import measure_needs
         except ModuleNotFoundError:
-            yield Finding("note", "Without torch there is no policy to time", "Allow for 3 ms")
+            yield Finding(
+                "note", "Without torch there is no policy to time", "A small one is assumed"
+            )
             return
         needs = measure_needs(robot.spec, self._settings, self._tuning)
         yield Finding("ok", f"The policy answers in {self._note_times('policy_ms', needs.seconds)}")
@@ -135,8 +137,9 @@ class Doctor:
         yield Finding("ok", text) if fits else Finding("note", text, "Lower --replay-size")
 
     def _rate(self, period: float, camera_rates: list[float]) -> Finding:
-        work = sum(self.figures.get(key, {"p99": 3})["p99"] for key in ("read_ms", "policy_ms"))
-        fastest = self._settings.deadline / (_HEADROOM * work / 1000)
+        """A slow tick must fit with a usual one to spare, since a learner will be busy nearby."""
+        parts = self.figures["read_ms"], self.figures.get("policy_ms", _USUAL_POLICY_MS)
+        fastest = 1000 * self._settings.deadline / sum(sum(part.values()) for part in parts)
         most = min([fastest, *(1.05 * rate for rate in camera_rates)])
         best = self.figures["recommended_rate"] = next((r for r in _RATES if r <= most), _RATES[-1])
         limit = "the bus and the policy" if most == fastest else "a camera"

@@ -180,6 +180,7 @@ def test_a_calibration_of_format_1_opens_and_is_still_written(emulate, open_robo
     ("old", "new", "message"),
     [
         ('"format": 1', '"format": 2', "Upgrade robolearn"),
+        ('"format": 1', '"format": null', "the format None"),
         ('"id": 2', '"id": 1', "two joints the same id"),
         ('"id": 2', '"id": "two"', r"wrong at shoulder_lift\.id"),
         ('"gripper"', '"wrist_roll"', "a key twice"),

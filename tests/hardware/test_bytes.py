@@ -41,9 +41,9 @@ def write(bus, id_, register, value):
             "FF FF FE 20 83 2A 06 01 00 08 00 00 E8 03 02 00 08 00 00 E8 03"
             " 03 00 08 00 00 E8 03 04 00 08 00 00 E8 03 58",
         ),
-        (FeetechBus.sync_read(sts.STATE, [1, 2]), "FF FF FE 06 82 38 08 01 02 36"),
+        (FeetechBus.sync_read(sts.STATE, bytes([1, 2])), "FF FF FE 06 82 38 08 01 02 36"),
         (
-            FeetechBus.sync_read(sts.POSITION, range(1, 7)),
+            FeetechBus.sync_read(sts.POSITION, bytes(range(1, 7))),
             "FF FF FE 0A 82 38 02 01 02 03 04 05 06 26",
         ),
         (write(FeetechBus, 1, sts.TORQUE, 0), "FF FF 01 04 03 28 00 CF"),
@@ -58,7 +58,7 @@ def write(bus, id_, register, value):
             "FF FF FD 00 01 09 00 03 74 00 00 02 00 00 CA 89",
         ),
         (
-            DynamixelBus.sync_read(dxl.POSITION, [1, 2]),
+            DynamixelBus.sync_read(dxl.POSITION, bytes([1, 2])),
             "FF FF FD 00 FE 09 00 82 84 00 04 00 01 02 CE FA",
         ),
         (

@@ -93,6 +93,7 @@ def test_doctor_explains_a_slow_and_noisy_adapter(emulate, cli, tmp_path):
     assert code == 1 and "sudo tee" in output and "Reseat the cables" in output
 
 
+@pytest.mark.slow
 def test_a_person_calibrates_and_can_give_up(
     emulate, stack, tmp_path, private_sockets, monkeypatch
 ):

@@ -55,9 +55,9 @@ class DynamixelFramer(Framer):
     header, prefix = _RESERVED + b"\0", 7
 
     @staticmethod
-    def size(prefix: bytes) -> int | None:
+    def size(prefix: bytes) -> int:
         length = int.from_bytes(prefix[5:], "little")
-        return 7 + length if 3 <= length <= _LONGEST else None
+        return 7 + length if 3 <= length <= _LONGEST else 0
 
     @staticmethod
     def parse(frame: bytes) -> Packet | None:

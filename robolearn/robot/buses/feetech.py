@@ -31,20 +31,16 @@ ALARMS = {
 }
 
 
-def _checksum(body: bytes) -> int:
-    return ~sum(body) & 0xFF
-
-
 class FeetechFramer(Framer):
     header, prefix = b"\xff\xff", 4
 
     @staticmethod
-    def size(prefix: bytes) -> int | None:
-        return 4 + prefix[3] if prefix[2] != 0xFF and prefix[3] >= 2 else None
+    def size(prefix: bytes) -> int:
+        return 4 + prefix[3] if prefix[2] != 0xFF and prefix[3] >= 2 else 0
 
     @staticmethod
     def parse(frame: bytes) -> Packet | None:
-        is_sound = frame[-1] == _checksum(frame[2:-1])
+        is_sound = sum(frame[2:]) & 0xFF == 0xFF
         return Packet(frame[2], frame[4], frame[5:-1]) if is_sound else None
 
 
@@ -56,7 +52,7 @@ class FeetechBus(ServoBus):
     @staticmethod
     def encode(packet: Packet) -> bytes:
         body = bytes([packet.id, len(packet.data) + 2, packet.code]) + packet.data
-        return FeetechFramer.header + body + bytes([_checksum(body)])
+        return FeetechFramer.header + body + bytes([~sum(body) & 0xFF])
 
     @staticmethod
     def reply(packet: Packet) -> Reply:

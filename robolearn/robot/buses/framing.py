@@ -23,27 +23,33 @@ class Framer(ABC):
 
     @staticmethod
     @abstractmethod
-    def size(prefix: bytes) -> int | None:
-        """Return the size of the packet that starts so, or None if none does."""
+    def size(prefix: bytes) -> int:
+        """Return the size of the packet that starts so, or 0 if none does."""
 
     @staticmethod
     @abstractmethod
     def parse(frame: bytes) -> Packet | None:
         """Return None if the checksum is wrong."""
 
+    @property
+    def is_midway(self) -> bool:
+        """Whether it has the start of a packet, and not its end."""
+        return bool(self._rest) and self.header.startswith(self._rest[: len(self.header)])
+
     def feed(self, data: bytes, ended: bool = False) -> list[Packet]:
         """Once the bytes have `ended`, what looked like the start of a long packet is none."""
-        data, packets, at = self._rest + data, list[Packet](), 0
+        data, at = self._rest + data, 0
+        packets: list[Packet] = []
         while (start := data.find(self.header, at)) >= 0:
-            prefix = data[start : start + self.prefix]
-            size = self.size(prefix) if len(prefix) == self.prefix else self.prefix
-            is_whole = size is not None and start + size <= len(data)
-            if size is not None and not is_whole and not ended:
+            end = start + self.prefix
+            if end <= len(data):
+                end = start + self.size(data[start:end])
+            if end > len(data) and not ended:
                 self._rest = data[start:]
                 return packets
-            if size and is_whole and (packet := self.parse(data[start : start + size])):
+            if start < end <= len(data) and (packet := self.parse(data[start:end])):
                 packets.append(packet)
-                at = start + size
+                at = end
             else:
                 at = start + 1
         self._rest = b"" if ended else data[max(at, len(data) - len(self.header) + 1) :]

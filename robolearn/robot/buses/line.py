@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import time
 from collections.abc import Iterator
 
@@ -10,7 +9,8 @@ from robolearn.robot.buses.framing import Framer, Packet
 from robolearn.robot.buses.port import Port
 
 PATIENCE = 0.25  # seconds of nothing usable, after which the loss counts as sustained
-_LEAST_ATTEMPTS = 3  # so that a stall of this machine is not taken for a loss
+LEAST_ATTEMPTS = 3  # so that a stall of this machine is not taken for a loss
+_LONGEST_PACKET = 300  # bytes
 _LONGEST_LATENCY = 0.02  # an FTDI adapter's 16 ms, and a little
 
 
@@ -24,33 +24,36 @@ class Line:
 
     def attempts(self, patience: float = PATIENCE) -> Iterator[int]:
         self.requests += 1
-        end = time.monotonic() + patience
-        for attempt in itertools.count():
-            if attempt >= _LEAST_ATTEMPTS and time.monotonic() > end:
-                return
-            self.retries += attempt > 0
+        attempt, end = 0, time.monotonic() + patience
+        yield attempt
+        while (attempt := attempt + 1) < LEAST_ATTEMPTS or time.monotonic() < end:
+            self.retries += 1
             yield attempt
 
-    def exchange(self, request: bytes, reply_bytes: int, wait: float = 0.0) -> Iterator[Packet]:
-        """Yield packets until that many bytes have come, sound or not, or it is too late.
+    def exchange(self, request: bytes, reply_bytes: int, wait: float = 0.0) -> list[Packet]:
+        """Listen until that many bytes have come, sound or not, or it is too late.
 
-        With `wait`, listen for just that many seconds.
+        A packet that is longer than expected is heard out. With `wait`, it is too late after just
+        that many seconds.
         """
-        self.port.discard()  # a late reply does not say what it answers
-        self.port.send(request)
-        due = time.monotonic() + self.port.seconds_for(len(request) + reply_bytes)
-        deadline = time.monotonic() + wait if wait else due + 3 * self._latency + 0.002
-        framer = self._framer()
-        while reply_bytes > 0 and (data := self.port.receive(deadline - time.monotonic())):
-            reply_bytes -= len(data)
-            if reply_bytes <= 0:
-                self._learn(time.monotonic() - due)
-            yield from framer.feed(data)
-            if time.monotonic() > deadline + PATIENCE:  # it babbles
-                break
-        if reply_bytes > 0:
+        port, data = self.port, b""
+        port.discard()  # a late reply does not say what it answers
+        port.send(request)
+        now = time.monotonic()
+        due = now + port.seconds_for(len(request) + reply_bytes)
+        slack = 3 * self._latency + 0.002
+        deadline = now + wait if wait else due + slack
+        while len(data) < reply_bytes and (more := port.receive(deadline - now)):
+            data, now = data + more, time.monotonic()
+        if len(data) < reply_bytes:
             self._latency = min(2 * self._latency, _LONGEST_LATENCY)
-        yield from framer.feed(b"", ended=True)
+        else:
+            self._learn(now - due)
+        framer = self._framer()
+        packets, extra = framer.feed(data), 0
+        while framer.is_midway and extra < _LONGEST_PACKET and (more := port.receive(slack)):
+            packets, extra = packets + framer.feed(more), extra + len(more)
+        return packets + framer.feed(b"", ended=True) if framer.is_midway else packets
 
     def _learn(self, latency: float) -> None:
         self._latency += 0.2 * (min(max(latency, 0.0005), _LONGEST_LATENCY) - self._latency)

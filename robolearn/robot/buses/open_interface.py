@@ -50,8 +50,8 @@ class StreamFramer(Framer):
     header, prefix = b"\x13", 2
 
     @staticmethod
-    def size(prefix: bytes) -> int | None:
-        return 3 + prefix[1] if 2 <= prefix[1] <= 169 else None
+    def size(prefix: bytes) -> int:
+        return 3 + prefix[1] if 2 <= prefix[1] <= 169 else 0
 
     @staticmethod
     def parse(frame: bytes) -> Packet | None:

@@ -6,8 +6,7 @@ import errno
 import os
 import select
 import termios
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 
 import serial
@@ -15,6 +14,7 @@ import serial
 from robolearn.core.errors import Fault, InputError
 
 _BITS_PER_BYTE = 10  # with a start and a stop bit
+_CLOSED = -1
 
 
 class Port:
@@ -25,6 +25,7 @@ class Port:
             raise InputError("No serial port is set", "Give --port; `robolearn init` finds it")
         self.path, self.baud = str(Path(path).expanduser()), baud
         self._serial: serial.Serial | None = None
+        self.descriptor = _CLOSED
 
     def open(self) -> None:
         self.close()
@@ -34,55 +35,52 @@ class Port:
             raise _refusal(self.path, self.baud, error) from error
         with suppress(ValueError):  # few adapters have it; an FTDI holds replies 16 ms without
             self._serial.set_low_latency_mode(True)
-        self._readable = select.poll()
-        self._readable.register(self._serial, select.POLLIN)
+        self.descriptor, self._readable = self._serial.fileno(), select.poll()
+        self._readable.register(self.descriptor, select.POLLIN)
 
     @property
     def is_plugged(self) -> bool:
         """Whether it is open, and its device has not gone since."""
-        with suppress(Fault), self._using() as descriptor:
-            termios.tcgetattr(descriptor)
+        with suppress(Fault):
+            self.discard()
         return self._serial is not None
-
-    def fileno(self) -> int:
-        with self._using() as descriptor:
-            return descriptor
 
     def seconds_for(self, count: int) -> float:
         return count * _BITS_PER_BYTE / self.baud
 
     def send(self, data: bytes) -> None:
-        with self._using() as descriptor:
-            if os.write(descriptor, data) < len(data):
-                raise OSError(errno.EAGAIN, "it takes no more bytes")
+        try:
+            if os.write(self.descriptor, data) == len(data):
+                return
+        except OSError:
+            pass
+        raise self._lost()
 
     def receive(self, timeout: float) -> bytes:
         """Return what has come, as soon as anything has."""
-        with self._using() as descriptor:
-            if not self._readable.poll(1000 * max(timeout, 0)):
+        try:
+            if self._serial and not self._readable.poll(1000 * max(timeout, 0)):
                 return b""
-            if data := os.read(descriptor, 4096):
+            if data := os.read(self.descriptor, 4096):
                 return data
-            raise OSError(errno.EIO, "it hung up")
+        except OSError:
+            pass
+        raise self._lost()
 
     def discard(self) -> None:
-        with self._using() as descriptor:
-            termios.tcflush(descriptor, termios.TCIFLUSH)
+        try:
+            termios.tcflush(self.descriptor, termios.TCIFLUSH)
+        except (termios.error, ValueError) as error:
+            raise self._lost() from error
 
     def close(self) -> None:
-        port, self._serial = self._serial, None
+        port, self._serial, self.descriptor = self._serial, None, _CLOSED
         if port is not None:
             port.close()
 
-    @contextmanager
-    def _using(self) -> Iterator[int]:
-        try:
-            if self._serial is None:
-                raise OSError(errno.EBADF, "it is closed")
-            yield self._serial.fileno()
-        except (OSError, termios.error) as error:
-            self.close()  # or the device would come back under another name
-            raise Fault(f"The port {self.path} is unplugged", "Plug it in again") from error
+    def _lost(self) -> Fault:
+        self.close()  # or the device would come back under another name
+        return Fault(f"The port {self.path} is unplugged", "Plug it in again")
 
 
 def _refusal(path: str, baud: int, error: Exception) -> InputError:

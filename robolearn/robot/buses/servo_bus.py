@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Mapping
+from functools import cache
 from typing import ClassVar, NamedTuple
 
 from robolearn.core.errors import Fault
 from robolearn.robot.buses.framing import Framer, Packet
-from robolearn.robot.buses.line import Line
+from robolearn.robot.buses.line import LEAST_ATTEMPTS, Line
 from robolearn.robot.buses.port import Port
 
 BROADCAST = 0xFE
 PING, READ, WRITE, REBOOT, SYNC_READ, SYNC_WRITE = 0x01, 0x02, 0x03, 0x08, 0x82, 0x83
 
-_HASTY_ATTEMPTS = 4  # later ones listen for longer, to see the whole of a reply that is too long
 _WRITE_ATTEMPTS = 4
 
 
@@ -55,36 +55,36 @@ class ServoBus(ABC):
     def unpack(register: Register, data: bytes) -> int: ...
 
     @classmethod
-    def sync_read(cls, register: Register, ids: Iterable[int]) -> bytes:
-        return cls.encode(Packet(BROADCAST, SYNC_READ, cls._span(register) + bytes(ids)))
+    @cache
+    def sync_read(cls, register: Register, ids: bytes) -> bytes:
+        return cls.encode(Packet(BROADCAST, SYNC_READ, cls._span(register) + ids))
 
     @classmethod
     def sync_write(cls, register: Register, values: Mapping[int, int]) -> bytes:
-        rows = b"".join(bytes([id_]) + cls.pack(register, value) for id_, value in values.items())
+        rows = b"".join([b"%c%b" % (id_, cls.pack(register, n)) for id_, n in values.items()])
         return cls.encode(Packet(BROADCAST, SYNC_WRITE, cls._span(register) + rows))
 
     def read_block(self, register: Register) -> list[Reply]:
         """Return every servo's reply, in order. Only those that failed are asked again."""
         replies: dict[int, Reply] = {}
-        misfits: dict[int, int] = {}
-        missing = list(self.names)
-        for attempt in self.line.attempts():
+        misfits: list[tuple[int, int]] = []
+        missing = bytes(self.names)
+        for _ in self.line.attempts():
             expected = len(missing) * (self.overhead + register.size)
-            expected *= 1 if attempt < _HASTY_ATTEMPTS else 2
             for packet in self.line.exchange(self.sync_read(register, missing), expected):
                 if packet.id in missing and (reply := self.reply(packet)):
                     if len(reply.data) == register.size:
                         replies[packet.id] = reply
                     else:
-                        misfits[packet.id] = len(reply.data)
-            if not (missing := [id_ for id_ in missing if id_ not in replies]):
+                        misfits.append((packet.id, len(reply.data)))
+            if len(replies) == len(self.names):
                 return [replies[id_] for id_ in self.names]
-        if (odd := missing[0]) in misfits:
-            raise Fault(
-                f"The servo {self.names[odd]} answers with {misfits[odd]} bytes, "
-                f"not {register.size}",
-                "Its model or firmware is not one that this driver knows",
-            )
+            missing = bytes(id_ for id_ in missing if id_ not in replies)
+        for id_, size in misfits:
+            if misfits.count((id_, size)) >= LEAST_ATTEMPTS:  # or it is damage that passed by luck
+                cause = f"The servo {self.names[id_]} answers with {size} bytes"
+                remedy = "Its model or firmware is not one that this driver knows"
+                raise Fault(f"{cause}, not {register.size}", remedy)
         silent = ", ".join(self.names[id_] for id_ in missing)
         raise Fault(
             f"There is no sound answer from {silent}",
@@ -116,5 +116,6 @@ class ServoBus(ABC):
         self.write(register, [value] * len(self.names))
 
     @classmethod
+    @cache
     def _span(cls, register: Register) -> bytes:
         return b"".join(number.to_bytes(cls.width, "little") for number in register[:2])

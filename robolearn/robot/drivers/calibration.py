@@ -21,7 +21,7 @@ _AGAIN = "Run `robolearn calibrate`, or give --calibration another file"
 class Servo(BaseModel):
     """In the servo's own ticks, as it reports them."""
 
-    model_config = ConfigDict(frozen=True, strict=True)
+    model_config = ConfigDict(frozen=True)
 
     id: int = Field(ge=0, le=252)
     drive_mode: int = Field(0, ge=0, le=1)
@@ -45,8 +45,10 @@ class Sweep(NamedTuple):
 def read_calibration(name: str | Path) -> Calibration:
     path = Path(name).expanduser()
     document, calibration = _document(path), {}
-    if (found := document.get("format", FORMAT)) != FORMAT:
+    if isinstance(found := document.get("format", FORMAT), int) and found > FORMAT:
         raise NewerFormatError(path, found, FORMAT)
+    if found != FORMAT:
+        raise InputError(f"{path} has the format {found!r}, and not the number {FORMAT}", _AGAIN)
     joints = document.get("joints") if "format" in document else document
     if not isinstance(joints, dict) or not joints:
         raise InputError(f"{path} calibrates no joints", _AGAIN)

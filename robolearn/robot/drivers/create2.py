@@ -97,7 +97,9 @@ class Create2(Machine):
         if not self._port.is_plugged or time.monotonic() - self._heard_at > PATIENCE:
             self._connect()  # it may have gone to sleep
         if self._deadman is None or not self._deadman.is_alive:
-            self._deadman = Deadman(self._port.fileno(), oi.wheels(0, 0), max(0.2, 3 * self.period))
+            self._deadman = Deadman(
+                self._port.descriptor, oi.wheels(0, 0), max(0.2, 3 * self.period)
+            )
         self._port.send(bytes([oi.SAFE]) + oi.wheels(0, 0))
         self._listen_afresh()
         self._rolled_at = np.full(2, time.monotonic())

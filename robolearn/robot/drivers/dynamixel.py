@@ -134,7 +134,7 @@ class Dynamixel(ServoArm):
         alarms = self.bus.read(dxl.HARDWARE_ERROR) if alerted else [0] * len(replies)
         for reply, full, alarm in zip(replies, self._full_loads, alarms, strict=True):
             load, ticks, temperature = _STATE.unpack(reply.data)
-            vitals.append(Vitals(ticks, load / full, temperature, alarm))
+            vitals.append(Vitals(ticks, abs(load) / full, temperature, alarm))
         return vitals
 
     def _power_on(self) -> None:

@@ -15,7 +15,7 @@ _CONFIRMATIONS = 3  # readings in a row: a weak checksum lets one in 256 bad pac
 
 class Vitals(NamedTuple):
     ticks: int
-    load: float  # from -1 to 1
+    load: float  # from 0 to 1
     temperature: float
     alarms: int
 
@@ -45,7 +45,7 @@ class Health:
             self._bad[index] = self._bad[index] + 1 if is_bad else 0
             if self._bad[index] >= _CONFIRMATIONS:
                 raise self._fault(name, each)
-            if name in self._may_stall or not (abs(each.load) >= self._max_load or stuck[index]):
+            if name in self._may_stall or not (each.load >= self._max_load or stuck[index]):
                 self._strained.pop(name, None)
                 continue
             since, where = self._strained.setdefault(name, (now, pose[index]))
@@ -53,7 +53,7 @@ class Health:
                 self._strained[name] = now, pose[index]
             elif now - since > _STALL_SECONDS:
                 raise Fault(
-                    f"The joint {name} has stalled, at {abs(each.load):.0%} load",
+                    f"The joint {name} has stalled, at {each.load:.0%} load",
                     "Clear its way, or keep it from there with limits or a workspace",
                 )
 

@@ -21,7 +21,6 @@ from robolearn.robot.settings import DriverSettings
 BOOT_SECONDS = 3.0  # an Arduino restarts when its port is opened
 _HOMING_SECONDS = 30.0
 _CROSSING_SECONDS = 2.0  # from one end of a position's range to the other, by default
-_LONGEST_REPLY = wire.OVERHEAD + 255
 _SEE_PROTOCOL = "Make the firmware follow docs/robots/serial.md"
 
 
@@ -77,9 +76,8 @@ class Homemade(Machine):
     ) -> bytes:
         """Every request can be repeated safely. `size` is that of the reply's data, if known."""
         request = Packet(next(self._numbers), code, data)
-        for attempt in self.line.attempts(patience):
-            expected = _LONGEST_REPLY if size is None or attempt > 1 else wire.OVERHEAD + size
-            for reply in self.line.exchange(wire.encode(request), expected):
+        for _ in self.line.attempts(patience):
+            for reply in self.line.exchange(wire.encode(request), wire.OVERHEAD + (size or 0)):
                 if reply[:2] == (request.id, wire.FAULT):
                     text = "".join(filter(str.isprintable, reply.data.decode(errors="replace")))
                     raise Fault(f"The robot says: {text}", "Put that right")

@@ -28,7 +28,7 @@ _KEPT = {
     "range_min": feetech.MIN_POSITION,
     "range_max": feetech.MAX_POSITION,
 }
-_STATE = struct.Struct("<2s2x2sxB")
+_STATE = struct.Struct("<H2xHxB")
 
 
 class So101(ServoArm):
@@ -112,11 +112,12 @@ class So101(ServoArm):
         return Joints(joints, pose, self.settings, "deg", self.chain, moving)
 
     def _vitals(self) -> list[Vitals]:
-        unpack, vitals = FeetechBus.unpack, []
+        """Signs are read in place, since this runs on every tick."""
+        vitals = []
         for error, data in self.bus.read_block(feetech.STATE):
-            position, load, temperature = _STATE.unpack(data)
-            ticks, share = unpack(feetech.POSITION, position), unpack(feetech.LOAD, load) / 1000
-            vitals.append(Vitals(ticks, share, temperature, error))
+            ticks, load, temperature = _STATE.unpack(data)
+            ticks = 0x8000 - ticks if ticks & 0x8000 else ticks
+            vitals.append(Vitals(ticks, (load & 0x3FF) / 1000, temperature, error))
         return vitals
 
     def _power_on(self) -> None:
