@@ -13,8 +13,10 @@ import numpy as np
 from bench import report, scratch, support
 
 from robolearn.core.clock import Ticker
+from robolearn.robot.buses import dynamixel, feetech
 from robolearn.robot.driver import Driver
 from robolearn.robot.drivers.servo_arm import ServoArm
+from robolearn.robot.drivers.so101 import So101
 from robolearn.robot.settings import DriverSettings
 
 CASES = [
@@ -26,18 +28,32 @@ CASES = [
 
 
 def measure(robot: Driver, seconds: float) -> dict[str, float]:
-    """Ticks take turns: the bus alone, and then the whole driver with its checks and limits."""
+    """Ticks take turns: bare system calls, the bus, and the driver with its checks and limits."""
     arm, ticker = robot.machine, Ticker(robot.spec.period, 1.0)
     assert isinstance(arm, ServoArm)
     still = np.zeros(robot.spec.action.shape, np.float32)
     robot.engage()
     goals = arm.bus.read(arm.goal_register)
+    bus, port = arm.bus, arm.bus.line.port
+    state = feetech.STATE if isinstance(arm, So101) else dynamixel.STATE
+    request = bus.sync_read(state, bytes(bus.names))
+    command = bus.sync_write(arm.goal_register, dict(zip(bus.names, goals, strict=True)))
+
+    def bare() -> None:
+        port.discard()
+        port.send(request)
+        missing = len(goals) * (bus.overhead + state.size)
+        while missing > 0:
+            missing -= len(port.receive(1))
+        port.send(command)
+
     parts = {
+        "bare": bare,
         "bus": lambda: (arm._vitals(), arm.bus.send(arm.goal_register, goals)),
         "driver": lambda: (robot.read(), robot.apply(still)),
     }
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in parts}
-    for _ in range(round(seconds / robot.spec.period / 2)):
+    for _ in range(round(seconds / robot.spec.period / len(parts))):
         for name, work in parts.items():
             ticker.wait()
             worked, began = time.process_time(), time.monotonic()
@@ -51,7 +67,7 @@ def measure(robot: Driver, seconds: float) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--seconds", type=float, default=30)
     seconds = parser.parse_args().seconds
     for name, faults in CASES:
         with scratch() as (_, processes):

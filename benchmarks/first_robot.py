@@ -6,7 +6,10 @@ python benchmarks/first_robot.py [--seeds 0 1 2] [--seconds S] [--picture FILE.p
 from __future__ import annotations
 
 import argparse
+import re
 import statistics
+import sys
+import time
 from pathlib import Path
 
 from bench import report, scratch, support
@@ -31,7 +34,15 @@ def follow_the_guide(seed: int, seconds: float, more: list[str]) -> list[Event]:
         )
         assert train.says("waiting for `robolearn arm`"), train.output
         processes.run("arm")
-        stops = train.finish(seconds=seconds + 120).count("stopped, because")
+        stops: list[str] = []
+        while train.poll() is None:  # as a user would, arm it again a few seconds after a stop
+            found = re.findall(r"stopped, because (.*?)\. ", train.output)
+            time.sleep(3)
+            if len(found) > len(stops):
+                stops = found
+                print(stops[-1], file=sys.stderr)
+                processes.start("arm").wait()
+        train.finish()
         episodes, status = (
             list(Tail(Run(folder / "run").events).episodes()),
             support.status(folder / "run"),
@@ -52,7 +63,7 @@ def follow_the_guide(seed: int, seconds: float, more: list[str]) -> list[Event]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--seconds", type=float, default=360)
+    parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--picture", type=Path)
     args, more = parser.parse_known_args()
     runs = {f"seed {seed}": follow_the_guide(seed, args.seconds, more) for seed in args.seeds}

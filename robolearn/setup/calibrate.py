@@ -81,7 +81,7 @@ class _Tracker:
 
     def read(self) -> list[int]:
         """The middle of three, so that no bad packet that passes its checksum widens a range."""
-        readings = [self._bus.read(self._position) for _ in range(3)]
+        readings = [self._bus.sample(self._position) for _ in range(3)]
         return np.sort(readings, 0)[1].tolist()
 
     def follow(self) -> None:

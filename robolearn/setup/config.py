@@ -22,7 +22,7 @@ workspace = [0.10, -0.20, 0.04, 0.35, 0.20, 0.30]
 """,
     "dynamixel": """
 # servos = [1, 2]       # the default is all that answer
-# control = "velocity"  # for wheels, which need no calibration
+# control = "velocity"  # for wheels, also take out `calibration`
 max_speed = 60  # degrees a second
 """,
     "create2": """

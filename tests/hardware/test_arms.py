@@ -67,6 +67,33 @@ def test_torque_comes_on_without_a_jump(emulate, rig, name):
     assert angles(emulator) == pytest.approx(start, abs=0.1)
 
 
+@pytest.mark.parametrize("torque", [0, 1])
+def test_the_stop_after_a_refused_start_makes_no_jump(emulate, rig, torque):
+    """Someone has moved the arm and changed a servo since the driver opened."""
+    emulator = emulate("so101")
+    running, servo = rig(emulator), emulator.device.servos[1]
+    servo.motor.position = 70.0
+    servo[feetech.GOAL], servo[feetech.TORQUE] = 2843, torque
+    emulator.device.servos[2][feetech.MIN_POSITION] = 5
+    running.loop.command("arm")
+    assert "shoulder_lift has the range_min 5" in running.held()
+    assert (servo[feetech.GOAL], servo[feetech.TORQUE]) == (2843, torque)
+
+
+def test_a_late_reply_is_not_taken_for_the_next_registers(emulate, open_robot):
+    """Replies do not name their register, and a request that is repeated is answered twice."""
+    emulator = emulate("so101")
+    bus = open_robot(emulator).machine.bus
+    registers = (feetech.OFFSET, feetech.MIN_POSITION, feetech.MAX_POSITION)
+    truth = [[servo[each] for servo in emulator.device.servos.values()] for each in registers]
+    for latency in (0.008, 0.015, 0.03):
+        emulator.switch(latency=0)
+        for _ in range(20):  # it learns to expect quick replies
+            bus.read_block(feetech.STATE)
+        emulator.switch(latency=latency)
+        assert [bus.read(each) for each in registers] == truth
+
+
 def test_a_goal_of_a_blocked_joint_stays_near_it(emulate, rig):
     emulator = emulate("so101", stalled=1)
     running, furthest = rig(emulator, 2.4, joints="shoulder_pan"), []

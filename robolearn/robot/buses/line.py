@@ -10,6 +10,7 @@ from robolearn.robot.buses.port import Port
 
 PATIENCE = 0.25  # seconds of nothing usable, after which the loss counts as sustained
 LEAST_ATTEMPTS = 3  # so that a stall of this machine is not taken for a loss
+_STRAGGLING = 0.035  # seconds; less than a usual period, so that a tick seldom waits
 _LONGEST_PACKET = 300  # bytes
 _LONGEST_LATENCY = 0.02  # an FTDI adapter's 16 ms, and a little
 
@@ -21,6 +22,14 @@ class Line:
         self.port, self._framer = port, framer
         self.requests = self.retries = 0
         self._latency = _LONGEST_LATENCY
+        self._owed, self._asked_at = 0, 0.0  # bytes of replies that may still come
+
+    def await_stragglers(self) -> None:
+        """A request that was repeated may be answered twice. Let that pass before the next."""
+        until = self._asked_at + _STRAGGLING
+        while self._owed > 0 and (late := self.port.receive(until - time.monotonic())):
+            self._owed -= len(late)
+        self._owed = 0
 
     def attempts(self, patience: float = PATIENCE) -> Iterator[int]:
         self.requests += 1
@@ -39,12 +48,13 @@ class Line:
         port, data = self.port, b""
         port.discard()  # a late reply does not say what it answers
         port.send(request)
-        now = time.monotonic()
+        now = self._asked_at = time.monotonic()
         due = now + port.seconds_for(len(request) + reply_bytes)
         slack = 3 * self._latency + 0.002
         deadline = now + wait if wait else due + slack
         while len(data) < reply_bytes and (more := port.receive(deadline - now)):
             data, now = data + more, time.monotonic()
+        self._owed += reply_bytes - len(data)
         if len(data) < reply_bytes:
             self._latency = min(2 * self._latency, _LONGEST_LATENCY)
         else:

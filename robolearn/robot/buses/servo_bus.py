@@ -15,7 +15,7 @@ from robolearn.robot.buses.port import Port
 BROADCAST = 0xFE
 PING, READ, WRITE, REBOOT, SYNC_READ, SYNC_WRITE = 0x01, 0x02, 0x03, 0x08, 0x82, 0x83
 
-_WRITE_ATTEMPTS = 4
+_WRITE_ATTEMPTS, _READINGS = 4, 8
 
 
 class Register(NamedTuple):
@@ -69,6 +69,7 @@ class ServoBus(ABC):
         replies: dict[int, Reply] = {}
         misfits: list[tuple[int, int]] = []
         missing = bytes(self.names)
+        self.line.await_stragglers()
         for _ in self.line.attempts():
             expected = len(missing) * (self.overhead + register.size)
             for packet in self.line.exchange(self.sync_read(register, missing), expected):
@@ -91,8 +92,18 @@ class ServoBus(ABC):
             "Check the servos' power, the cables up to the first of them, and --baud",
         )
 
-    def read(self, register: Register) -> list[int]:
+    def sample(self, register: Register) -> list[int]:
         return [self.unpack(register, reply.data) for reply in self.read_block(register)]
+
+    def read(self, register: Register) -> list[int]:
+        """Return a setting once two readings agree: one can be another register's, or damaged."""
+        values = self.sample(register)
+        for _ in range(_READINGS):
+            before, values = values, self.sample(register)
+            if values == before:
+                return values
+        cause = f"Register {register.address} of the servos reads differently each time"
+        raise Fault(cause, "See that no other program uses the port")
 
     def send(self, register: Register, values: Iterable[int]) -> None:
         """Write one value to each servo. None of them says whether it arrived."""

@@ -166,9 +166,13 @@ class ServoArm(Arm):
 
     def _stop(self) -> None:
         """Hold, since without torque an arm falls. A gripper keeps its grip."""
+        if not any(self.bus.read(self.torque_register)):
+            return  # it is limp, and may be anywhere
         here = self._from_ticks([each.ticks for each in self._vitals()])
-        here = np.clip(here, self._goal - self._lead, self._goal + self._lead)
-        self._goal = np.where(np.isin(self.joints.names, self.grippers), self._goal, here)
+        if (abs(here - self._goal) > self._lead).any():  # a bad packet, or it was moved by hand
+            here = self._from_ticks(self._steady_ticks())
+        grips = np.isin(self.joints.names, self.grippers)
+        self._goal = np.where(grips & (abs(here - self._goal) <= 2 * self._lead), self._goal, here)
         self.bus.write(self.goal_register, self._to_ticks(self._goal))
 
     def close(self) -> None:
