@@ -19,6 +19,7 @@ from robolearn.robot.drivers.servo_arm import ServoArm
 from robolearn.robot.drivers.so101 import So101
 from robolearn.robot.settings import DriverSettings
 
+PERIOD = 0.04
 CASES = [
     ("so101", {}),
     ("so101", {"corrupt": 0.01}),
@@ -29,7 +30,7 @@ CASES = [
 
 def measure(robot: Driver, seconds: float) -> dict[str, float]:
     """Ticks take turns: bare system calls, the bus, and the driver with its checks and limits."""
-    arm, ticker = robot.machine, Ticker(robot.spec.period, 1.0)
+    arm, ticker = robot.machine, Ticker(PERIOD, 1.0)
     assert isinstance(arm, ServoArm)
     still = np.zeros(robot.spec.action.shape, np.float32)
     robot.engage()
@@ -53,7 +54,7 @@ def measure(robot: Driver, seconds: float) -> dict[str, float]:
         "driver": lambda: (robot.read(), robot.apply(still)),
     }
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in parts}
-    for _ in range(round(seconds / robot.spec.period / len(parts))):
+    for _ in range(round(seconds / PERIOD / len(parts))):
         for name, work in parts.items():
             ticker.wait()
             worked, began = time.process_time(), time.monotonic()
@@ -75,6 +76,7 @@ def main() -> None:
             emulator = processes.start("emulate", name, *flags, "--servos", *range(1, 7))
             support.wait_for(lambda emulator=emulator: "also at" in emulator.output)
             settings = DriverSettings(robot=name, port=emulator.output.split()[0], baud=1_000_000)
+            settings = settings.model_copy(update={"period": 3 * PERIOD})  # it has every third tick
             with closing(Driver.open(settings)) as robot:
                 report(robot=name, **faults, **measure(robot, seconds))
 
