@@ -27,7 +27,7 @@ _POSE_DRAWS = 100
 class Arm(Machine):
     """A subclass connects, then calls `_describe`. Speeds are in the joints' units a second."""
 
-    resets = ("home", "random", "none")
+    usual_reset = "home"
     usual_control: ClassVar[Control] = "delta"
     acceleration: float = np.inf  # the most that the device itself will do
 
@@ -49,6 +49,7 @@ class Arm(Machine):
 
     def _describe(self, joints: Joints) -> None:
         self.joints, control = joints, self.settings.control or self.usual_control
+        self.resets = {"home": lambda _: self._glide(joints.home), "random": self._go_anywhere}
         self._steering = self._choose_steering(control)
         fastest, moving = joints.max_speed, joints.moving
         self._observed_speed = Box((-fastest[moving]).tolist(), fastest[moving].tolist())
@@ -107,10 +108,7 @@ class Arm(Machine):
         self._drive(speeds)
         return speeds
 
-    def go_home(self) -> None:
-        self._glide(self.joints.home)
-
-    def go_anywhere(self, rng: np.random.Generator) -> None:
+    def _go_anywhere(self, rng: np.random.Generator) -> None:
         joints, pose = self.joints, self.joints.home.copy()
         moving, width = joints.moving, np.minimum(joints.high - joints.low, 360 * joints.degree)
         reach = self.settings.reset_spread * width
@@ -119,7 +117,7 @@ class Arm(Machine):
             pose[moving] = rng.uniform(low[moving], high[moving])
             if not joints.outside(pose):
                 return self._glide(pose)
-        return self.go_home()
+        return self._glide(joints.home)
 
     def move_to(self, pose: Sequence[float]) -> None:
         self._glide(self.joints.pose(pose, "the pose given to move_to"))

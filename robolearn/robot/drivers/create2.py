@@ -34,7 +34,6 @@ class Create2(Machine):
     """An action is the left and the right wheel's speed, in mm/s."""
 
     takes = ("port", "baud", "max_temperature")
-    resets = ("none", "random")
 
     def __init__(self, settings: DriverSettings) -> None:
         super().__init__(settings)
@@ -46,6 +45,7 @@ class Create2(Machine):
         seen = {"wheels": wheels, "bumpers": Box([0, 0], [1, 1]), "lights": Box([0] * 6, [1] * 6)}
         self.spec = Spec(seen, wheels, self.period)
         self.limits = Limits(max_change=settings.max_change, max_sensor_age=self._sensor_age)
+        self.resets = {"random": self._go_anywhere}
         self._port = Port(settings.port, settings.baud or oi.BAUD)
         self._deadman: Deadman | None = None
         self._told = self._speeds = np.zeros(2)
@@ -158,7 +158,7 @@ class Create2(Machine):
             self._release_deadman()  # and with it the port, for when it is plugged in again
             raise
 
-    def go_anywhere(self, rng: np.random.Generator) -> None:
+    def _go_anywhere(self, rng: np.random.Generator) -> None:
         """Back off a little, and turn on the spot."""
         turn = rng.uniform(-_HALF_TURN, _HALF_TURN)
         for wheels, seconds in (

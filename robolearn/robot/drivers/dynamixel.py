@@ -60,7 +60,7 @@ class Dynamixel(ServoArm):
             self.close()
             raise InputError("The servos' watchdog cannot wait three periods", "Lower --period")
         if not np.isfinite(self.joints.low).all():  # wheels have no pose to go back to
-            self.resets = ("none", "home", "random")
+            self.usual_reset = "none"
 
     @classmethod
     def open_bus(cls, settings: DriverSettings, calibration: Calibration | None) -> ServoBus:

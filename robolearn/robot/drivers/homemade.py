@@ -57,7 +57,8 @@ class Homemade(Machine):
             raise InputError(cause, "Lengthen it, or lower --period")
         unbounded = Box([-np.inf] * self._sensors, [np.inf] * self._sensors)
         self.spec = Spec({"sensors": unbounded}, Box(ranges[::2], ranges[1::2]), self.period)
-        self.resets = ("home", "none") if homes else ("none",)
+        if homes:
+            self.resets, self.usual_reset = {"home": lambda _: self._go_home()}, "home"
         settings, usual_speed = self.settings, None
         if control == "position":
             usual_speed = (np.subtract(ranges[1::2], ranges[::2]) / _CROSSING_SECONDS).tolist()
@@ -109,7 +110,7 @@ class Homemade(Machine):
     def _stop(self) -> None:
         self._ask(wire.STOP, size=0)
 
-    def go_home(self) -> None:
+    def _go_home(self) -> None:
         for _ in self._ticks(_HOMING_SECONDS):
             with self._lock:
                 if not self._may_move or self._ask(wire.HOME, size=1) != b"\0":

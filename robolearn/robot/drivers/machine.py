@@ -22,12 +22,14 @@ if TYPE_CHECKING:
 
 MAX_TEMPERATURE = 60.0  # °C
 
+Reset = Callable[[np.random.Generator], None]
+
 
 class Machine(Robot):
     """Its limits are made from the settings, so they can be wider than its gentle defaults."""
 
     takes: ClassVar[tuple[str, ...]]  # which of the DeviceSettings
-    resets: tuple[str, ...] = ("none",)  # the default first
+    usual_reset = "none"
     usual_period: ClassVar[float] = 0.04
     line: Line | None = None  # if it asks and is answered
 
@@ -36,6 +38,7 @@ class Machine(Robot):
         self.halted: Callable[[], bool] = lambda: False
         self._lock = threading.RLock()  # an emergency stop comes from another thread
         self._engaged = self._unstopped = False
+        self.resets: dict[str, Reset] = {}  # the moves that it can start an episode with
         if settings.positions is not None:
             raise InputError(f"{settings.robot} knows its positions", "Leave out --positions")
 
@@ -79,12 +82,6 @@ class Machine(Robot):
             if self._unstopped:
                 self._stop()
                 self._unstopped = False
-
-    def go_home(self) -> None:
-        raise NotImplementedError
-
-    def go_anywhere(self, rng: np.random.Generator) -> None:
-        raise NotImplementedError
 
     def move_to(self, pose: Sequence[float]) -> None:
         raise InputError(f"{self.settings.robot} has no pose to move to", "Do not call move_to")

@@ -12,6 +12,8 @@ from robolearn.robot.drivers.machine import Machine
 from robolearn.robot.tasks.functions import find_function
 from robolearn.robot.tasks.settings import TaskSettings
 
+_MOTIONLESS = ("wait", "none")
+
 
 class Resets:
     """Waiting for the user is the control loop's part. A robot's own reset() follows these."""
@@ -19,21 +21,21 @@ class Resets:
     def __init__(self, robot: Robot, settings: TaskSettings) -> None:
         self._machine = machine = robot if isinstance(robot, Machine) else None
         self._function = find_function("reset_function", settings)
-        known = machine.resets if machine else ("none",)
-        self._moves = [kind for kind in settings.reset or known[:1] if kind != "wait"]
-        for kind in set(self._moves) - set(known):
-            remedy = f"Give --reset some of {', '.join(known)} and wait, or a --reset-function"
+        known, usual = (machine.resets, machine.usual_reset) if machine else ({}, "none")
+        asked: Sequence[str] = settings.reset or (usual,)
+        kinds = [kind for kind in asked if kind not in _MOTIONLESS]
+        for kind in set(kinds) - set(known):
+            choices = ", ".join([*known, *_MOTIONLESS])
+            remedy = f"Give --reset some of {choices}, or a --reset-function"
             raise InputError(f"This robot cannot reset by '{kind}'", remedy)
+        self._moves = [known[kind] for kind in kinds]
 
     def make(self, rng: np.random.Generator) -> None:
         if self._function:
             self._function(self._move_to, rng)
-        elif self._machine:
-            for kind in self._moves:
-                if kind == "home":
-                    self._machine.go_home()
-                elif kind == "random":
-                    self._machine.go_anywhere(rng)
+        else:
+            for move in self._moves:
+                move(rng)
 
     def _move_to(self, pose: Sequence[float]) -> None:
         if self._machine is None:
