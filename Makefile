@@ -4,7 +4,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/robolearn/wire/v1/*.proto)
 PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
 
-.PHONY: demo test test-slow gpu lint proto check-proto docs
+.PHONY: demo test test-slow gpu lerobot lint proto check-proto docs
 
 demo: .venv/installed
 	$(BIN)/robolearn demo
@@ -22,6 +22,10 @@ gpu: .venv/installed
 	$(BIN)/pytest -m cuda
 	$(BIN)/pip install --quiet stable-baselines3
 	$(BIN)/python benchmarks/updates.py --device cuda
+
+# LeRobot caps torch and brings gigabytes with it, so it gets an environment of its own.
+lerobot: .venv/installed .lerobot/installed
+	LEROBOT_PYTHON=.lerobot/bin/python $(BIN)/pytest tests/test_datasets.py -k lerobot
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -50,4 +54,9 @@ check-proto: .protoc/installed
 .protoc/installed:
 	$(PYTHON) -m venv .protoc
 	.protoc/bin/pip install --quiet grpcio-tools==1.62.3 "setuptools<80"
+	touch $@
+
+.lerobot/installed:
+	$(PYTHON) -m venv .lerobot
+	.lerobot/bin/pip install --quiet lerobot
 	touch $@

@@ -11,12 +11,12 @@ from robolearn.cluster import train as training
 from robolearn.cluster import tune as tuning
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
-from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run, resolve
 from robolearn.data.status import read_status
 from robolearn.evaluation import episodes
 from robolearn.evaluation.settings import EvalSettings
 from robolearn.learn.settings import validated
+from robolearn.nets.loading import read_policy
 from robolearn.telemetry.display import Display
 from robolearn.telemetry.events import Tail
 
@@ -56,7 +56,7 @@ def evaluate(ref: Place, **settings: Any) -> dict[str, Any]:
     chosen, path = EvalSettings.parse(_plain(settings)), resolve(os.fspath(ref))
     if chosen.follow:
         raise InputError("evaluate() cannot follow a run", "Give train() eval_episodes instead")
-    return episodes.evaluate(Checkpoint.load(path), path, chosen, Shutdown())
+    return episodes.evaluate(read_policy(path), path, chosen, Shutdown())
 
 
 def tune(run: Place, **settings: Any) -> None:

@@ -9,12 +9,16 @@ from pydantic.fields import FieldInfo
 from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
 from robolearn.cli.demo import DemoSettings
 from robolearn.cli.flags import show
+from robolearn.cli.watch import WatchSettings
 from robolearn.cluster.train import TrainSettings
 from robolearn.core.settings import LIVE, flag
+from robolearn.datasets.settings import MappingSettings
 from robolearn.evaluation.settings import EvalSettings
 from robolearn.learn.settings import LearnSettings
 from robolearn.robot.settings import RobotSettings
 from robolearn.serve.settings import ServeSettings
+from robolearn.teach.record import RecordSettings
+from robolearn.teach.settings import FitSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"
@@ -25,6 +29,10 @@ COMMANDS = {
     "learn": LearnSettings,
     "eval": EvalSettings,
     "demo": DemoSettings,
+    "record": RecordSettings,
+    "watch": WatchSettings,
+    "reward fit": FitSettings,
+    "data import": MappingSettings,
 }
 
 
@@ -46,7 +54,7 @@ def services() -> str:
             row = (f"`{flag(key)}`", default(field), field.description or "")
             takers.setdefault(row, []).append(command)
     rows = [[name, ", ".join(who), value, about] for (name, value, about), who in takers.items()]
-    about = "`policy import` takes those of the robot too."
+    about = "`policy import` and `data import` take those of the robot too."
     return table("Services", about, ["Flag", "Commands", "Default", "Meaning"], rows)
 
 

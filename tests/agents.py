@@ -29,7 +29,8 @@ def random_batch(agent, seed):
 
     action, reward = rng.uniform(-1, 1, (size, 2)), rng.normal(size=size)
     discount = 0.99 * (rng.random(size) > 0.2)
-    return Batch(inputs(), *map(np.float32, (action, reward, discount)), inputs(), np.zeros(size))
+    action, reward, discount, none = map(np.float32, (action, reward, discount, np.zeros(size)))
+    return Batch(inputs(), action, reward, discount, inputs(), none, action, none)
 
 
 def tensors(agent, seed):

@@ -9,7 +9,8 @@ from robolearn.algos.recipe import configure, find_algorithm
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay import Replay
-from robolearn.learn.feeds import make_feed, rows_needed
+from robolearn.learn.capacity import rows_needed
+from robolearn.learn.feeds import make_feed
 from robolearn.learn.transfer import Transfer
 from robolearn.nets.policy import NumpyPolicy
 from robolearn.robot.driver import Driver

@@ -9,6 +9,7 @@ from support import wait_for
 from robolearn.core.process import Shutdown
 from robolearn.robot.driver import Driver
 from robolearn.robot.loop import Budget, ControlLoop
+from robolearn.robot.teleop.takeover import Takeover
 
 
 class Rig:
@@ -19,7 +20,8 @@ class Rig:
     def __init__(self, settings, policy):
         self.robot, self.policy, self.steps = Driver.open(settings), policy, []
         self._shutdown, self._idle = Shutdown(), threading.Event()
-        self.loop = ControlLoop(self.robot, self, settings, self._shutdown)
+        self._takeover = Takeover(self.robot, settings)
+        self.loop = ControlLoop(self.robot, self, settings, self._shutdown, takeover=self._takeover)
         self._thread = self._shutdown.spawn(self.loop.run, Budget(), iter([0]))
 
     def send(self, step):
@@ -59,6 +61,7 @@ class Rig:
     def close(self):
         self._shutdown.request()
         self._thread.join()
+        self._takeover.close()
         self.robot.close()
         self._shutdown.check()
 

@@ -235,3 +235,34 @@ class Spaces(gym.Env):
 
 
 gym.register("Unbounded-v0", Spaces, kwargs={"action_space": spaces.Box(-np.inf, np.inf, (1,))})
+
+
+class Park(Robot):
+    """Drive a dot to the right edge of the picture. The robot itself pays nothing."""
+
+    spec = Spec({"camera": Image(12, 32)}, Box([-1], [1], names=["slide"]), 0.02, simulated=True)
+    rng = np.random.default_rng(0)
+
+    def reset(self, seed):
+        self.place, self.steps = self.rng.uniform(2, 8), 0
+        return self.read()
+
+    def read(self):
+        image = self.rng.integers(86, 94, (12, 32, 3), np.uint8)
+        image[4:8, round(self.place) - 1 : round(self.place) + 2] = (240, 200, 20)
+        return Reading({"camera": image}, truncated=self.steps == 40)
+
+    def apply(self, action):
+        self.place, self.steps = np.clip(self.place + action[0], 1, 28), self.steps + 1
+        return action
+
+    def stop(self):
+        pass
+
+
+def is_parked(observation):
+    return observation["camera"][5, 28, 0] == 240
+
+
+def park(observation, steps):
+    return None if steps < 2 else [0.8]

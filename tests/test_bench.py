@@ -46,7 +46,7 @@ def test_skill_is_ten_episodes_at_the_goal(processes, tmp_path, goal, steps):
         ((), "update|latency|skill"),
         (("updates",), "invalid choice"),
         (("update", "--preset", "papr"), "did you mean 'paper'"),
-        (("skill", "--picture", "nowhere/a.png"), "Cannot draw"),
+        (("skill", "--picture", "nowhere/a.png"), "Cannot write"),
         (("skill", "--robot", "sim-raech"), "did you mean 'sim-reach'"),
     ],
 )

@@ -14,7 +14,8 @@ from robolearn.core.step import Behaviour
 from robolearn.data.batch import Replayed, Rollouts
 from robolearn.data.replay import Replay
 from robolearn.data.view import View
-from robolearn.learn.feeds import RolloutFeed, rows_needed
+from robolearn.learn.capacity import rows_needed
+from robolearn.learn.feeds import RolloutFeed
 from robolearn.serve.slot import Loaded, Slot
 from robolearn.wire import codec
 from robolearn.wire.v1.learner_pb2 import Record

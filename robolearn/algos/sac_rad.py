@@ -13,7 +13,7 @@ from torch.nn import functional
 
 from robolearn.algos.base import Algorithm, Metrics, ReplaySettings
 from robolearn.algos.optim import Adam, initialise, minimise, track
-from robolearn.core.settings import Count, Natural, Positive, Rate, Share
+from robolearn.core.settings import LIVE, Count, Natural, Positive, Rate, Share, Weight
 from robolearn.core.spec import Box, Spec
 from robolearn.data.batch import Batch, Transitions
 from robolearn.nets.actors import SquashedActor
@@ -36,6 +36,8 @@ class SacRadConfig(ReplaySettings, SquashedSettings):
     """Units of a model that tells the critics what an action will change. At 0 there is none."""
     wary_actor: bool = False
     """Have the actor follow the lower critic, as targets do, and not the mean of both."""
+    imitation: Annotated[Weight, LIVE] = 10.0
+    """How strongly the actor is drawn to what a person did. At 0, only the critics lead it."""
     encoder_rate: Rate = 3e-4
     """The encoder's learning rate."""
     encoder_delay: Natural = 4500
@@ -128,7 +130,7 @@ class SacRad(Algorithm):
             features = self.policy.encoder(*seen, learning=not self.config.freeze_actor)
         metrics = self._update_critics(batch, features, temperature)
         if plan.actors_turn:
-            metrics |= self._update_actor(features.detach(), temperature)
+            metrics |= self._update_actor(batch, features.detach(), temperature)
             track(self.target_critics, self.critics, critic_tau)
             if self.target_encoder is not None:
                 track(self.target_encoder, self.policy.encoder, self.config.encoder_tau)
@@ -170,11 +172,12 @@ class SacRad(Algorithm):
         reward = batch.reward * self.reward_scale(size_counts=0.1)
         return soft_target(reward, batch.discount, values, alpha * log_prob), features
 
-    def _update_actor(self, features: Tensor, temperature: Tensor) -> Metrics:
+    def _update_actor(self, batch: Batch[Tensor], features: Tensor, temperature: Tensor) -> Metrics:
         action, log_prob = self._sample(features)
         values = self.critics(self._with_forecast(features, action), action)
         value = values.amin(0) if self.config.wary_actor else values.mean(0)
-        actor_loss = (temperature * log_prob - value).mean()
+        astray = (action - batch.shown).square().mean(1) * batch.is_shown
+        actor_loss = (temperature * log_prob - value + self.config.imitation * astray).mean()
         entropy = -log_prob.detach().mean()
         temperature_loss = self.log_temperature.exp() * (entropy - self._target_entropy)
         minimise([actor_loss, temperature_loss], self.actor_optimiser, self.temperature_optimiser)

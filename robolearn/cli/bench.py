@@ -10,8 +10,9 @@ from typing import Any
 
 from robolearn.bench.settings import LatencyBench, SkillBench, UpdateBench
 from robolearn.cli.flags import Parser, Values
+from robolearn.core.files import output_path
 from robolearn.learn.settings import ComputeSettings
-from robolearn.telemetry.pictures import check_png, draw_curves
+from robolearn.telemetry.pictures import draw_curves
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +38,7 @@ def _skill(values: Values) -> Figures:
     settings = SkillBench.parse(SkillBench.pick(values))
     picture = Path(settings.picture) if settings.picture else None
     if picture:
-        check_png(picture)
+        output_path(picture, ".png")
     shared = {
         key: value for key, value in values.items() if key not in ("goal", "seeds", "picture")
     }

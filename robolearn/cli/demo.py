@@ -10,7 +10,8 @@ from pathlib import Path
 from robolearn.cli.flags import Parser
 from robolearn.cluster.train import train
 from robolearn.core.process import Shutdown
-from robolearn.core.settings import Positive, Seed, Settings
+from robolearn.core.settings import Positive, Seed
+from robolearn.dashboard.settings import DashboardSettings
 from robolearn.data import experience
 from robolearn.data.run import Run
 from robolearn.robot.sim.arm import Reach
@@ -24,7 +25,7 @@ _ROBOT, _GOAL = "sim-reach", Reach.skilled_return
 _EPISODES_SHOWN = 3
 
 
-class DemoSettings(Settings):
+class DemoSettings(DashboardSettings):
     seconds: Positive = 900.0
     """Stop after this many seconds even if the arm has not learned yet."""
     seed: Seed | None = None

@@ -1,12 +1,10 @@
 from __future__ import annotations
 
-from pathlib import Path
-
 from robolearn.cli.findings import report
 from robolearn.cli.flags import Parser
 from robolearn.cluster.train import TrainSettings
+from robolearn.core.files import output_path
 from robolearn.setup.doctor import Doctor, DoctorSettings
-from robolearn.telemetry.pictures import check_png
 
 
 def main(parser: Parser, arguments: list[str]) -> None:
@@ -18,6 +16,6 @@ def main(parser: Parser, arguments: list[str]) -> None:
     mine = DoctorSettings.pick(values) | {"seconds": getattr(parsed, "seconds", 3)}
     settings = DoctorSettings.parse(mine)
     if settings.picture:
-        check_png(Path(settings.picture))
+        output_path(settings.picture, ".png")
     doctor = Doctor(settings, TrainSettings.others(DoctorSettings.others(values)))
     report(doctor.findings(), parsed.json, doctor.figures)

@@ -7,12 +7,12 @@ from contextlib import redirect_stdout
 from robolearn.cli.flags import Parser
 from robolearn.cli.hotkeys import hotkeys
 from robolearn.core.process import Shutdown, settle
-from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import REF_HELP, Run, resolve
 from robolearn.evaluation.episodes import Result, evaluate
 from robolearn.evaluation.figures import CONFIDENCE
 from robolearn.evaluation.follow import follow
 from robolearn.evaluation.settings import EvalSettings
+from robolearn.nets.loading import read_policy
 from robolearn.nets.policy import use_one_thread
 
 
@@ -27,10 +27,10 @@ def main(parser: Parser, arguments: list[str]) -> None:
         follow(Run(parsed.ref).require(), settings, Shutdown().on_signals())
         return
     path = resolve(parsed.ref)
-    checkpoint = Checkpoint.load(path)
+    saved = read_policy(path)
     settle()
     with hotkeys(), redirect_stdout(sys.stderr):  # what the robot's code prints is no result
-        result = evaluate(checkpoint, path, settings, Shutdown().on_signals())
+        result = evaluate(saved, path, settings, Shutdown().on_signals())
     print(json.dumps(result) if parsed.json else _summary(result))
 
 

@@ -39,6 +39,17 @@ class Parser(argparse.ArgumentParser):
         self.usage = " ".join([self.prog, *operands, "[flags]"])
         return super().format_help()
 
+    def run_verb(
+        self,
+        arguments: list[str],
+        verbs: Mapping[str, tuple[Callable[[Parser, list[str]], None], str]],
+    ) -> None:
+        """Hand the rest to the function of the verb that comes first, with a parser of its own."""
+        about = " ".join(f"{verb}: {text}." for verb, (_, text) in verbs.items())
+        self.add_argument("verb", choices=verbs, metavar="VERB", help=about)
+        handle, about = verbs[verb := self.parse_args(arguments[:1]).verb]
+        handle(Parser(f"{self.command} {verb}", about), arguments[1:])
+
     def add_settings(self, model: type[Settings]) -> None:
         """Flags are only collected here. The model converts and checks them, as it does keys."""
         if not self._keys:
@@ -51,7 +62,7 @@ class Parser(argparse.ArgumentParser):
                 continue
             self._keys.append(key)
             about = field.description or ""
-            if not field.is_required() and field.default not in (None, False, []):
+            if not field.is_required() and field.default not in (None, False, [], ""):
                 about += f" Default: {show(field.default)}."
             options = _flag_options(field.annotation)
             if REPEATED in field.metadata:

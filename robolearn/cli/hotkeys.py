@@ -16,6 +16,7 @@ from robolearn.wire import control
 from robolearn.wire.endpoint import Endpoint
 
 _VERBS = {b"a": "arm", b" ": "pause", b"e": "estop", b"s": "success", b"f": "failure"}
+_VERBS |= {b"r": "redo", b"t": "takeover"}
 _HINT = "keys: a arms, space pauses, e is the emergency stop, s and f mark success and failure"
 _TERMINAL = 0
 
@@ -25,6 +26,7 @@ def hotkeys(
     robots: Callable[[], Sequence[Endpoint]] = lambda: [control.robot_socket()],
     run_id: Callable[[], str] = str,
     say: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
+    more: str = "",
 ) -> Iterator[None]:
     """By default they reach this process's robot. With no terminal to read, this does nothing."""
     if not _has_terminal():
@@ -39,7 +41,7 @@ def hotkeys(
                     say(reply.cause if isinstance(reply, RobolearnError) else reply)
 
     tty.setcbreak(_TERMINAL)  # which also drops what was typed before
-    say(_HINT)
+    say(", ".join(filter(None, (_HINT, more))))
     listener = threading.Thread(target=listen, daemon=True)
     listener.start()
     try:

@@ -7,10 +7,11 @@ import numpy as np
 
 from robolearn.cli.flags import Parser
 from robolearn.core.errors import InputError
+from robolearn.core.files import output_path
 from robolearn.core.plugins import suggestion
 from robolearn.data.run import Run
 from robolearn.telemetry.events import Event, Tail, curves
-from robolearn.telemetry.pictures import check_png, draw_curves
+from robolearn.telemetry.pictures import draw_curves
 from robolearn.telemetry.tensorboard import TensorBoard
 
 
@@ -36,7 +37,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
             with closing(TensorBoard(run.events, run.images, run.tensorboard)):
                 print(f"wrote {run.tensorboard}")
         return
-    check_png(parsed.output)
+    output_path(parsed.output, ".png")
     points = {name: _points(run, parsed.metric) for name, run in runs.items()}
     draw_curves(parsed.output, parsed.metric, points, parsed.goal, parsed.against, parsed.metric)
     print(f"wrote {parsed.output}")

@@ -18,7 +18,7 @@ from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import SUFFIX, Checkpoint, read_manifest
 from robolearn.data.run import REF_HELP, Run, resolve
 from robolearn.data.store import Store
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.nets.loading import build_policy
 from robolearn.robot.driver import Driver
 from robolearn.robot.settings import DriverSettings
 from robolearn.wire import control
@@ -84,7 +84,7 @@ def _import(parser: Parser, arguments: list[str]) -> None:
 def _keep(name: str, policy: Checkpoint, source: Path, description: str) -> None:
     if broken := policy.non_finite():
         raise InputError(f"{source} holds NaN or infinity in '{broken}'", "Use an earlier one")
-    NumpyPolicy.from_checkpoint(policy, str(source)).rehearse(str(source))
+    build_policy(policy, str(source))
     Store().save(name, policy, str(source), description)
     print(f"saved as {name}")
 
@@ -155,6 +155,7 @@ def _remove(parser: Parser, arguments: list[str]) -> None:
 
 _VERBS: dict[str, tuple[Callable[[Parser, list[str]], None], str]] = {
     "load": (partial(_tell_server, "load"), "Have a running server drive with REF, and pin it"),
+    "pin": (partial(_tell_server, "pin"), "Keep the policy that is driving now"),
     "rollback": (partial(_tell_server, "rollback"), "Pin what drove before the last change"),
     "follow": (partial(_tell_server, "follow"), "Go back to the learner's newest"),
     "save": (_save, "Keep REF in the store, under a name"),
@@ -168,7 +169,4 @@ _VERBS: dict[str, tuple[Callable[[Parser, list[str]], None], str]] = {
 
 
 def main(parser: Parser, arguments: list[str]) -> None:
-    about = " ".join(f"{verb}: {text}." for verb, (_, text) in _VERBS.items())
-    parser.add_argument("verb", choices=_VERBS, metavar="VERB", help=about)
-    handle, about = _VERBS[verb := parser.parse_args(arguments[:1]).verb]
-    handle(Parser(f"policy {verb}", about), arguments[1:])
+    parser.run_verb(arguments, _VERBS)

@@ -4,15 +4,19 @@ import json
 
 from robolearn.cli.flags import Parser
 from robolearn.data.run import Run
-from robolearn.data.status import Status, read_status
+from robolearn.data.status import Status, dashboard_link, read_status
 
 
 def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The run directory.")
     parser.add_argument("--json", action="store_true", help="Print one JSON object.")
     parsed = parser.parse_args(arguments)
-    status = read_status(Run(parsed.directory).require())
-    print(json.dumps(status) if parsed.json else summary(status))
+    run = Run(parsed.directory).require()
+    status = read_status(run)
+    if parsed.json:
+        print(json.dumps(status))
+    else:
+        print(summary(status | {"dashboard": dashboard_link(run) or status["dashboard"]}))
 
 
 def summary(status: Status) -> str:
@@ -29,6 +33,8 @@ def summary(status: Status) -> str:
         rows.append(("pinned", status["policy"]))
     if status["mean_return"] is not None:
         rows.append(("return", f"{status['mean_return']:.1f} over the last episodes, up to ten"))
+    if status["unassisted_success"] is not None:
+        rows.append(("success", f"{status['unassisted_success']:.0%} of those, with no takeover"))
     if status["lag"] is not None:
         dropped = f"{status['dropped_share']:.1%} of steps dropped"
         rows.append(("policy lag", f"{status['lag']:.1f} updates, with {dropped}"))
@@ -37,4 +43,7 @@ def summary(status: Status) -> str:
     if running and status["waiting_for"]:
         rows.append(("waiting for", status["waiting_for"]))
     rows += [("robot", f"{robot['name']}: {robot['state']}") for robot in status["robots"]]
+    if status["dashboard"]:
+        rows.append(("dashboard", status["dashboard"]))
+    rows += [("finding", finding["text"]) for finding in status["findings"]]
     return "\n".join(f"{name:18}{value}" for name, value in rows)

@@ -16,6 +16,8 @@ from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.settings import Natural, Seed
 from robolearn.core.spec import MAX_ROBOTS
+from robolearn.dashboard.settings import DashboardSettings
+from robolearn.dashboard.site import dashboard
 from robolearn.data.run import ROLES, Run
 from robolearn.data.status import last_report, read_status
 from robolearn.learn.settings import LearningSettings
@@ -25,10 +27,12 @@ from robolearn.telemetry import tensorboard
 from robolearn.telemetry.display import Display
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 
-_THIS_TIME_ONLY = ("seconds", "steps", "resume")
+_THIS_TIME_ONLY = ("seconds", "steps", "resume", "dashboard")
 
 
-class TrainSettings(ServingSettings, LearningSettings, BudgetSettings, DriverSettings):
+class TrainSettings(
+    DashboardSettings, ServingSettings, LearningSettings, BudgetSettings, DriverSettings
+):
     seed: Seed | None = None
     """Seeds robots, exploration and learning. A lockstep run of one robot repeats exactly."""
     robots: Annotated[int, Field(ge=1, le=MAX_ROBOTS)] = 1
@@ -83,6 +87,8 @@ def train(
             board = tensorboard.TensorBoard(run.events, run.images, run.tensorboard)
             stack.callback(board.close)
         try:
+            if link := stack.enter_context(dashboard(run, settings)):
+                display.say(f"dashboard at {link}")
             plan = _plan(run, settings, values, steps_before)
             Supervisor(run, plan, display, shutdown).run(attend)
         except InputError:

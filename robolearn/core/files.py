@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from robolearn.core.errors import RobolearnError
+from robolearn.core.errors import InputError, RobolearnError
 
 PARTIAL = ".partial"
 
@@ -47,6 +47,16 @@ def write_atomically(path: Path, data: bytes | bytearray, durable: bool = True) 
             partial.unlink(missing_ok=True)
         if durable:
             sync(path.parent)
+
+
+def output_path(name: str | Path, *suffixes: str) -> Path:
+    """Refuse a file that could not be written, before the work that makes it."""
+    path = Path(name).expanduser()
+    is_named_well = not suffixes or path.suffix.lower() in suffixes
+    if path.is_dir() or not (path.parent.is_dir() and is_named_well):
+        kind = f"{' or '.join(suffixes)} " * bool(suffixes)
+        raise InputError(f"Cannot write {path}", f"Name a {kind}file in a folder that exists")
+    return path
 
 
 def remove_partials(folder: Path, suffix: str) -> None:

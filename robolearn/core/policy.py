@@ -3,14 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
-from robolearn.core.spec import Spec
+from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Decision, Step
 
 Memory = Any
+
+
+class Sight(NamedTuple):
+    """A camera's frame as a network gets it, and rows of y and x, from -1 to 1, and a strength."""
+
+    frame: Array
+    keypoints: Array
 
 
 class Policy(Protocol):
@@ -28,3 +35,9 @@ class Policy(Protocol):
 
     def act(self, memories: Sequence[Memory], rng: np.random.Generator | None) -> list[Decision]:
         """Decide for several robots at once: exploring with `rng`, deterministic without."""
+
+    def sights(self, memory: Memory) -> dict[str, Sight]:
+        """Return what it makes of each camera, for a person to look at."""
+
+    def with_features(self, step: Step) -> Step:
+        """Return `step` with what a frozen encoder makes of it, if the policy has one."""

@@ -51,6 +51,7 @@ class Box:
     low: Sequence[float]
     high: Sequence[float]
     units: str = ""
+    names: Sequence[str] = ()
     dtype: ClassVar[np.dtype[Any]] = np.dtype(np.float32)
 
     def __post_init__(self) -> None:
@@ -63,6 +64,7 @@ class Box:
             )
         object.__setattr__(self, "low", tuple(low.tolist()))
         object.__setattr__(self, "high", tuple(high.tolist()))
+        object.__setattr__(self, "names", _checked_names(self.names, len(low), "values"))
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -84,17 +86,19 @@ class Discrete:
                 f"A discrete space cannot have the counts {counts}",
                 "Give the number of options of each choice, at least 1",
             )
-        if self.names and not len(counts) == len(self.names) == len(set(self.names)):
-            raise InputError(
-                f"{len(counts)} choices cannot have the names {list(self.names)}",
-                "Give each a name of its own, or none at all",
-            )
         object.__setattr__(self, "counts", counts)
-        object.__setattr__(self, "names", tuple(map(str, self.names)))
+        object.__setattr__(self, "names", _checked_names(self.names, len(counts), "choices"))
 
     @property
     def shape(self) -> tuple[int, ...]:
         return (len(self.counts),)
+
+
+def _checked_names(names: Sequence[str], count: int, what: str) -> tuple[str, ...]:
+    if names and not count == len(names) == len(set(names)):
+        cause = f"{count} {what} cannot have the names {list(names)}"
+        raise InputError(cause, "Give each a name of its own, or none at all")
+    return tuple(map(str, names))
 
 
 Space = Image | Box | Discrete
@@ -198,7 +202,7 @@ class Spec:
                 return f"{name} is {type(mine).__name__}, not {type(theirs).__name__}"
             if mine.shape != theirs.shape:
                 return f"{name}.shape is {mine.shape}, not {theirs.shape}"
-            for field in fields(mine):
+            for field in reversed(fields(mine)):  # other names or units explain other bounds
                 this, that = getattr(mine, field.name), getattr(theirs, field.name)
                 if this != that:
                     return f"{name}.{field.name} is {_brief(this)}, not {_brief(that)}"

@@ -37,6 +37,14 @@ class Behaviour:
 
 
 @dataclass(frozen=True)
+class Features:
+    """What the frozen `encoder` made of a step's frames."""
+
+    encoder: str
+    values: Array
+
+
+@dataclass(frozen=True)
 class Step:
     """One reading, with the action that led to it. Index 0 opens an episode and has no action.
 
@@ -57,6 +65,8 @@ class Step:
     latency: float = 0.0
     partial: bool = False
     behaviour: Behaviour | None = None
+    success: bool | None = None
+    features: Features | None = None
 
     @property
     def is_transition(self) -> bool:

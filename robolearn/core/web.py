@@ -1,39 +1,58 @@
-"""A small read-only web server on loopback."""
+"""A small web server, on loopback unless it is given another host."""
 
 from __future__ import annotations
 
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from socketserver import TCPServer
 
 from robolearn.core.errors import InputError
 
-_HOST = "127.0.0.1"
+LOOPBACK = "127.0.0.1"
+
+
+class _Server(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def server_bind(self) -> None:
+        TCPServer.server_bind(self)  # without looking its own name up, which is slow offline
 
 
 class LocalSite:
-    """`answer` is called for every GET, in a thread of its own."""
+    """`answer` is called for every GET and POST, in a thread of its own."""
 
     def __init__(
-        self, port: int, answer: Callable[[BaseHTTPRequestHandler], None], port_flag: str
+        self,
+        port: int,
+        answer: Callable[[BaseHTTPRequestHandler], None],
+        port_flag: str,
+        host: str = LOOPBACK,
     ) -> None:
         class Handler(BaseHTTPRequestHandler):
             timeout, disable_nagle_algorithm = 5, True
 
-            def do_GET(self) -> None:
+            def handle(self) -> None:
                 with suppress(OSError):  # the visitor has left
-                    answer(self)
+                    super().handle()
+
+            def do_GET(self) -> None:
+                answer(self)
+
+            def do_POST(self) -> None:
+                answer(self)
 
             def log_message(self, *_: object) -> None:
                 pass
 
         try:
-            self._server = ThreadingHTTPServer((_HOST, port), Handler)
+            self._server = _Server((host, port), Handler)
         except OSError as error:
-            cause = f"Cannot listen on port {port}: {error.strerror}"
+            cause = f"Cannot listen on port {port} of {host}: {error.strerror}"
             raise InputError(cause, f"Choose another with {port_flag}") from error
-        self.url = f"http://{_HOST}:{self._server.server_port}/"
+        self.port: int = self._server.server_address[1]
+        self.url = f"http://{host}:{self.port}/"
         threading.Thread(target=self._server.serve_forever, args=(0.1,), daemon=True).start()
 
     def close(self) -> None:
@@ -41,9 +60,15 @@ class LocalSite:
         self._server.server_close()
 
 
-def respond(request: BaseHTTPRequestHandler, kind: str, body: bytes = b"") -> None:
-    request.send_response(200)
-    request.send_header("Content-Type", kind)
-    request.send_header("Cache-Control", "no-store")
+def respond(
+    request: BaseHTTPRequestHandler,
+    kind: str,
+    body: bytes = b"",
+    code: int = 200,
+    headers: Mapping[str, str] = {},
+) -> None:
+    request.send_response(code)
+    for name, value in {"Content-Type": kind, "Cache-Control": "no-store", **headers}.items():
+        request.send_header(name, value)
     request.end_headers()
     request.wfile.write(body)

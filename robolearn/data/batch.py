@@ -8,6 +8,8 @@ from typing import Any, Generic
 
 from robolearn.data.view import A, Inputs
 
+WAITING_ROUNDS = 4  # of rollouts that may wait for the learner
+
 
 @dataclass(frozen=True)
 class Transitions:
@@ -63,6 +65,8 @@ class Batch(Parcel[A]):
 
     action: the mean over those steps: that, and not the first alone, is what led to `after`.
     ending: the weight in `reward` of an episode's last reward, or 0 if none ends at `after`.
+    shown: the first of those actions, if a person chose it.
+    is_shown: 1 if so, and otherwise 0.
     """
 
     before: Inputs[A]
@@ -71,6 +75,8 @@ class Batch(Parcel[A]):
     discount: A
     after: Inputs[A]
     ending: A
+    shown: A
+    is_shown: A
 
 
 @dataclass(frozen=True)

@@ -60,6 +60,13 @@ class Manifest:
         ):
             raise ValueError("a field of the manifest has the wrong type")
 
+    def to_json(self) -> dict[str, Any]:
+        return vars(self) | {"spec": self.spec.to_json()}
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> Manifest:
+        return cls(**fields | {"spec": Spec.from_json(fields["spec"])})
+
     def continued_as(self, new: Manifest) -> Manifest:
         """Return this run's progress under `new` settings, which must build the same networks."""
         if new.algorithm != self.algorithm:
@@ -100,7 +107,7 @@ class Checkpoint:
         return next((n for n, t in self.tensors.items() if not np.isfinite(t).all()), None)
 
     def to_bytes(self) -> bytearray:
-        manifest = {"format": FORMAT, **vars(self.manifest), "spec": self.manifest.spec.to_json()}
+        manifest = {"format": FORMAT, **self.manifest.to_json()}
         metadata = {"manifest": json.dumps(manifest), "sha256": _NO_HASH.decode()}
         tensors = {name: np.asarray(tensor, order="C") for name, tensor in self.tensors.items()}
         data = bytearray(safetensors.numpy.save(tensors, metadata))
@@ -145,6 +152,8 @@ def read_manifest(path: Path) -> Manifest:
 def _read_metadata(path: Path) -> dict[str, str]:
     if not path.is_file():
         raise InputError(f"{path} is not a file", "Give the path of a checkpoint")
+    if path.suffix.lower() == ".onnx":
+        raise InputError(f"{path} is an export, which can only be run", "Give its checkpoint")
     with _reading(str(path)), path.open("rb") as file:
         start = file.read(8)
         start += file.read(min(int.from_bytes(start, "little"), _LONGEST_HEADER))
@@ -187,7 +196,7 @@ def _manifest(metadata: Mapping[str, str], name: str) -> Manifest:
     if (found := fields.pop("format")) != FORMAT:
         raise NewerFormatError(name, found, FORMAT)
     try:
-        return Manifest(**fields | {"spec": Spec.from_json(fields["spec"])})
+        return Manifest.from_json(fields)
     except InputError as error:
         raise ValueError(error.cause) from error
 

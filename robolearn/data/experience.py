@@ -7,12 +7,14 @@ the oldest files can be deleted and the newest alone gives the count. The other 
 
 from __future__ import annotations
 
+import bisect
 import json
 import logging
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from robolearn.core.errors import InputError
 from robolearn.core.files import sync
@@ -25,6 +27,7 @@ log = logging.getLogger(__name__)
 
 _FILE_BYTES = 2**26
 _HEADER_BYTES = 2**22
+_FILES_SEARCHED = 16
 
 
 @dataclass
@@ -121,6 +124,19 @@ def read(folder: Path, newest: int | None = None) -> Iterator[tuple[int, Record]
             log.warning("skipped %d damaged bytes in %s", lost, path)
 
 
+def read_backwards(folder: Path, steps: int) -> Iterator[list[Record]]:
+    """Yield the records of a few files, going back from just past that count of transitions."""
+    files = journal.files_in(folder)
+    last = bisect.bisect(files, steps, key=lambda path: (_tally_before(path) or Tally()).steps)
+    for path in reversed(files[max(0, last - _FILES_SEARCHED) : last + 1]):
+        yield list(_records(journal.Reader(path)))
+
+
+def read_spec(folder: Path) -> Spec | None:
+    headers = filter(None, map(_header, journal.files_in(folder)))
+    return next((Spec.from_json(header["spec"]) for header in headers), None)
+
+
 def _newest(folder: Path, steps: int) -> tuple[list[Path], Tally]:
     """Return the last files, which hold at least `steps` transitions, and the tally before them."""
     files = journal.files_in(folder)
@@ -134,13 +150,15 @@ def _newest(folder: Path, steps: int) -> tuple[list[Path], Tally]:
 
 
 def _tally_before(path: Path) -> Tally | None:
-    for _, entry in journal.Reader(path, _HEADER_BYTES):
-        if not entry.startswith(b"{"):
-            break
-        header = json.loads(entry)
-        sequences = {int(source): number for source, number in header["sequences"].items()}
-        return Tally(header["steps"], sequences)
-    return None
+    if (header := _header(path)) is None:
+        return None
+    sequences = {int(source): number for source, number in header["sequences"].items()}
+    return Tally(header["steps"], sequences)
+
+
+def _header(path: Path) -> dict[str, Any] | None:
+    _, entry = next(iter(journal.Reader(path, _HEADER_BYTES)), (0, b""))
+    return json.loads(entry) if entry.startswith(b"{") else None
 
 
 def _records(reader: journal.Reader) -> Iterator[Record]:

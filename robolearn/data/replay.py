@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from robolearn.core.spec import Array, Discrete
-from robolearn.core.step import Step
+from robolearn.core.step import Source, Step
 from robolearn.data.batch import Batch, Fresh, Transitions
 from robolearn.data.view import Inputs, Moment, View
 
@@ -51,6 +51,7 @@ class Replay:
         self._reward = np.empty(size, np.float32)
         self._terminated = np.empty(size, np.bool_)
         self._ended = np.empty(size, np.bool_)
+        self._is_shown = np.empty(size, np.bool_)
         self._previous = np.empty(size, np.int64)
         self._next = np.empty(size, np.int64)
         self._tails: dict[int, _Tail] = {}
@@ -59,7 +60,7 @@ class Replay:
     @staticmethod
     def row_bytes(view: View) -> int:
         pixels = sum(math.prod(image.shape) for image in view.cameras.values())
-        return pixels + 4 * (view.state_size + view.action_size + 1) + 2 + 2 * 8
+        return pixels + 4 * (view.state_size + view.action_size + 1) + 3 + 2 * 8
 
     def __len__(self) -> int:
         return min(self.rows_added, self._size)
@@ -82,6 +83,7 @@ class Replay:
         self._action[slot] = 0 if step.applied is None else self._view.to_unit(step.applied)
         self._reward[slot], self._terminated[slot] = step.reward, step.terminated
         self._ended[slot] = step.is_last and not step.partial
+        self._is_shown[slot] = step.source is Source.HUMAN
         self._previous[slot], self._next[slot] = tail.row if tail else row, row
         if tail:
             self._next[tail.row % self._size] = row
@@ -105,8 +107,10 @@ class Replay:
     def sample(self, needs: Transitions, rng: np.random.Generator) -> Batch[Array] | None:
         """Draw a batch, or return None if there is next to nothing to draw from."""
         start = self._draw(needs.batch_size, needs.recency, rng)
-        if start is None:
-            return None
+        return None if start is None else self.transitions(start, needs)
+
+    def transitions(self, start: Array, needs: Transitions) -> Batch[Array]:
+        """Return those that begin at these rows, each of which must have a successor."""
         path = [start]
         for _ in range(needs.n_step):
             path.append(self._next[path[-1] % self._size])
@@ -117,7 +121,9 @@ class Replay:
         discount = needs.discount**length * ~self._terminated[slots[-1]]
         action = (moved[..., None] * self._action[slots]).sum(0) / length[:, None]
         ending = needs.discount ** (length - 1) * self._ended[slots[-1]]
-        return Batch(self.readings(start), action, reward, discount, self.readings(end), ending)
+        shown = self._action[slots[0]], self._is_shown[slots[0]].astype(np.float32)
+        before, after = self.readings(start), self.readings(end)
+        return Batch(before, action, reward, discount, after, ending, *shown)
 
     def holds(self, row: int) -> bool:
         """Whether `row` and the rest of its frame stack have not been overwritten."""

@@ -20,7 +20,9 @@ from robolearn.data.store import Store
 
 FORMAT = 1
 ROLES = ("train", "serve", "learn")
-REF_HELP = "A checkpoint's path, a run, RUN@STEP, RUN@best or a stored policy's name."
+REF_HELP = (
+    "A checkpoint's or an export's path, a run, RUN@STEP, RUN@best or a stored policy's name."
+)
 
 _NUMBERED = re.compile(rf"step-([0-9]+){re.escape(SUFFIX)}")
 

@@ -9,7 +9,8 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from robolearn.core.errors import InputError, RobolearnError
@@ -18,6 +19,7 @@ from robolearn.core.process import Shutdown
 from robolearn.data import experience
 from robolearn.data.checkpoint import read_manifest
 from robolearn.data.run import ROLES, Run
+from robolearn.wire.endpoint import runtime_folder
 
 Status = dict[str, Any]
 
@@ -33,8 +35,7 @@ def reporting(
 
     def write() -> None:
         with writing, suppress(RobolearnError):  # a full disk is reported where it matters
-            text = json.dumps({"time": time.time(), **collect()})
-            write_atomically(run.live / f"{role}.json", text.encode(), durable=False)
+            leave_report(run, role, collect())
 
     def keep_writing() -> None:
         while not done.wait(_INTERVAL):
@@ -48,6 +49,44 @@ def reporting(
         done.set()
         thread.join()
         write()
+
+
+@contextmanager
+def announcing(run: Run, url: str, token: str) -> Iterator[str]:
+    """Tell where the run's dashboard is, unless another one does. Yield the link with its token.
+
+    That link is kept with the user's sockets, and not in the run, which others may read.
+    """
+    link, lock = f"{url}#token={token}", run.lock("watch")
+    with ExitStack() as stack:
+        with suppress(OSError, RobolearnError):  # a run that is read-only can be watched too
+            run.live.mkdir(exist_ok=True)
+            if lock.acquire():
+                stack.callback(lock.release)
+                for path, text in ((run.live / "watch.url", url), (_link_file(run), link)):
+                    write_atomically(path, text.encode(), durable=False)
+                    stack.callback(path.unlink, missing_ok=True)
+        yield link
+
+
+def dashboard_link(run: Run) -> str | None:
+    return _announced(run, _link_file(run))
+
+
+def _link_file(run: Run) -> Path:
+    return runtime_folder() / f"dashboard-{run.id}.link"
+
+
+def _announced(run: Run, path: Path) -> str | None:
+    with suppress(OSError):
+        if run.lock("watch").holder() is not None:
+            return path.read_text()
+    return None
+
+
+def leave_report(run: Run, role: str, report: Status) -> None:
+    text = json.dumps({"time": time.time(), **report})
+    write_atomically(run.live / f"{role}.json", text.encode(), durable=False)
 
 
 def last_report(run: Run, role: str) -> Status:
@@ -90,7 +129,7 @@ def read_status(run: Run, exact: bool = True) -> Status:
         "pinned": serving.get("pinned", False),
         "missed_deadlines": serve.get("missed_deadlines", 0),
         "checkpoint": str(checkpoint) if checkpoint else None,
-        "dashboard": None,
+        "dashboard": _announced(run, run.live / "watch.url"),
         "pids": {
             "robot": robot_pids,
             "serve": [pids["serve"]] if pids["serve"] else [],
@@ -105,6 +144,10 @@ def read_status(run: Run, exact: bool = True) -> Status:
         "lag": learn.get("lag"),
         "dropped_share": learn.get("dropped_share"),
         "latency_ms": serve.get("latency_ms"),
+        "latency_counts": serve.get("latency_counts"),
+        "unassisted_success": serve.get("unassisted_success"),
+        "findings": serve.get("findings", []) + learn.get("findings", []),
+        "recording": serve.get("recording", False),
         "robots": robots,
         "waiting_for": serving.get("waiting_for") or learning.get("waiting_for"),
         "refused_messages": serve.get("refused_messages", 0) + learn.get("refused_messages", 0),

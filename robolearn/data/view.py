@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from typing import Generic, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 import numpy as np
 
 from robolearn.core.spec import Array, Box, Discrete, Image, Spec
-from robolearn.core.step import Step
+from robolearn.core.step import Features, Step
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -40,6 +40,15 @@ class Moment:
     state: Array
 
 
+class Frozen(Protocol):
+    """A pretrained encoder. Its features join the state, so they are worked out once a frame."""
+
+    name: str  # differs if its features would
+    size: int  # for each camera
+
+    def __call__(self, frame: Array) -> Array: ...
+
+
 @dataclass(frozen=True)
 class View:
     """How a policy looks at a robot."""
@@ -48,6 +57,7 @@ class View:
     image_size: int
     frame_stack: int
     action_history: int
+    frozen: Frozen | None = None
 
     @cached_property
     def cameras(self) -> dict[str, Image]:
@@ -59,7 +69,20 @@ class View:
 
     @cached_property
     def state_size(self) -> int:
-        return self.spec.state_size + self.action_history * self.action_size
+        return self.spec.state_size + self._feature_size + self.action_history * self.action_size
+
+    @property
+    def _feature_size(self) -> int:
+        return self.frozen.size * len(self.cameras) if self.frozen else 0
+
+    def with_features(self, step: Step) -> Step:
+        frozen, known = self.frozen, step.features
+        if frozen is None or (
+            known and (known.encoder, len(known.values)) == (frozen.name, self._feature_size)
+        ):
+            return step
+        values = np.concatenate([frozen(step.observation[name]) for name in self.cameras])
+        return replace(step, features=Features(frozen.name, values))
 
     def prepare(self, step: Step, previous: Moment | None) -> Moment:
         """`previous` is the moment before in the same episode, if there is one."""
@@ -69,13 +92,13 @@ class View:
                 parts.append(step.observation[name])
             elif isinstance(space, Discrete):
                 parts += map(_one_hot, step.observation[name], space.counts)
+        if self.frozen and (features := self.with_features(step).features):
+            parts.append(features.values)
         if self.action_history:
-            history = np.zeros((self.action_history, self.action_size), np.float32)
-            if previous is not None:
-                history[:-1] = previous.state[-history.size :].reshape(history.shape)[1:]
-            if step.applied is not None:
-                history[-1] = self.to_unit(step.applied)
-            parts.append(history.ravel())
+            nothing = np.zeros(self.action_size, np.float32)
+            if kept := (self.action_history - 1) * self.action_size:
+                parts.append(previous.state[-kept:] if previous else np.zeros(kept, np.float32))
+            parts.append(nothing if step.applied is None else self.to_unit(step.applied))
         frames = (shrink(step.observation[name], image) for name, image in self.cameras.items())
         return Moment(tuple(frames), np.concatenate(parts))
 
@@ -137,6 +160,4 @@ def _boxes(shape: tuple[int, ...], to: Image) -> tuple[Array, Array]:
 
 
 def _one_hot(choice: int, count: int) -> Array:
-    values = np.zeros(count, np.float32)
-    values[choice] = 1
-    return values
+    return (np.arange(count) == choice).astype(np.float32)

@@ -10,11 +10,11 @@ from typing import Any
 
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
-from robolearn.data.checkpoint import Checkpoint
 from robolearn.evaluation.figures import confidence_interval
 from robolearn.evaluation.player import Player
 from robolearn.evaluation.recording import Recording
 from robolearn.evaluation.settings import EvalSettings
+from robolearn.nets.loading import Saved
 from robolearn.robot.driver import Driver
 from robolearn.robot.local import LocalLink
 from robolearn.robot.loop import Budget, ControlLoop
@@ -23,10 +23,8 @@ from robolearn.robot.service import taking_commands
 Result = dict[str, Any]
 
 
-def evaluate(
-    checkpoint: Checkpoint, path: Path, settings: EvalSettings, shutdown: Shutdown
-) -> Result:
-    trained_on, player = checkpoint.manifest.spec, Player(checkpoint, str(path), settings)
+def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdown) -> Result:
+    trained_on, player = saved.manifest.spec, Player(saved, str(path), settings)
     filmed = settings.video is not None and not trained_on.cameras
     with ExitStack() as stack:
         robot = stack.enter_context(closing(Driver.open(settings, trained_on.period, filmed)))

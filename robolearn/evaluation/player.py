@@ -11,6 +11,7 @@ from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.evaluation import noise
 from robolearn.evaluation.settings import EvalSettings
+from robolearn.nets.loading import Saved, build_policy
 from robolearn.nets.policy import NumpyPolicy
 
 
@@ -27,22 +28,24 @@ class _Running:
 
 
 class Player:
-    def __init__(self, checkpoint: Checkpoint, name: str, settings: EvalSettings) -> None:
+    def __init__(self, saved: Saved, name: str, settings: EvalSettings) -> None:
         if settings.noise_distance and not settings.parameter_noise:
             raise InputError(
                 "--noise-distance adapts a deviation, and there is none to start from",
                 "Give --parameter-noise too",
             )
-        self._checkpoint, self._name, self._settings = checkpoint, name, settings
-        self._clean = NumpyPolicy.from_checkpoint(checkpoint, name)
-        self._clean.rehearse(name)
+        if not isinstance(saved, Checkpoint) and (settings.sample or settings.parameter_noise):
+            cause = f"{name} is an export, which has no noise to --sample and no weights to perturb"
+            raise InputError(cause, "Evaluate its checkpoint")
+        self._saved, self._name, self._settings = saved, name, settings
+        self._clean = build_policy(saved, name)
         self.deviation = settings.parameter_noise
 
     def begin(self, seed: int) -> None:
         """Before each episode, which then depends on its seed and the deviation alone."""
         rng, policy = np.random.default_rng([seed, 1]), self._clean
-        if self.deviation:
-            noisy = noise.perturbed(self._checkpoint, self.deviation, rng)
+        if self.deviation and isinstance(self._saved, Checkpoint):
+            noisy = noise.perturbed(self._saved, self.deviation, rng)
             policy = NumpyPolicy.from_checkpoint(noisy, self._name)
         self._rng = rng if self._settings.sample else None
         self._acting = _Running(policy)
@@ -68,4 +71,5 @@ class Player:
         if isinstance(space := self._clean.spec.action, Discrete):
             pairs = zip(action, space.counts, strict=True)
             return np.concatenate([np.arange(count) == choice for choice, count in pairs]) * 1.0
+        assert isinstance(self._clean, NumpyPolicy)
         return self._clean.view.to_unit(action)

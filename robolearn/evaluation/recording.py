@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 from concurrent.futures import Future, ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from robolearn.core.errors import InputError
-from robolearn.core.files import writing
+from robolearn.core.files import output_path, writing
 from robolearn.core.spec import Array
 from robolearn.core.step import Step
 from robolearn.robot.driver import Driver
@@ -17,8 +16,8 @@ from robolearn.telemetry.video import Video
 
 class Recording:
     def __init__(self, robot: Driver, log: str | None, video: str | None) -> None:
-        self._robot, self._log = robot, _output(log) if log else None
-        self._video = Video(_output(video), robot.spec.period) if video else None
+        self._robot, self._log = robot, output_path(log) if log else None
+        self._video = Video(output_path(video), robot.spec.period) if video else None
         self._thread = ThreadPoolExecutor(1)
         self._work: list[Future[None]] = []
         self._lines: list[dict[str, Any]] = []
@@ -69,10 +68,3 @@ class Recording:
                 "Leave out --video, or give the robot a render() method",
             )
         return frame
-
-
-def _output(name: str) -> Path:
-    path = Path(name).expanduser()
-    if path.is_dir() or not path.parent.is_dir():
-        raise InputError(f"Cannot write {path}", "Name a file in a folder that exists")
-    return path

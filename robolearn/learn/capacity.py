@@ -13,12 +13,12 @@ from pathlib import Path
 import torch
 
 from robolearn.core.errors import InputError
+from robolearn.core.spec import MAX_ROBOTS
 from robolearn.data import journal
-from robolearn.data.batch import Needs
+from robolearn.data.batch import WAITING_ROUNDS, Needs, Transitions
 from robolearn.data.replay import Replay, in_memory
 from robolearn.data.run import Run
 from robolearn.data.view import View
-from robolearn.learn.feeds import rows_needed
 from robolearn.learn.transfer import DeviceFrames, Transfer
 
 log = logging.getLogger(__name__)
@@ -56,6 +56,15 @@ def fit_replay(run: Run, view: View, needs: Needs, log_bytes: int, chosen: bool)
             log.warning("%s, so it will hold %s", cause, f"{fits:,}")
             size = fits
     return size
+
+
+def rows_needed(needs: Needs) -> int:
+    """Return how many readings the replay must hold."""
+    if isinstance(needs, Transitions):
+        return needs.replay_size
+    waiting = 2 * needs.batch_size * (WAITING_ROUNDS + 1)  # one-step episodes take two rows
+    unfinished = MAX_ROBOTS * (needs.segment_steps or 1)
+    return max(needs.replay_size, waiting + unfinished)
 
 
 def make_replay(view: View, size: int, transfer: Transfer) -> Replay:

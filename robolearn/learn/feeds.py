@@ -11,15 +11,23 @@ import numpy as np
 from torch import Tensor
 
 from robolearn.algos.base import Algorithm
-from robolearn.core.spec import MAX_ROBOTS, Array
-from robolearn.core.step import Behaviour, Step
-from robolearn.data.batch import Batch, Needs, Parcel, Replayed, Rollout, Rollouts, Transitions
+from robolearn.core.spec import Array
+from robolearn.core.step import Behaviour, Source, Step
+from robolearn.data.batch import (
+    WAITING_ROUNDS,
+    Batch,
+    Parcel,
+    Replayed,
+    Rollout,
+    Rollouts,
+    Transitions,
+)
 from robolearn.data.replay import Replay
 from robolearn.data.segments import Cutter, Segment
+from robolearn.learn.lessons import Lessons
 from robolearn.learn.settings import Schedule
 
 ROUND = 20  # steps, for transitions
-_WAITING_ROUNDS = 4
 _LEAST_SHARE = 0.25  # of a rollout that must be usable for an update
 
 
@@ -67,10 +75,15 @@ class TransitionFeed(Feed):
     """Each step past the warm-up earns `updates_per_step` batches. Unspent ones carry over."""
 
     def __init__(
-        self, replay: Replay, rng: np.random.Generator, needs: Transitions, schedule: Schedule
+        self,
+        replay: Replay,
+        rng: np.random.Generator,
+        needs: Transitions,
+        schedule: Schedule,
+        lessons: Lessons | None = None,
     ) -> None:
         super().__init__(replay, rng)
-        self._schedule = schedule
+        self._schedule, self._lessons = schedule, lessons
         self._needs = needs
         self.ask(needs)
 
@@ -83,12 +96,14 @@ class TransitionFeed(Feed):
         return steps + (1 if self._schedule == "inline" else ROUND)
 
     def add(self, stream: int, step: Step, steps: int) -> None:
-        self.replay.add(stream, step)
+        previous = self.replay.add(stream, step)
+        if self._lessons is not None and previous is not None and step.source is Source.HUMAN:
+            self._lessons.add_takeover(previous)
         if step.is_transition and steps > self._needs.warmup_steps:
             self.credit = round(self.credit + self._needs.updates_per_step, 9)
 
     def draw(self) -> Batch[Array] | None:
-        batch = self.replay.sample(self._needs, self._rng)
+        batch = (self._lessons or self.replay).sample(self._needs, self._rng)
         self.credit = 0.0 if batch is None else self.credit - 1
         return batch
 
@@ -126,7 +141,7 @@ class RolloutFeed(Feed):
         if segments and steps > self._needs.warmup_steps:
             self._waiting.append(segments)
             self._offered += _steps(segments)
-            if len(self._waiting) > _WAITING_ROUNDS:
+            if len(self._waiting) > WAITING_ROUNDS:
                 self._overflowed += _steps(self._waiting.popleft())
 
     def _take(self) -> list[Segment]:
@@ -187,20 +202,15 @@ class RolloutFeed(Feed):
 
 
 def make_feed(
-    algorithm: Algorithm, replay: Replay, rng: np.random.Generator, schedule: Schedule = "free"
+    algorithm: Algorithm,
+    replay: Replay,
+    rng: np.random.Generator,
+    schedule: Schedule = "free",
+    lessons: Lessons | None = None,
 ) -> Feed:
     if isinstance(needs := algorithm.needs, Transitions):
-        return TransitionFeed(replay, rng, needs, schedule)
+        return TransitionFeed(replay, rng, needs, schedule, lessons)
     return RolloutFeed(replay, rng, needs, algorithm.policy.actor.blank_behaviour())
-
-
-def rows_needed(needs: Needs) -> int:
-    """Return how many readings the replay must hold."""
-    if isinstance(needs, Transitions):
-        return needs.replay_size
-    waiting = 2 * needs.batch_size * (_WAITING_ROUNDS + 1)  # one-step episodes take two rows
-    unfinished = MAX_ROBOTS * (needs.segment_steps or 1)
-    return max(needs.replay_size, waiting + unfinished)
 
 
 def _steps(segments: list[Segment]) -> int:

@@ -22,9 +22,11 @@ from robolearn.data.images import read_images
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.learn.capacity import fit_replay, make_replay
+from robolearn.learn.checkup import Checkup
 from robolearn.learn.device import choose_device, prepare_process, tune_allocator
 from robolearn.learn.feeds import make_feed
 from robolearn.learn.ingest import Ingest, await_spec
+from robolearn.learn.lessons import Lessons
 from robolearn.learn.precision import settle_precision
 from robolearn.learn.resume import last_whole_checkpoint, refill_replay
 from robolearn.learn.sampler import Sampler
@@ -113,7 +115,12 @@ class Learner:
         rng = np.random.default_rng([seed, self._log.safe.steps])
         transfer = Transfer(device)
         replay, step_bytes = make_replay(view, size, transfer), spec.observation_bytes
-        feed = make_feed(algorithm, replay, rng, settings.schedule)
+        lessons = Lessons(replay, transfer)
+        if settings.demos:
+            fresh = lessons.read_demonstrations(list(map(Run, settings.demos)), view, needs)
+            if not checkpoint:
+                algorithm.observe(transfer.send(fresh))
+        feed = make_feed(algorithm, replay, rng, settings.schedule, lessons)
         self._sampler = Sampler(feed, transfer, step_bytes, settings.schedule)
         self._trainer = Trainer(run, settings, algorithm, manifest, events)
         self._tuner = Tuner(run, self._trainer, events)
@@ -134,6 +141,7 @@ class Learner:
             "training %s on %s in %s; warm-up %d steps",
             *(settings.algo, device, precision, needs.warmup_steps),
         )
+        self._checkup = Checkup(algorithm, self._trainer, feed)
         self._ingest = Ingest(router, spec, self._log, self._trainer.publisher, self._sampler)
 
     def run(self, shutdown: Shutdown) -> None:
@@ -170,6 +178,7 @@ class Learner:
             "updates_per_second": self._rate.measure(self._trainer.updates),
             "mean_return": self._sampler.returns.recent_mean,
             **self._sampler.feed.report(),
+            "findings": self._checkup.findings(),
             "tuned": self._tuner.tuned,
             "caught_up": caught_up,
             "waiting_for": None if self._ingest.has_server else "a policy server",

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
 
 from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
 from robolearn.core.network import ListenerSettings
-from robolearn.core.settings import Count, Positive, Seed, Settings
+from robolearn.core.settings import Count, Positive, Seed, Settings, as_list
 from robolearn.wire.endpoint import DEFAULT_LEARNER
 
 Schedule = Literal["free", "paired", "inline"]
@@ -31,6 +33,8 @@ class ComputeSettings(Settings):
 class LearningSettings(ComputeSettings):
     """Those that `train` takes too."""
 
+    demos: Annotated[list[str], BeforeValidator(as_list)] = Field([])
+    """Recordings, or any runs. Half of each batch is drawn from them and from takeovers."""
     schedule: Schedule = "free"
     """Update as often as allowed; once a step; or once a step, with each answer waiting for it."""
     checkpoint_seconds: Positive = 60.0

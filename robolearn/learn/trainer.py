@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import queue
+import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
@@ -64,10 +65,10 @@ class Trainer:
         self._update = updater(algorithm, self._device)
         self.config = algorithm.config  # any thread may replace it, for the next update
         self._publishing: _Snapshot | None = None
-        self._metrics: Metrics = {}
+        self.metrics: Metrics = {}
         self._disk = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
-        self._rollbacks = 0
+        self.rollbacks, self.busy_seconds = 0, 0.0
         self._good = self._snapshot(_whole_state(algorithm)).open()[0]
         self.publisher = Publisher(first=manifest.policy_version + (manifest.steps > 0))
 
@@ -90,11 +91,13 @@ class Trainer:
                     if sampler.takes_turns:
                         self.publish()
                 elif batch := sampler.feed.admit(work, self.updates):
+                    began = time.monotonic()
                     self.do(batch)
+                    self.busy_seconds += time.monotonic() - began
                     if report.due():
                         counts = {"steps": self._manifest.steps, "updates": self.updates}
                         self._events.emit(
-                            "update", **counts, **sampler.feed.report(), **self._metrics
+                            "update", **counts, **sampler.feed.report(), **self.metrics
                         )
                 sampler.tensor_queue.task_done()
             published = self.publisher.newest.policy.manifest
@@ -127,10 +130,10 @@ class Trainer:
 
     def do(self, work: Work) -> None:
         if isinstance(work, Milestone):
-            self._metrics = self._metrics | self._algorithm.observe(work.fresh)
+            self.metrics = self.metrics | self._algorithm.observe(work.fresh)
             self.reach(work.steps, work.score)
         else:
-            self._metrics = self._metrics | self._update(work)
+            self.metrics = self.metrics | self._update(work)
 
     def reach(self, steps: int, score: float | None) -> None:
         self._manifest = replace(self._manifest, steps=steps, score=score)
@@ -150,7 +153,7 @@ class Trainer:
         """Copy the state here, and write it in the background."""
         state = self._checked(self._snapshot(_whole_state(self._algorithm)))
         if state.manifest.updates > self._good.manifest.updates:
-            self._rollbacks = 0
+            self.rollbacks = 0
         self._good = state
         if self._saving:
             self._saving.result()
@@ -181,7 +184,7 @@ class Trainer:
             self._events.emit("image", steps=steps, file=path.name)
 
     def _snapshot(self, tensors: dict[str, Tensor]) -> _Snapshot:
-        metrics = {_METRIC + name: value for name, value in self._metrics.items()}
+        metrics = {_METRIC + name: value for name, value in self.metrics.items()}
         download = Download(tensors | metrics, self._device)
         return _Snapshot(replace(self._manifest, updates=self.updates), download)
 
@@ -190,17 +193,17 @@ class Trainer:
         checkpoint, broken = snapshot.open()
         if broken is None:
             return checkpoint
-        self._rollbacks += 1
-        if self._rollbacks > _MOST_ROLLBACKS:
+        self.rollbacks += 1
+        if self.rollbacks > _MOST_ROLLBACKS:
             raise RobolearnError(
-                f"Training diverged {self._rollbacks} times in a row ('{broken}' is not finite)",
+                f"Training diverged {self.rollbacks} times in a row ('{broken}' is not finite)",
                 "The last checkpoint is good: resume with lower learning rates or smaller rewards",
             )
         step = self._good.manifest.steps
         log.warning("training diverged ('%s' is not finite): back to step %d", broken, step)
         self._events.emit("diverged", tensor=broken, back_to=step)
         restore(self._algorithm, self._good)
-        self._metrics, self._publishing = {}, None
+        self.metrics, self._publishing = {}, None
         return self._snapshot(_whole_state(self._algorithm)).open()[0]
 
 

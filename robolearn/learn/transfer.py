@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from robolearn.core.spec import Array
-from robolearn.data.batch import Parcel
+from robolearn.data.batch import Batch, Parcel
 
 
 class Transfer:
@@ -40,6 +40,17 @@ class Transfer:
             return tensor
         with self.aside():
             return tensor.pin_memory().to(self.device, non_blocking=True)
+
+    def join(self, batches: Sequence[Batch[Array]]) -> Batch[Array]:
+        """Put batches end to end. Frames that are on the device stay there."""
+        columns = zip(*(batch.parts for batch in batches), strict=True)
+        return batches[0].map(lambda _: self._concatenate(next(columns)))
+
+    def _concatenate(self, parts: Sequence[Any]) -> Any:
+        if not any(isinstance(part, Tensor) for part in parts):
+            return np.concatenate(parts)
+        with self.aside():
+            return torch.cat([p if isinstance(p, Tensor) else self.upload(p) for p in parts])
 
     def aside(self) -> AbstractContextManager[None]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)

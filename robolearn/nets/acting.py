@@ -187,7 +187,7 @@ class Sequential(Categorical):
         for index, (weight, bias) in enumerate(self._heads):
             heads.append(_choose(np.maximum(context, 0) @ weight + bias, rng))
             if index < len(self._embeddings):
-                context = context + self._embeddings[index][heads[-1].choice]
+                context = context + _row(self._embeddings[index], heads[-1].choice)
         return _joined(heads, carried, rng)
 
     def _recall(self, context: Array, memory: Array) -> Array:
@@ -214,19 +214,22 @@ def _within_range(actions: Array) -> Array:
 
 class _Head(NamedTuple):
     choice: Array
-    log_probs: Array  # of every option
+    logits: Array  # of every option
 
 
 def _choose(logits: Array, rng: Generator | None) -> _Head:
-    log_probs = logits - np.logaddexp.reduce(logits, 1, keepdims=True)
     scores = logits if rng is None else logits + rng.gumbel(size=logits.shape)
-    return _Head(scores.argmax(1).astype(np.int64), log_probs)
+    return _Head(scores.argmax(1).astype(np.int64), logits)
+
+
+def _row(table: Array, choice: Array) -> Array:
+    return (choice[:, None] == np.arange(len(table))) @ table
 
 
 def _joined(heads: list[_Head], carried: Array, rng: Generator | None) -> Draws:
-    choices, rows = np.array([head.choice for head in heads]).T, np.arange(len(carried))
+    choices, rows = np.stack([head.choice for head in heads], 1), np.arange(len(carried))
     if rng is None:
         return Draws(choices, carried)
-    log_probs = np.array([head.log_probs[rows, head.choice] for head in heads]).sum(0)
-    distributions = np.concatenate([head.log_probs for head in heads], 1)
-    return Draws(choices, carried, (choices, log_probs, distributions))
+    options = [h.logits - np.logaddexp.reduce(h.logits, 1, keepdims=True) for h in heads]
+    chosen = [each[rows, choice] for each, choice in zip(options, choices.T, strict=True)]
+    return Draws(choices, carried, (choices, np.sum(chosen, 0), np.concatenate(options, 1)))

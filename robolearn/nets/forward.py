@@ -1,7 +1,8 @@
 """The layers of `PolicyNetwork` in numpy, for acting.
 
 For one observation, torch spends several times longer on calls than on arithmetic. Here all that
-does not depend on the observation is worked out once, when the weights arrive.
+does not depend on the observation is worked out once, when the weights arrive. An export is
+traced from this code, so it keeps to what `tracing.py` covers.
 """
 
 from __future__ import annotations
@@ -12,6 +13,7 @@ from itertools import pairwise
 
 import numpy as np
 
+from robolearn.core.policy import Sight
 from robolearn.core.spec import Array, Image
 from robolearn.data.view import Inputs, View
 from robolearn.nets import layout
@@ -40,19 +42,25 @@ class Features:
     """The normaliser and the encoder."""
 
     def __init__(self, view: View, settings: PolicySettings, weights: Weights) -> None:
-        self._cameras = [
+        self.cameras = [
             _Camera(index, image, settings, weights)
             for index, image in enumerate(view.cameras.values())
         ]
         state = [weights(f"normaliser.state.{name}", view.state_size) for name in ("mean", "scale")]
-        scalings = [*(camera.scaling for camera in self._cameras), state]
+        scalings = [*(camera.scaling for camera in self.cameras), state]
         self._mean, self._scale = map(np.concatenate, zip(*scalings, strict=True))
         self.size = len(self._mean)
 
     def __call__(self, inputs: Inputs[Array]) -> Array:
-        points = [see(frames) for see, frames in zip(self._cameras, inputs.frames, strict=True)]
+        points = [see(frames) for see, frames in zip(self.cameras, inputs.frames, strict=True)]
         values = (np.concatenate([*points, inputs.state], 1) - self._mean) * self._scale
         return np.minimum(np.maximum(values, -layout.CLIP), layout.CLIP)
+
+    def sights(self, inputs: Inputs[Array]) -> list[Sight]:
+        """For the first of a batch."""
+        return [
+            camera.sight(each[:1]) for camera, each in zip(self.cameras, inputs.frames, strict=True)
+        ]
 
 
 class Mlp:
@@ -92,7 +100,7 @@ class _Camera:
         margin = layout.margins(image, settings.crop)
         if f"{prefix}.margins" in weights:
             margin = tuple(weights(f"{prefix}.margins", 2).astype(int).tolist())
-        layers = layout.layers(image, settings, margin)
+        self.margin, layers = margin, layout.layers(image, settings, margin)
         size = layout.keypoint_size(layers[-1], settings)
         mean = weights(f"normaliser.colours.{index}.mean", colours)
         mix = weights(f"normaliser.colours.{index}.mix", colours, colours)
@@ -120,11 +128,24 @@ class _Camera:
             scale = layout.BLOB_SCALE / np.sqrt(variance)
             self.scaling = [weights(f"{prefix}.standardise.mean", size), scale]
 
-    def __call__(self, frames: Array) -> Array:
+    def sight(self, frames: Array) -> Sight:
+        [maps], (top, left), frame = self._maps(frames), self.margin, frames[0, -1]
+        weights = np.exp(maps - maps.max(0)) if self._reports == "softmax" else _relu(maps)
+        y, x, mass = self._places @ weights
+        strength = weights.max(0) / (weights.sum(0) if self._reports == "softmax" else 1)
+        mass, strength = np.maximum(mass, 1e-9), strength / max(strength.max(), 1e-9)
+        cropped = frame[top : len(frame) - top, left : frame.shape[1] - left]
+        return Sight(cropped, np.stack([y / mass, x / mass, strength], 1).astype(np.float32))
+
+    def _maps(self, frames: Array) -> Array:
         first, *others = self._convolutions
         maps = first(frames.reshape(len(frames), -1, frames.shape[-1]))
         for convolution in others:
             maps = convolution(_relu(maps))
+        return maps
+
+    def __call__(self, frames: Array) -> Array:
+        maps = self._maps(frames)
         if self._reports == "maps":
             return _relu(maps).reshape(len(maps), -1)
         if self._reports == "blobs":
@@ -139,14 +160,13 @@ class _Convolution:
     """Gathers each 3x3 window into a row, and multiplies. Maps are (batch, places, channels)."""
 
     def __init__(self, windows: Array, weight: Array, bias: Array, border: Array) -> None:
-        self._windows, self._border = windows, border
+        self._windows, self._border = windows, border[None, None]
         self._weight = np.ascontiguousarray(weight.reshape(-1, len(bias)))
         self._bias = np.tile(bias, (len(windows), 1))  # broadcasting over short rows is slow
 
     def __call__(self, maps: Array) -> Array:
-        batch, places, channels = maps.shape
-        padded = np.empty((batch, places + 1, channels), np.float32)
-        padded[:, :-1], padded[:, -1] = maps, self._border
+        batch = len(maps)
+        padded = np.concatenate([maps, self._border.repeat(batch, 0)], 1)
         rows = padded.take(self._windows, 1).reshape(batch, len(self._windows), -1)
         maps = rows @ self._weight
         maps += self._bias

@@ -8,12 +8,15 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from robolearn.core.errors import InputError
 from robolearn.core.spec import Array, Box, Spec
-from robolearn.data.view import Inputs, View
+from robolearn.data.view import Inputs
 from robolearn.nets.actors import Actor, ChoiceActor, GaussianActor
 from robolearn.nets.encoder import Encoder, Keypoints
 from robolearn.nets.heads import Mlps
 from robolearn.nets.normaliser import Normaliser
+from robolearn.nets.pretrained import read_pretrained
+from robolearn.nets.resnet import ResNet
 from robolearn.nets.settings import PolicySettings
 
 
@@ -25,11 +28,22 @@ class PolicyNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = settings
-        self.view = View(spec, settings.image_size, settings.frame_stack, settings.action_history)
+        self.view = settings.view(spec, self._take_in(settings.pretrained, spec))
         self.normaliser = Normaliser(self.view, settings)
         self.encoder = Encoder(self.view, settings)
         actor = actor or (GaussianActor if isinstance(spec.action, Box) else ChoiceActor)
         self.actor = actor(self.encoder.size, spec.action, settings)
+
+    def _take_in(self, pretrained: str | None, spec: Spec) -> ResNet | None:
+        """Its weights become buffers, so that every checkpoint and published policy has them."""
+        if pretrained is None:
+            return None
+        if not spec.cameras:
+            raise InputError("--pretrained is for cameras, and there is none", "Leave it out")
+        tensors, self.frozen = read_pretrained(pretrained), nn.Module()
+        for name, tensor in tensors.items():
+            self.frozen.register_buffer(name, torch.tensor(tensor))
+        return ResNet(tensors)
 
     def describe(self) -> dict[str, Any]:
         """Return what a manifest needs for `NumpyPolicy.from_checkpoint`."""

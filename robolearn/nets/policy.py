@@ -9,12 +9,14 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from robolearn.core.errors import InputError
+from robolearn.core.policy import Sight
 from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Behaviour, Decision, Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.view import Inputs, Moment, View
 from robolearn.nets.acting import KINDS, Acting
 from robolearn.nets.forward import Features, Weights
+from robolearn.nets.resnet import ResNet
 from robolearn.nets.settings import PolicySettings
 
 
@@ -31,10 +33,11 @@ class NumpyPolicy:
 
     def __init__(self, checkpoint: Checkpoint, kind: type[Acting], settings: PolicySettings):
         spec, self._updates = checkpoint.manifest.spec, checkpoint.manifest.updates
-        self.view = View(spec, settings.image_size, settings.frame_stack, settings.action_history)
         weights = Weights(checkpoint.policy_tensors)
-        self._features = Features(self.view, settings, weights)
-        self._acting = kind(self.view, self._features.size, settings, weights)
+        frozen = ResNet.within(checkpoint.policy_tensors) if settings.pretrained else None
+        self.view = settings.view(spec, frozen)
+        self.features = Features(self.view, settings, weights)
+        self.acting = kind(self.view, self.features.size, settings, weights)
         self._carrier = kind, settings.width
 
     @classmethod
@@ -55,13 +58,6 @@ class NumpyPolicy:
     def spec(self) -> Spec:
         return self.view.spec
 
-    def rehearse(self, name: str) -> None:
-        """Act once, so that the first real answer is neither a slow one nor nonsense."""
-        spaces = self.spec.observations
-        blank = Step(0, 0, {key: np.zeros(s.shape, s.dtype) for key, s in spaces.items()})
-        if not np.isfinite(self.act([self.observe(None, blank)], None)[0].action).all():
-            raise InputError(f"{name} gives actions that are not finite", "Use an earlier one")
-
     def observe(self, memory: object, step: Step) -> Memory:
         view = self.view
         if not isinstance(memory, Memory) or memory.view != view:
@@ -70,7 +66,7 @@ class NumpyPolicy:
         return Memory(view, [*memory.moments[1:], moment], memory.carried, memory.carrier)
 
     def act(self, memories: Sequence[Memory], rng: np.random.Generator | None) -> list[Decision]:
-        acting, features = self._acting, self._features(self._inputs(memories))
+        acting, features = self.acting, self.features(self._inputs(memories))
         carried = np.array(
             [m.carried if m.carrier == self._carrier else acting.start(rng) for m in memories]
         )
@@ -86,6 +82,15 @@ class NumpyPolicy:
         recalled = carried if acting.remembers else carried[:, :0]
         rows = zip(samples, log_probs.tolist(), distributions, recalled, strict=True)
         return list(map(Decision, draws.actions, (Behaviour(*row, self._updates) for row in rows)))
+
+    def sights(self, memory: object) -> dict[str, Sight]:
+        if not isinstance(memory, Memory) or memory.view != self.view:
+            return {}
+        sights = self.features.sights(self._inputs([memory]))
+        return dict(zip(self.view.cameras, sights, strict=True))
+
+    def with_features(self, step: Step) -> Step:
+        return self.view.with_features(step)
 
     def _inputs(self, memories: Sequence[Memory]) -> Inputs[Array]:
         frames = tuple(

@@ -7,6 +7,8 @@ from typing import Annotated, Literal
 from pydantic import Field
 
 from robolearn.core.settings import Settings, Share, Weight
+from robolearn.core.spec import Spec
+from robolearn.data.view import Frozen, View
 
 Width = Annotated[int, Field(ge=1, le=4096)]
 
@@ -32,12 +34,17 @@ class PolicySettings(Settings):
     """The stride of each 3x3 convolution."""
     padding: bool = True
     """Pad convolutions, so that keypoints can reach the edges of the frame."""
+    pretrained: str | None = None
+    """Also see through this frozen ResNet-18: timm/resnet18.a1_in1k, or a folder that holds it."""
     width: Width = 128
     """Units in each hidden layer of the actor and the critics."""
     depth: Annotated[int, Field(ge=1, le=8)] = 2
     """How many hidden layers they have."""
     layer_norm: bool = True
     """Normalise the hidden layers."""
+
+    def view(self, spec: Spec, frozen: Frozen | None) -> View:
+        return View(spec, self.image_size, self.frame_stack, self.action_history, frozen)
 
 
 class SquashedSettings(PolicySettings):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import cast
+
 import numpy as np
 from numpy.typing import ArrayLike
 
@@ -20,7 +22,7 @@ class Guard:
 
     def __init__(self, spec: Spec, limits: Limits) -> None:
         self._space, self._limits = spec.action, limits
-        self._size = spec.action.shape[0]
+        self._size, self._by_position = spec.action.shape[0], limits.control == "position"
         self._min_position = self._per_action("min_position", limits.min_position, -np.inf)
         self._max_position = self._per_action("max_position", limits.max_position, np.inf)
         self._max_speed = self._per_action("max_speed", limits.max_speed, np.inf)
@@ -42,24 +44,31 @@ class Guard:
 
     def filter(self, command: ArrayLike | None, seen: Observation) -> tuple[Array, Source]:
         """Return the action to apply, and who chose it. A missing or unusable one falls back."""
-        by_position = self._limits.control == "position"
-        positions = None
-        if self._limits.positions is not None:
-            positions = seen[self._limits.positions][: self._size].astype(np.float64)
-        last = self._last
-        if last is None:
-            last = positions if by_position and positions is not None else self._rest
-
         action, source = self._usable(command), Source.POLICY
         if action is None:
-            holds = by_position and self._limits.fallback is None
-            action, source = (last if holds else self._rest), Source.FALLBACK
-        if self._has_range or self._has_rate:
-            limit = self._limit_target if by_position else self._limit_move
-            action = limit(action, last, positions)
-        safe = _clip(action, self._low, self._high).astype(self._space.dtype)
+            action = self.still(seen) if self._limits.fallback is None else self._rest
+            source = Source.FALLBACK
+        safe = self.nearest(action, seen)
         self._last = safe.astype(np.float64)
         return safe, source
+
+    def nearest(self, action: Array, seen: Observation) -> Array:
+        """Return what `filter` would make of a usable action, without taking it as applied."""
+        if self._has_range or self._has_rate:
+            limit = self._limit_target if self._by_position else self._limit_move
+            last = self.still(seen) if self._last is None else self._last
+            action = limit(action, last, self._positions(seen))
+        return _clip(action, self._low, self._high).astype(self._space.dtype)
+
+    def still(self, seen: Observation) -> Array:
+        """Return the action that moves nothing."""
+        if not self._by_position:
+            return self._rest
+        return cast(Array, self._positions(seen)) if self._last is None else self._last
+
+    def _positions(self, seen: Observation) -> Array | None:
+        name = self._limits.positions
+        return None if name is None else seen[name][: self._size].astype(np.float64)
 
     def _usable(self, command: ArrayLike | None) -> Array | None:
         if command is None:
@@ -97,7 +106,7 @@ class Guard:
         return np.broadcast_to(values, self._size)
 
     def _check(self, spec: Spec) -> None:
-        limits, by_position = self._limits, self._limits.control == "position"
+        limits, by_position = self._limits, self._by_position
         limited = self._has_range or self._has_rate
         if limits.control not in ("velocity", "position", "delta"):
             raise InputError(f"control is '{limits.control}'", "Use velocity, position or delta")

@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 from typing import Protocol, cast
 
 from robolearn.core.clock import Clock, Ticker
-from robolearn.core.errors import Fault, RobolearnError
+from robolearn.core.errors import Fault, InputError, RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.core.robot import Reading
 from robolearn.core.spec import Array, Observation
@@ -19,6 +19,7 @@ from robolearn.robot.driver import Driver
 from robolearn.robot.guard import Guard
 from robolearn.robot.latch import Latch
 from robolearn.robot.settings import DriverSettings
+from robolearn.robot.teleop.takeover import Takeover
 
 log = logging.getLogger(__name__)
 
@@ -58,14 +59,16 @@ class ControlLoop:
         settings: DriverSettings,
         shutdown: Shutdown,
         clock: Clock = time,
+        takeover: Takeover | None = None,
     ) -> None:
+        self._takeover = takeover
         self._robot, self._link, self._shutdown, self._clock = robot, link, shutdown, clock
         self.period = period = robot.spec.period
         self._ticker = (
             Ticker(period, settings.deadline, clock) if settings.pace == "realtime" else None
         )
         self._watchdog = max(settings.watchdog, 3 * period)
-        self._guard = Guard(robot.spec, robot.limits)
+        self.guard = Guard(robot.spec, robot.limits)
         self.latch = Latch(robot.spec.simulated, robot.estop)
         self.steps = self.missed_deadlines = 0
         self.returns: list[float] = []  # of the episodes that the robot itself ended
@@ -76,7 +79,7 @@ class ControlLoop:
         self._remedy, self._scene_is_set = "", False
         robot.mind(lambda: self._held or shutdown.requested)
 
-    def command(self, verb: str) -> str:
+    def command(self, verb: str, detail: str = "") -> str:
         """Take a user's command, from any thread."""
         if verb == "arm" and not (self._link.connected or self._robot.spec.simulated):
             raise RobolearnError(
@@ -85,6 +88,12 @@ class ControlLoop:
             )
         if verb in ("success", "failure"):
             return self._robot.mark(verb == "success")
+        if verb == "redo":
+            raise InputError("Only a recording can redo an episode", "Mark it as a failure")
+        if verb in ("steer", "takeover"):
+            if self._takeover is None:
+                raise InputError("Nobody may take over an evaluation", "Pause or stop it")
+            return self._takeover.command(verb, detail)
         return self.latch.command(verb)
 
     def run(self, budget: Budget, seeds: Iterator[int]) -> None:
@@ -160,7 +169,7 @@ class ControlLoop:
         self._report_fault()
 
     def _first_step(self, reading: Reading, whole: bool) -> Step | None:
-        self._guard.rest()
+        self.guard.rest()
         self._episode += 1
         self._return = 0.0 if whole else self._return
         now = self._clock.monotonic()
@@ -210,16 +219,17 @@ class ControlLoop:
         answered = self._clock.monotonic()
         if self._held or (command is None and not self._ticker):
             return None
-        action, source = self._guard.filter(command, step.observation)
+        action, source = self._choose(command, step)
+        is_unanswered = command is None or source is Source.FALLBACK
         applied = self._robot.apply(action)
         if self._held:  # an emergency stop from the other thread may have come just before
             self._robot.stop()
-        if source is Source.FALLBACK and self._unanswered + answered - asked > self._watchdog:
+        if is_unanswered and self._unanswered + answered - asked > self._watchdog:
             self._link.connected = False
 
         skipped = self._ticker.wait() if self._ticker else 0
         self._unanswered += self._clock.monotonic() - asked
-        if source is Source.POLICY:
+        if not is_unanswered:
             self._unanswered = 0.0
         self.missed_deadlines += skipped + (source is Source.FALLBACK)
         reading = self._robot.read()
@@ -240,7 +250,15 @@ class ControlLoop:
             capture_time=self._clock.monotonic() - reading.age,
             applied_time=answered,
             latency=answered - asked,
+            success=reading.success,
         )
+
+    def _choose(self, command: Array | None, step: Step) -> tuple[Array, Source]:
+        """A person's action goes before the policy's, and through the same guard."""
+        seen = step.observation
+        steered = self._takeover.action(step, self.guard.still(seen)) if self._takeover else None
+        action, source = self.guard.filter(command if steered is None else steered, seen)
+        return action, Source.HUMAN if steered is not None and source is Source.POLICY else source
 
     def _await_answer(self) -> Array | None:
         if self._ticker:

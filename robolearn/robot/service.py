@@ -14,6 +14,7 @@ from robolearn.robot.driver import Driver
 from robolearn.robot.link import ServerLink
 from robolearn.robot.loop import Budget, ControlLoop
 from robolearn.robot.settings import RobotSettings
+from robolearn.robot.teleop.takeover import Takeover
 from robolearn.wire import control
 
 log = logging.getLogger(__name__)
@@ -23,8 +24,13 @@ _GRACE = 0.5  # seconds beyond a period for the loop to stop by itself
 
 def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
     own_run = Run(settings.run).id if settings.run else None
-    with closing(Driver.open(settings)) as robot, closing(ServerLink(robot.spec, settings)) as link:
-        loop = ControlLoop(robot, link, settings, shutdown)
+    with (
+        closing(Driver.open(settings)) as robot,
+        closing(Takeover(robot, settings)) as takeover,
+        closing(ServerLink(robot.spec, settings)) as link,
+    ):
+        loop = ControlLoop(robot, link, settings, shutdown, takeover=takeover)
+        takeover.on_button = loop.command
         budget = Budget(settings.seconds or math.inf, settings.steps or math.inf)
         with taking_commands(loop, settings.robot, lambda: own_run or link.run_id, shutdown):
             settle()
@@ -38,13 +44,18 @@ def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
 
 @contextmanager
 def taking_commands(
-    loop: ControlLoop, name: str, run_id: Callable[[], str], shutdown: Shutdown
+    loop: ControlLoop,
+    name: str,
+    run_id: Callable[[], str],
+    shutdown: Shutdown,
+    obey: Callable[[str, str], str] | None = None,
 ) -> Iterator[None]:
     """Obey the user's commands, when meant for all robots or for this one's run."""
-    ended = threading.Event()
+    ended, command = threading.Event(), obey or loop.command
 
-    def handle(verb: str, meant_for: str) -> str:
-        return f"{name}: {loop.command(verb)}" if meant_for in ("", run_id()) else ""
+    def handle(verb: str, argument: str) -> str:
+        meant_for, _, detail = argument.partition(" ")
+        return f"{name}: {command(verb, detail)}" if meant_for in ("", run_id()) else ""
 
     def enforce_shutdown() -> None:
         """Ctrl-C must also stop a robot whose loop is stuck, in a long reset for instance."""

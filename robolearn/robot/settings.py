@@ -13,6 +13,7 @@ from robolearn.core.step import Pace
 from robolearn.robot.cameras.settings import CameraSettings
 from robolearn.robot.drivers.settings import DeviceSettings
 from robolearn.robot.tasks.settings import TaskSettings
+from robolearn.robot.teleop.settings import TeleopSettings
 from robolearn.wire.endpoint import DEFAULT_SERVER
 
 
@@ -59,7 +60,7 @@ class MotionSettings(Settings):
     """Stop when a reading is older than this many seconds. Robots allow 0.5 by default."""
 
 
-class DriverSettings(TaskSettings, CameraSettings, DeviceSettings, MotionSettings):
+class DriverSettings(TeleopSettings, TaskSettings, CameraSettings, DeviceSettings, MotionSettings):
     """All that it takes to open a robot."""
 
 

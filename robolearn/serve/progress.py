@@ -5,11 +5,14 @@ from __future__ import annotations
 import logging
 import time
 from collections import deque
+from collections.abc import Sequence
 
+from robolearn.core.spec import Spec
 from robolearn.core.step import Source, Step
 from robolearn.data.status import Status
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.meters import Latencies, Rate, Returns
+from robolearn.telemetry.symptoms import Symptoms
 
 log = logging.getLogger(__name__)
 
@@ -23,6 +26,7 @@ class Progress:
         self._returns.episodes = earlier.get("episodes", 0)
         self._first_tick: float | None = None
         self._warnings: deque[str] = deque(maxlen=8)
+        self._symptoms = Symptoms()
         self.warn = self._warnings.append
         self.earlier_steps: int = earlier.get("steps", 0)
         self.missed: int = earlier.get("missed_deadlines", 0)
@@ -37,19 +41,28 @@ class Progress:
             self.missed += step.skipped_ticks + (step.source is Source.FALLBACK)
             if step.latency > 0 and step.source is Source.POLICY:
                 self._latencies.add(step.latency)
-        if (earned := self._returns.add(stream, step)) is not None:
+        self._symptoms.add(stream, step)
+        if episode := self._returns.add(stream, step):
             self._events.emit(
                 "episode",
                 seconds=round(self._seconds(now), 3),
                 steps=steps_before + 1,
                 length=step.index,
-                **{"return": earned},
+                **{"return": episode.reward},
+                success=step.success,
+                assisted_steps=episode.assisted_steps,
+                session=str(stream),
+                episode=step.episode,
             )
+
+    def count_episode(self, stream: int, episode: Sequence[Step], steps_before: int) -> None:
+        for step in episode:
+            self.count(stream, step, steps_before + step.index - 1)
 
     def _seconds(self, now: float) -> float:
         return self._earlier.get("seconds", 0.0) + now - (self._first_tick or now)
 
-    def report(self) -> Status:
+    def report(self, spec: Spec | None) -> Status:
         """Called by the reporting thread, which also logs what `warn` was given."""
         while self._warnings:
             log.warning("%s", self._warnings.popleft())
@@ -62,5 +75,8 @@ class Progress:
             "refused_messages": self.refused,
             "steps_per_second": self._rate.measure(self.transitions),
             "latency_ms": self._latencies.milliseconds(),
+            "latency_counts": self._latencies.histogram(),
+            "unassisted_success": self._returns.unassisted_success,
+            "findings": self._symptoms.findings(spec) if spec else [],
             "dropped_events": self._events.dropped,
         }

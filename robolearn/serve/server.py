@@ -77,6 +77,9 @@ class Server:
         earlier = self._uplink.earlier_steps if self._uplink else self._progress.earlier_steps
         return earlier + self._progress.transitions
 
+    def live_sessions(self) -> list[Session]:
+        return [session for session in self.sessions.copy().values() if session.is_live]
+
     def run(self, shutdown: Shutdown) -> None:
         while not shutdown.requested:
             self.turn(0.1)
@@ -171,10 +174,12 @@ class Server:
             return
         assert self._slot.robot_spec is not None, "set when the first robot is admitted"
         step = codec.decode_step(self._slot.robot_spec, message)
+        if self._slot.newest:  # the learner's kind of features, which then travel with the step
+            step = self._slot.newest.policy.with_features(step)
         follows = step.follows(last)
         answer = session.answer if follows and step.source is Source.POLICY else None
         version, behaviour = (answer.policy_version, session.behaviour) if answer else (0, None)
-        self._to_forward.append(Forward(session.id, message, version, behaviour))
+        self._to_forward.append(Forward(session.id, message, version, behaviour, step.features))
         self._progress.count(session.id, step, self.steps)
 
         if not follows:

@@ -6,14 +6,16 @@ import logging
 import time
 from collections.abc import Callable
 from contextlib import ExitStack, closing
+from functools import partial
 from pathlib import Path
 
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
-from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run, resolve
 from robolearn.data.status import Status, last_report, reporting
+from robolearn.nets.loading import read_policy
 from robolearn.nets.policy import use_one_thread
+from robolearn.serve.glimpse import glimpse
 from robolearn.serve.outbox import Outbox
 from robolearn.serve.progress import Progress
 from robolearn.serve.server import Server
@@ -49,7 +51,7 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         server = Server(router, slot, uplink, progress, run.id, settings.seed)
 
         def collect() -> Status:
-            report = progress.report() | _describe(server, slot, uplink, earlier)
+            report = progress.report(slot.robot_spec) | _describe(server, slot, uplink, earlier)
             return report | {"refused_keys": router.refused_keys}
 
         report_now = stack.enter_context(reporting(run, "serve", collect, shutdown))
@@ -62,6 +64,8 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         if watch:
             shutdown.spawn(watch.run, shutdown)
         stack.enter_context(control.listening(control.server_socket(run.id), policies, shutdown))
+        watched = control.glimpse_socket(run.id)
+        stack.enter_context(control.listening(watched, partial(_glimpse, server, slot), shutdown))
         if uplink:
             flushed = Shutdown()
             stack.callback(shutdown.spawn(uplink.run, flushed).join)
@@ -79,11 +83,13 @@ class _PolicyCommands:
             case "load":
                 self._await_first_policy()
                 return self.load(Path(argument))
+            case "pin":
+                return self._announce(verb, self._slot.pin())
             case "rollback":
                 return self._announce(verb, self._slot.rollback())
             case "follow":
                 return self._announce(verb, self._slot.follow())
-        raise InputError(f"A server cannot '{verb}'", "Use load, rollback or follow")
+        raise InputError(f"A server cannot '{verb}'", "Use load, pin, rollback or follow")
 
     def _await_first_policy(self) -> None:
         """While a run is starting, nothing tells yet whether a checkpoint is of its robot."""
@@ -92,7 +98,7 @@ class _PolicyCommands:
             time.sleep(0.05)
 
     def load(self, path: Path) -> str:
-        spare = self._slot.build_in_a_lull(Checkpoint.load(path), str(path))
+        spare = self._slot.build_in_a_lull(read_policy(path), str(path))
         return self._announce("load", self._slot.load(spare))
 
     def _announce(self, verb: str, loaded: Loaded) -> str:
@@ -104,9 +110,18 @@ class _PolicyCommands:
         return news
 
 
+def _glimpse(server: Server, slot: Slot, verb: str, which: str) -> bytes:
+    slot.await_lull()
+    robots, loaded = server.live_sessions(), slot.current
+    if not (loaded and which.isdecimal() and int(which) < len(robots)):
+        return glimpse(slot.robot_spec, None)
+    robot = robots[int(which)]
+    return glimpse(slot.robot_spec, robot.last, loaded.policy.sights(robot.memory))
+
+
 def _describe(server: Server, slot: Slot, uplink: Uplink | None, earlier: Status) -> Status:
     current, newest = slot.current, slot.newest
-    robots = [session for session in server.sessions.copy().values() if session.is_live]
+    robots = server.live_sessions()
     waiting_for = uplink.waiting_for if uplink and uplink.has_work else None
     return {
         "steps": server.steps,

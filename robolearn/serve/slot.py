@@ -10,8 +10,8 @@ from dataclasses import dataclass, field
 from robolearn.core.errors import InputError
 from robolearn.core.policy import Policy
 from robolearn.core.spec import Spec
-from robolearn.data.checkpoint import Checkpoint, Manifest
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.data.checkpoint import Manifest
+from robolearn.nets.loading import Saved, build_policy
 
 _HISTORY = 8
 _LONGEST_WAIT = 0.05
@@ -29,10 +29,8 @@ class Loaded:
         return self.manifest.policy["kind"]
 
     @classmethod
-    def build(cls, checkpoint: Checkpoint, name: str) -> Loaded:
-        policy = NumpyPolicy.from_checkpoint(checkpoint, name)
-        policy.rehearse(name)
-        return cls(policy, checkpoint.manifest, name)
+    def build(cls, saved: Saved, name: str) -> Loaded:
+        return cls(build_policy(saved, name), saved.manifest, name)
 
 
 class Slot:
@@ -49,16 +47,17 @@ class Slot:
         self._offers: deque[Loaded] = deque(maxlen=lag + 1)
         self._history: deque[Loaded] = deque(maxlen=_HISTORY)
 
-    def build_in_a_lull(self, checkpoint: Checkpoint, name: str) -> Loaded:
-        """Start just after an answer, when there is most time before the next, and one at a time.
-
-        Building a network takes milliseconds of the interpreter, which an answer would wait for.
-        """
+    def build_in_a_lull(self, saved: Saved, name: str) -> Loaded:
+        """Building a network holds the interpreter for milliseconds, so no answer may be due."""
         with self._building:
-            self.answered.clear()
-            if self.answered.wait(_LONGEST_WAIT):
-                time.sleep(0.001)  # for the answer to leave
-            return Loaded.build(checkpoint, name)
+            self.await_lull()
+            return Loaded.build(saved, name)
+
+    def await_lull(self) -> None:
+        """Return just after an answer, when there is most time before the next."""
+        self.answered.clear()
+        if self.answered.wait(_LONGEST_WAIT):
+            time.sleep(0.001)  # for the answer to leave
 
     def offer(self, loaded: Loaded) -> None:
         """Take the learner's newest."""
@@ -73,6 +72,13 @@ class Slot:
         with self.lock:
             self._check(loaded)
             return self._switch(loaded, pinned=True)
+
+    def pin(self) -> Loaded:
+        """Keep the policy that is driving."""
+        with self.lock:
+            if self.current is None:
+                raise InputError("No policy is driving yet", "Wait until the robot has one")
+            return self._switch(self.current, pinned=True)
 
     def follow(self) -> Loaded:
         with self.lock:

@@ -14,7 +14,7 @@ from robolearn.core.clock import Every
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.spec import Spec
-from robolearn.core.step import Behaviour
+from robolearn.core.step import Behaviour, Features
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.status import Status
 from robolearn.serve.outbox import Outbox
@@ -36,6 +36,7 @@ class Forward(NamedTuple):
     step: robot_pb2.Step
     policy_version: int
     behaviour: Behaviour | None
+    features: Features | None = None
 
 
 class Uplink:
@@ -141,7 +142,7 @@ class Uplink:
 
     def _collect(self) -> None:
         while self._queue:
-            session, step, version, behaviour = self._queue[0]
+            session, step, version, behaviour, features = self._queue[0]
             self._sequence += 1
             record = pb.Record(
                 source=self._source,
@@ -150,6 +151,7 @@ class Uplink:
                 step=step,
                 policy_version=version,
                 behaviour=codec.encode_behaviour(behaviour) if behaviour else None,
+                features=codec.encode_features(features) if features else None,
             )
             if self._jpeg:
                 codec.compress_images(record.step, self._jpeg)

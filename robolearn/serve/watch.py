@@ -11,6 +11,7 @@ from pathlib import Path
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.data.checkpoint import SUFFIX
+from robolearn.nets import export
 
 log = logging.getLogger(__name__)
 
@@ -53,7 +54,7 @@ class FolderWatch:
     def _look(self) -> dict[Path, Stamp]:
         stamps = {}
         for path in self._folder.glob("[!.]*"):
-            if path.suffix.lower() == SUFFIX:
+            if path.suffix.lower() in (SUFFIX, export.SUFFIX):
                 with suppress(OSError):
                     found = path.stat()
                     stamps[path] = (found.st_ctime_ns, found.st_size, found.st_ino)

@@ -18,7 +18,8 @@ from robolearn.learn.capacity import memory_bytes
 from robolearn.learn.device import choose_device
 from robolearn.learn.feeds import rows_needed
 from robolearn.learn.settings import ComputeSettings
-from robolearn.nets.policy import NumpyPolicy, use_one_thread
+from robolearn.nets.loading import build_policy
+from robolearn.nets.policy import use_one_thread
 
 _ANSWERS = 200
 _REST = 0.002  # seconds between them, in which caches cool as they do in a run
@@ -35,9 +36,8 @@ def measure_needs(spec: Spec, settings: ComputeSettings, tuning: Mapping[str, An
     algorithm = find_algorithm(settings.algo)(spec, config, torch.device("cpu"))
     manifest = Manifest(spec, settings.algo, {}, algorithm.policy.describe(), updates=1)
     tensors = {name: tensor.numpy() for name, tensor in algorithm.state_dict().items()}
-    policy = NumpyPolicy.from_checkpoint(Checkpoint(manifest, tensors), "A new policy")
+    policy = build_policy(Checkpoint(manifest, tensors), "A new policy")
     use_one_thread()
-    policy.rehearse("A new policy")
     step = Step(0, 0, {name: np.zeros(s.shape, s.dtype) for name, s in spec.observations.items()})
     rng, seconds = np.random.default_rng(0), []
     for _ in range(_ANSWERS):
@@ -45,5 +45,5 @@ def measure_needs(spec: Spec, settings: ComputeSettings, tuning: Mapping[str, An
         began = time.monotonic()
         policy.act([policy.observe(None, step)], rng)
         seconds.append(time.monotonic() - began)
-    replay = rows_needed(algorithm.needs) * Replay.row_bytes(policy.view)
+    replay = rows_needed(algorithm.needs) * Replay.row_bytes(algorithm.policy.view)
     return Needs(seconds, replay, memory_bytes())

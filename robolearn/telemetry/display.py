@@ -48,6 +48,7 @@ class Display:
         self._first_steps: int | None = None
         self._began: float | None = None
         self._curve = Curve(_CURVE_POINTS)
+        self._told: set[str] = set()
         self.stored_steps = 0
 
     def say(self, line: str) -> None:
@@ -61,6 +62,10 @@ class Display:
         self._status, self.stored_steps = status, status["stored_steps"]
         for episode in self._tail.episodes():
             self._curve.add(episode["return"])
+        for finding in status["findings"]:
+            if finding["kind"] not in self._told and status["steps_per_second"]:
+                self._told.add(finding["kind"])
+                self.say(finding["text"])
         if self._first_steps is None:
             self._first_steps = status["steps"]
         if self._began is None and status["steps"] > self._first_steps:

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from robolearn.core.step import Step
+from robolearn.core.step import Source, Step
 
 RECENT_EPISODES = 10
+LATENCY_EDGES = (0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)  # seconds
 _OPEN_EPISODES = 1024
 
 
@@ -42,11 +43,21 @@ class Latencies:
         median, high = np.percentile(recent, [50, 99]) * 1000
         return {"median": round(float(median), 2), "p99": round(float(high), 2)}
 
+    def histogram(self) -> list[int]:
+        """Count the recent ones up to each of `LATENCY_EDGES`, and last those beyond."""
+        bins = np.searchsorted(LATENCY_EDGES, self._recent.copy())
+        return np.bincount(bins, minlength=len(LATENCY_EDGES) + 1).tolist()
+
 
 @dataclass
 class Episode:
     last: Step
     reward: float = 0.0
+    assisted_steps: int = 0
+
+    @property
+    def is_unassisted_success(self) -> bool:
+        return bool(self.last.success) and not self.assisted_steps
 
 
 class Returns:
@@ -55,15 +66,17 @@ class Returns:
     def __init__(self) -> None:
         self._open: dict[int, Episode] = {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
+        self._unassisted: deque[bool | None] = deque(maxlen=RECENT_EPISODES)
         self.episodes = 0
 
-    def add(self, stream: int, step: Step) -> float | None:
-        """Return the episode's return if `step` completes one."""
+    def add(self, stream: int, step: Step) -> Episode | None:
+        """Return the episode if `step` completes one."""
         episode = self._open.pop(stream, None)
         if not step.is_transition:
             episode = Episode(step)
         elif episode and step.follows(episode.last):
             episode.last, episode.reward = step, episode.reward + step.reward
+            episode.assisted_steps += step.source is Source.HUMAN
         else:
             return None
         if not step.is_last:
@@ -72,14 +85,22 @@ class Returns:
                 del self._open[next(iter(self._open))]
         elif step.is_transition and not step.partial:
             self._recent.append(episode.reward)
+            self._unassisted.append(None if step.success is None else episode.is_unassisted_success)
             self.episodes += 1
-            return episode.reward
+            return episode
         return None
 
     @property
     def recent_mean(self) -> float | None:
         recent = self._recent.copy()
         return sum(recent) / len(recent) if recent else None
+
+    @property
+    def unassisted_success(self) -> float | None:
+        """The share of recent episodes that succeeded with no takeover, if the robot tells."""
+        recent = self._unassisted.copy()
+        is_told = any(each is not None for each in recent)
+        return sum(map(bool, recent)) / len(recent) if is_told else None
 
 
 class Curve:

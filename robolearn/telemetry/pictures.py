@@ -10,7 +10,6 @@ from typing import NamedTuple
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from robolearn.core.errors import InputError
 from robolearn.core.files import writing
 from robolearn.core.spec import Array
 from robolearn.telemetry.events import Event
@@ -22,11 +21,6 @@ _AXES = {"seconds": "seconds from the first tick", "steps": "steps"}
 _DOTS = 200
 _SIZE = (1600, 900)  # drawn at twice the size and halved, for smooth lines
 _LEFT, _TOP, _RIGHT, _BOTTOM = 150, 110, 1540, 770
-
-
-def check_png(path: Path) -> None:
-    if not (path.suffix.lower() == ".png" and path.parent.is_dir()):
-        raise InputError(f"Cannot draw into {path}", "Name a .png file in a folder that exists")
 
 
 def draw_curves(
@@ -115,4 +109,29 @@ def draw_grid(path: Path, frames: Array) -> None:
     sheet = np.concatenate(np.concatenate(framed, 1), 1).repeat(2, 0).repeat(2, 1)
     with writing(path):
         path.parent.mkdir(exist_ok=True)
-        Image.fromarray(sheet.squeeze(2) if sheet.shape[2] == 1 else sheet).save(path)
+        as_image(sheet).save(path)
+
+
+def draw_rows(path: Path, rows: Mapping[str, Sequence[tuple[Sequence[Array], str, bool]]]) -> None:
+    """Under each title, draw cells of frames with a caption, in red if the cell's flag is set."""
+    side, gap, line, font = 200, 10, 26, ImageFont.load_default(14)
+    cells = [cell for row in rows.values() for cell in row]
+    heights = [round(side * frame.shape[0] / frame.shape[1]) for frame in cells[0][0]]
+    row_height = sum(heights) + 2 * line + gap
+    columns = max(3, *map(len, rows.values()))
+    sheet = Image.new("RGB", (columns * (side + gap) + gap, len(rows) * row_height), "white")
+    draw = ImageDraw.Draw(sheet)
+    for row, (title, cells_of_row) in enumerate(rows.items()):
+        draw.text((gap, row * row_height + 6), title, _INK, ImageFont.load_default(16))
+        for column, (frames, caption, is_flagged) in enumerate(cells_of_row):
+            left, top = gap + column * (side + gap), row * row_height + line + 4
+            for frame, height in zip(frames, heights, strict=True):
+                sheet.paste(as_image(frame).resize((side, height)), (left, top))
+                top += height
+            draw.text((left, top + 4), caption[:30], _GOAL if is_flagged else _INK, font)
+    with writing(path):
+        sheet.save(path)
+
+
+def as_image(frame: Array) -> Image.Image:
+    return Image.fromarray(frame.squeeze(2) if frame.shape[2] == 1 else frame)

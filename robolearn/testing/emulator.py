@@ -43,7 +43,7 @@ class Emulator:
         self.camera: str | None = None
         with ExitStack() as stack:
             self.port = stack.enter_context(_free_name(name))
-            if settings.scene or settings.model:
+            if settings.scene or settings.push or settings.model:
                 self.camera = stack.enter_context(self._scene(settings))
             links = [self.port, *([Path(settings.link).expanduser()] if settings.link else [])]
             self.cable = Cable(settings.baud or self.device.usual_baud, links, settings.seed)
@@ -54,14 +54,14 @@ class Emulator:
     @contextmanager
     def _scene(self, settings: EmulatorSettings) -> Iterator[str]:
         if not isinstance(self.device, So101):
-            raise InputError("Only the SO-101 has a scene", "Leave out --scene and --model")
+            raise InputError("Only the SO-101 has a scene", "Leave out --scene, --push and --model")
         from robolearn.testing.scene.studio import Studio
         from robolearn.testing.scene.world import World
 
         world = World(self.device.motors, settings)
         self.device.physics = world.advance
         with closing(Studio(world, settings.camera_port, lambda: self.device.switches)) as studio:
-            yield studio.site.url + "wrist"
+            yield studio.site.url + ("front" if settings.push else "wrist")
 
     def switch(self, **changes: Any) -> None:
         with self._lock:

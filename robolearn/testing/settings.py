@@ -53,9 +53,11 @@ class EmulatorSettings(Switches):
     """Give the SO-101's servos the ranges and offsets that they leave the factory with."""
     scene: bool = False
     """Have the SO-101 move a MuJoCo arm, with a wrist camera and a red cube."""
+    push: bool = False
+    """Make it the scene for pushing the cube onto a green target, filmed from the front."""
     model: str | None = None
     """An MJCF file of the arm, with LeRobot's joint names, in place of the one of plain shapes."""
     camera_port: Annotated[int, Field(ge=0, le=65535)] = 7544
-    """The loopback port of the scene's pictures: /wrist for the camera, /side to watch."""
+    """The loopback port of the scene's pictures: /wrist and /front as cameras, /side to watch."""
     seed: Seed | None = None
     """The seed of the faults and of where the cube lies."""

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import io
 import math
+from dataclasses import replace
 from typing import TypeVar
 
 import numpy as np
@@ -16,7 +17,7 @@ from PIL.JpegImagePlugin import JpegImageFile
 
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.spec import Array, Box, Discrete, Image, Space, Spec, conform
-from robolearn.core.step import MAX_REWARD, Behaviour, Source, Step
+from robolearn.core.step import MAX_REWARD, Behaviour, Features, Source, Step
 from robolearn.wire.v1 import learner_pb2
 from robolearn.wire.v1 import robot_pb2 as pb
 
@@ -121,8 +122,8 @@ def _encode_space(space: Space) -> pb.Space:
     match space:
         case Image(height, width, channels):
             return pb.Space(image=pb.Image(height=height, width=width, channels=channels))
-        case Box(low, high, units):
-            return pb.Space(box=pb.Box(low=low, high=high, units=units))
+        case Box(low, high, units, names):
+            return pb.Space(box=pb.Box(low=low, high=high, units=units, names=names))
         case Discrete(counts, names):
             return pb.Space(discrete=pb.Discrete(counts=counts, names=names))
 
@@ -132,7 +133,8 @@ def _decode_space(label: str, space: pb.Space) -> Space:
         case "image":
             return Image(space.image.height, space.image.width, space.image.channels)
         case "box":
-            return Box(list(space.box.low), list(space.box.high), space.box.units)
+            box = space.box
+            return Box(list(box.low), list(box.high), box.units, list(box.names))
         case "discrete":
             return Discrete(list(space.discrete.counts), list(space.discrete.names))
     raise InputError(f"The spec's {label} is missing or of an unknown kind", _SEE_PROTOCOL)
@@ -153,6 +155,7 @@ def encode_step(step: Step) -> pb.Step:
         applied_time=step.applied_time,
         latency=step.latency,
         partial=step.partial,
+        success=step.success,
     )
 
 
@@ -190,6 +193,7 @@ def decode_step(spec: Spec, step: pb.Step, behaviour: Behaviour | None = None) -
         latency=step.latency,
         partial=step.partial,
         behaviour=behaviour,
+        success=step.success if step.HasField("success") else None,
     )
 
 
@@ -203,9 +207,19 @@ def encode_behaviour(behaviour: Behaviour) -> learner_pb2.Behaviour:
     )
 
 
+def encode_features(features: Features) -> learner_pb2.Features:
+    return learner_pb2.Features(encoder=features.encoder, values=encode_tensor(features.values))
+
+
 def decode_record(spec: Spec, record: learner_pb2.Record) -> Step:
     """A behaviour that makes no sense is left out: the step is still worth having."""
-    return decode_step(spec, record.step, _decode_behaviour(spec.action, record.behaviour))
+    step = decode_step(spec, record.step, _decode_behaviour(spec.action, record.behaviour))
+    if not record.HasField("features"):
+        return step
+    data = record.features.values.data
+    values = np.frombuffer(data, "<f4", len(data) // 4)
+    is_sound = np.isfinite(values).all()
+    return replace(step, features=Features(record.features.encoder, values)) if is_sound else step
 
 
 def _decode_behaviour(space: Box | Discrete, drawn: learner_pb2.Behaviour) -> Behaviour | None:

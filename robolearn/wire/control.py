@@ -14,26 +14,34 @@ from robolearn.wire.endpoint import Endpoint, runtime_folder
 from robolearn.wire.sockets import Dealer, Router, socket_lock
 from robolearn.wire.v1.control_pb2 import Command, Outcome
 
-Handler = Callable[[str, str], str]
+Handler = Callable[[str, str], str | bytes]
 
 
 def server_socket(run_id: str) -> Endpoint:
     return Endpoint.local(runtime_folder() / f"serve-{run_id}.control")
 
 
+def glimpse_socket(run_id: str) -> Endpoint:
+    return Endpoint.local(runtime_folder() / f"glimpse-{run_id}.control")
+
+
 def learner_socket(run_id: str) -> Endpoint:
     return Endpoint.local(runtime_folder() / f"learn-{run_id}.control")
 
 
-def robot_socket() -> Endpoint:
-    return Endpoint.local(runtime_folder() / f"robot-{os.getpid()}.control")
+def robot_socket(pid: int | None = None) -> Endpoint:
+    return Endpoint.local(runtime_folder() / f"robot-{pid or os.getpid()}.control")
+
+
+def is_live(endpoint: Endpoint) -> bool:
+    return endpoint.path is not None and socket_lock(endpoint.path).holder() is not None
 
 
 def robot_sockets() -> list[Endpoint]:
     """Return the sockets of all this user's live robots on this machine."""
     live = []
     for path in sorted(runtime_folder().glob("robot-*.control")):
-        if socket_lock(path).holder() is not None:
+        if is_live(Endpoint.local(path)):
             live.append(Endpoint.local(path))
         else:  # left by a robot that was killed
             path.unlink(missing_ok=True)
@@ -51,7 +59,8 @@ def listening(endpoint: Endpoint, handle: Handler, shutdown: Shutdown) -> Iterat
             if letter := router.receive(0.1):
                 try:
                     command = codec.parse(Command, letter.open())
-                    outcome = Outcome(text=handle(command.verb, command.argument))
+                    said = handle(command.verb, command.argument)
+                    outcome = Outcome(text=said) if isinstance(said, str) else Outcome(data=said)
                 except RobolearnError as error:
                     outcome = Outcome(
                         exit_code=error.exit_code, text=error.cause, remedy=error.remedy
@@ -94,6 +103,19 @@ def ask_one(endpoint: Endpoint, verb: str, argument: str, timeout: float) -> str
     if isinstance(reply, RobolearnError):
         raise reply
     return reply
+
+
+def fetch(endpoint: Endpoint, argument: str, timeout: float) -> bytes:
+    """Return a glimpse, or nothing if nobody gives one in time."""
+    deadline = time.monotonic() + timeout
+    if not is_live(endpoint):
+        return b""
+    with closing(Dealer(endpoint)) as dealer:
+        while not dealer.send(Command(verb="glimpse", argument=argument)):
+            if time.monotonic() > deadline:
+                return b""
+            time.sleep(0.001)
+        return codec.parse(Outcome, dealer.receive(deadline - time.monotonic()) or b"").data
 
 
 def _reply(outcome: Outcome) -> str | RobolearnError:

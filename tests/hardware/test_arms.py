@@ -127,6 +127,21 @@ def test_the_tip_moves_as_told_and_slides_along_the_workspace(emulate, rig):
     assert SO101.tip(np.radians(angles(emulator)))[1:] == pytest.approx([0.03, 0.08], abs=0.002)
 
 
+def test_the_tip_never_sticks_to_a_wall(emulate, rig):
+    rng, box = np.random.default_rng(0), [0.1, -0.2, 0.08, 0.3, 0.2, 0.3]
+    pressing = lambda step: (rng.uniform(-0.004, 0.004), 0.004 * (-1) ** (step.index // 9), -1, 0)  # noqa: E731
+    running = rig(emulate("so101"), pressing, move_tip=True, workspace=box).arm(70)
+    assert running.steps[-1].observation["tip"][2] == pytest.approx(0.08, abs=0.002)
+    assert all(abs(step.applied[1]) > 0.001 for step in running.steps[1:])
+
+
+def test_a_joint_at_its_limit_does_not_turn_the_tip_out_of_the_workspace(emulate, rig):
+    """Held back alone, the wrist would let the others carry the tip through the floor."""
+    limits = {"joints": ["shoulder_lift", "wrist_flex"], "min_position": [-90, 84]}
+    running = rig(emulate("so101"), (0.3, -2.4), workspace=BOX, **limits).arm(60)
+    assert min(step.observation["tip"][2] for step in running.steps) > 0.078
+
+
 def test_joint_moves_stay_inside_the_workspace_too(emulate, rig):
     running = rig(emulate("so101"), 2.0, joints="shoulder_lift", workspace=BOX).arm(20)
     assert 0.079 < running.steps[-1].observation["tip"][2] < 0.095

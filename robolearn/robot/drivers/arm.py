@@ -19,6 +19,7 @@ from robolearn.robot.drivers.steering import JointSteering, Steering, TipSteerin
 from robolearn.robot.guard import Guard
 
 _SLACK = 0.001  # m outside the workspace, so that the tip can slide along its walls
+_SAME = 1e-4  # speeds that differ by less are rounded, not limited
 _APPROACH = 5.0  # of the distance left, each second, for an arm that cannot stop at once
 _ARRIVED, _SETTLING = 0.3, 0.2  # degrees; seconds for servos and cameras to catch up
 _POSE_DRAWS = 100
@@ -41,7 +42,7 @@ class Arm(Machine):
 
     @property
     @abstractmethod
-    def _pose(self) -> Array:
+    def pose(self) -> Array:
         """Where the next move starts from."""
 
     def _allowed(self, speeds: Array) -> Array:
@@ -52,10 +53,11 @@ class Arm(Machine):
         self.resets = {"home": lambda _: self._glide(joints.home), "random": self._go_anywhere}
         self._steering = self._choose_steering(control)
         fastest, moving = joints.max_speed, joints.moving
-        self._observed_speed = Box((-fastest[moving]).tolist(), fastest[moving].tolist())
-        observations = {"joints": joints.range, "speeds": self._observed_speed}
+        most, units = fastest[moving], f"{joints.units}/s"
+        speeds = Box((-most).tolist(), most.tolist(), units, joints.range.names)
+        observations = {"joints": joints.range, "speeds": speeds}
         if joints.chain is not None:
-            observations["tip"] = Box([-np.inf] * 3, [np.inf] * 3, "m")
+            observations["tip"] = Box([-np.inf] * 3, [np.inf] * 3, "m", tuple("xyz"))
         self.spec = Spec(observations, self._steering.space, self.period)
         self.limits = replace(self._steering.limits, max_sensor_age=self._sensor_age)
 
@@ -86,25 +88,39 @@ class Arm(Machine):
         super().engage()
 
     def _read(self) -> Reading:
-        (pose, speeds), joints = self._sense(), self.joints
+        return Reading(self.observation(*self._sense()))
+
+    def observation(self, pose: Array, speeds: Array) -> dict[str, Array]:
+        joints = self.joints
         seen = {"joints": pose[joints.moving], "speeds": speeds[joints.moving]}
-        return Reading(seen if joints.chain is None else seen | {"tip": joints.tip(pose)})
+        return seen if joints.chain is None else seen | {"tip": joints.tip(pose)}
+
+    def action_between(self, pose: Array, target: Array) -> Array:
+        """Return the action that asks for that move of all joints, within one period."""
+        return self._steering.action((target - pose) / self.period, pose)
 
     def _apply(self, action: Array) -> Array:
-        pose = self._pose
+        pose = self.pose
         speeds = self._steering.speeds(action, pose)
         if self.joints.workspace is not None and self._would_leave(speeds, pose):
             speeds = np.zeros_like(speeds)
         return self._steering.action(self._move(speeds), pose)
 
     def _would_leave(self, speeds: Array, pose: Array) -> bool:
-        """Whether the tip would come to rest outside the workspace, and further than it is."""
-        speeds = np.clip(speeds, -self.joints.max_speed, self.joints.max_speed)
-        seconds = self.period * (1 + (abs(speeds) / self._change).max())
-        return self.joints.outside(pose + seconds * speeds) > max(self.joints.outside(pose), _SLACK)
+        """Whether the tip would come to rest outside the workspace, and further than it is.
+
+        A limit that holds back one joint turns the whole move, so the limited one is tried too.
+        """
+        joints, furthest = self.joints, max(self.joints.outside(pose), _SLACK)
+        asked = np.clip(speeds, -joints.max_speed, joints.max_speed)
+        limited = self._guard.nearest(self._allowed(speeds), {"pose": pose})
+        return any(
+            joints.outside(pose + self.period * (1 + (abs(v) / self._change).max()) * v) > furthest
+            for v in ([asked] if abs(asked - limited).max() < _SAME else [asked, limited])
+        )
 
     def _move(self, speeds: Array) -> Array:
-        speeds, _ = self._guard.filter(self._allowed(speeds), {"pose": self._pose})
+        speeds, _ = self._guard.filter(self._allowed(speeds), {"pose": self.pose})
         self._drive(speeds)
         return speeds
 
@@ -128,18 +144,18 @@ class Arm(Machine):
         if np.isfinite(self._change).any():  # slowly enough that braking never lags behind
             gain = min(gain / 2, _APPROACH, (self._change / self.period / joints.max_speed).min())
         self.read()
-        seconds = 2 * (abs(target - self._pose) / joints.max_speed).max() + 10 / min(gain, 4)
+        seconds = 2 * (abs(target - self.pose) / joints.max_speed).max() + 10 / min(gain, 4)
         for _ in self._ticks(seconds):
             with self._lock:
                 self._sense()
                 if not self._may_move:
                     return
-                if abs(left := target - self._pose).max() < _ARRIVED * joints.degree:
+                if abs(left := target - self.pose).max() < _ARRIVED * joints.degree:
                     break
                 self._move(joints.slowed(gain * left))
         else:
             if self._may_move:
-                name = joints.names[abs(target - self._pose).argmax()]
+                name = joints.names[abs(target - self.pose).argmax()]
                 raise Fault(f"The joint {name} does not reach its reset pose", "Clear its way")
         for _ in self._ticks(_SETTLING):
             with self._lock:

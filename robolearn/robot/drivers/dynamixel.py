@@ -170,7 +170,7 @@ class Dynamixel(ServoArm):
         return super()._sense()
 
     @property
-    def _pose(self) -> Array:
+    def pose(self) -> Array:
         return self._measured if self._by_speed else self._goal
 
     def _stuck(self) -> Array:

@@ -85,7 +85,8 @@ class Joints:
 
     @property
     def range(self) -> Box:
-        return Box(self.low[self.moving].tolist(), self.high[self.moving].tolist(), self.units)
+        low, high = self.low[self.moving].tolist(), self.high[self.moving].tolist()
+        return Box(low, high, self.units, [self.names[index] for index in self.moving])
 
     def slowed(self, speeds: Array) -> Array:
         """Slow all joints alike until none is too fast, which keeps the direction."""
@@ -99,10 +100,11 @@ class Joints:
         assert self.chain is not None
         return self.chain.jacobian(pose * self.radians)
 
-    def box_around(self, tip: Array) -> tuple[Array, Array]:
-        """Return the workspace, stretched to hold a tip that is outside."""
+    def box_around(self, tip: Array, short: float) -> tuple[Array, Array]:
+        """Return the workspace, stretched to `short` of a tip that is outside."""
         assert self.workspace is not None
-        return np.minimum(self.workspace[0], tip), np.maximum(self.workspace[1], tip)
+        low, high = self.workspace
+        return np.minimum(low, tip + short), np.maximum(high, tip - short)
 
     def outside(self, pose: Array) -> float:
         """Return how many metres the tip is from the workspace."""

@@ -95,7 +95,7 @@ class ServoArm(Arm):
             ends = sorted((end - zero) * step for end in (servo.range_min, servo.range_max))
             home = None if servo.home is None else (servo.home - zero) * step
             joints.append(self._joint(name, ends[0], ends[1], home))
-        self._measured = self._goal = self._from_ticks([each.ticks for each in self._vitals()])
+        self._measured = self._goal = self.measure()
         self._measured_at, self._speeds = time.monotonic(), np.zeros(len(joints))
         self._describe(self._joints(joints, self._measured))
         self._lead = np.maximum(_LEAD, self.joints.max_speed * max(_LEAD_SECONDS, 2 * self.period))
@@ -112,7 +112,7 @@ class ServoArm(Arm):
         return self.bus.line.port
 
     @property
-    def _pose(self) -> Array:
+    def pose(self) -> Array:
         return self._goal
 
     def _engage(self) -> None:
@@ -150,6 +150,12 @@ class ServoArm(Arm):
         self._measured, self._measured_at = pose, now
         self._health.check(vitals, pose.tolist(), (self._engaged & self._stuck()).tolist())
         return pose, self._speeds
+
+    def measure(self) -> Array:
+        """Return where the joints are, and judge nothing: for an arm that is moved by hand."""
+        if not self._port.is_plugged:
+            self._port.open()
+        return self._from_ticks([each.ticks for each in self._vitals()])
 
     def _stuck(self) -> Array:
         return abs(self._goal - self._measured) > 0.9 * self._lead

@@ -13,6 +13,7 @@ from robolearn.robot.drivers.joints import Joints
 _TIP_SPEED = 0.1  # m/s
 _REACHING = 4  # joints, from the base: a turn, and three that tilt in one plane
 _DAMPING = 0.01  # m; keeps joint speeds finite where the arm is stretched out
+_DRAW_BACK = 0.002  # m a step that a moving tip is led back into the workspace
 _TILT_WEIGHT = 0.03  # m of the tip's error that count as much as a radian of its tilt's
 
 
@@ -39,7 +40,8 @@ class JointSteering(Steering):
             self.limits = Limits(control, "joints", max_speed=fastest.tolist())
         else:
             most, units = fastest * self._stride, joints.units + "/s" * (control == "velocity")
-            self.space, self.limits = Box((-most).tolist(), most.tolist(), units), Limits(control)
+            self.space = Box((-most).tolist(), most.tolist(), units, joints.range.names)
+            self.limits = Limits(control)
 
     def speeds(self, action: Array, pose: Array) -> Array:
         speeds = np.zeros(len(pose))
@@ -60,18 +62,21 @@ class TipSteering(Steering):
         self._joints, self._period = joints, period
         self._others = joints.moving[joints.moving >= _REACHING]
         most = period * np.array([*[_TIP_SPEED] * 3, *joints.max_speed[self._others]])
-        self.space, self.limits = Box((-most).tolist(), most.tolist()), Limits("delta")
+        names = [*"xyz", *(joints.names[index] for index in self._others)]
+        self.space, self.limits = Box((-most).tolist(), most.tolist(), names=names), Limits("delta")
 
     def speeds(self, action: Array, pose: Array) -> Array:
         joints, tip, tilting = self._joints, self._joints.tip(pose), np.array([0.0, 1, 1, 1])
-        target = np.clip(tip + action[:3], *joints.box_around(tip))
+        target = np.clip(tip + action[:3], *joints.box_around(tip, _DRAW_BACK * action[:3].any()))
         rows = np.vstack([joints.jacobian(pose)[:, :_REACHING], _TILT_WEIGHT * tilting])
         tilt = np.clip(tilting @ (joints.home - pose)[:_REACHING] * joints.radians, -0.02, 0.02)
         wanted = np.append(target - tip, _TILT_WEIGHT * tilt * action[:3].any())
-        turns = np.linalg.solve(rows.T @ rows + _DAMPING**2 * np.eye(_REACHING), rows.T @ wanted)
-        speeds = np.zeros(len(pose))
-        speeds[:_REACHING] = turns / joints.radians / self._period
-        speeds = joints.slowed(speeds)
+        solve = np.linalg.solve(rows.T @ rows + _DAMPING**2 * np.eye(_REACHING), rows.T)
+        move = np.zeros(len(pose))
+        move[:_REACHING] = solve @ wanted / joints.radians
+        # Joints move the tip in arcs. Without this correction it would drift through a wall.
+        move[:_REACHING] += solve[:, :3] @ (target - joints.tip(pose + move)) / joints.radians
+        speeds = joints.slowed(move / self._period)
         speeds[self._others] = action[3:] / self._period
         return speeds
 

@@ -128,7 +128,7 @@ class Ur(Arm):
             return self._measured, np.array(receive.getActualQd())
 
     @property
-    def _pose(self) -> Array:
+    def pose(self) -> Array:
         return self._measured
 
     def _drive(self, speeds: Array) -> None:

@@ -8,18 +8,18 @@ from typing import Any
 
 from robolearn.core import plugins
 from robolearn.core.errors import InputError
-from robolearn.core.settings import flag
-from robolearn.robot.tasks.settings import TaskSettings
+from robolearn.core.settings import Settings, flag
 
 _PARAMETERS = {
     "reward_function": ("observation", "action", "reward"),
     "success_function": ("observation",),
     "end_function": ("observation", "steps"),
     "reset_function": ("move_to", "rng"),
+    "teleop": ("observation", "steps"),
 }
 
 
-def find_function(key: str, settings: TaskSettings) -> Callable[..., Any] | None:
+def find_function(key: str, settings: Settings) -> Callable[..., Any] | None:
     """Return it if it was given, having made sure now that it can be called later."""
     if (name := getattr(settings, key)) is None:
         return None

@@ -6,7 +6,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
-from robolearn.core.settings import AS_WORDS, Numbers, Positive, Settings, Share, Weight
+from robolearn.core.settings import AS_WORDS, Count, Numbers, Positive, Settings, Share, Weight
 
 Level = Annotated[int, Field(ge=0, le=255)]
 Reset = Literal["home", "random", "wait", "none"]
@@ -33,6 +33,12 @@ class TaskSettings(Settings):
     """What the step earns, on top, with which a success ends the episode."""
     success_ends: bool = False
     """End the episode at a success that the robot senses itself."""
+    classifier: str | None = None
+    """A file from `robolearn reward fit`. The episode ends as a success when that sees one."""
+    classifier_frames: Count = 3
+    """How many frames in a row it must take for a success."""
+    classifier_threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """How sure it must be of each. The default is the one that was fitted with it."""
     action_penalty: Weight = 0.0
     """The cost of moving at full speed for a step."""
     change_penalty: Weight = 0.0

@@ -18,6 +18,7 @@ from robolearn.robot.cameras.camera import open_cameras
 from robolearn.robot.cameras.settings import CameraSettings
 from robolearn.robot.drivers.machine import Machine
 from robolearn.robot.settings import DriverSettings
+from robolearn.robot.tasks.judge import Judge
 from robolearn.robot.tasks.marks import Marks
 from robolearn.robot.tasks.resets import Resets
 from robolearn.robot.tasks.scoring import Scoring
@@ -53,11 +54,14 @@ class Task(Robot):
             seen = {**robot.spec.observations, **{each.name: each.space for each in self.cameras}}
             self.spec = replace(robot.spec, observations=seen)
             self.scoring = Scoring(self.spec, limits, settings, self._most_steps())
+            self._judge = Judge(self.spec, settings) if settings.classifier else None
+            if self._judge:
+                opened.callback(self._judge.close)
             self.screen = self._open_screen()
             if self.screen:
                 opened.callback(self.screen.close)
             self._opened = opened.pop_all()
-        if isinstance(robot, Machine) and not (self.scoring.can_pay or self.marks):
+        if isinstance(robot, Machine) and not (self.scoring.can_pay or self.marks or self._judge):
             log.warning("nothing is rewarded: give --colour, --joint-goal or another reward")
 
     def _most_steps(self) -> float:
@@ -77,6 +81,8 @@ class Task(Robot):
         for camera in self.cameras:
             camera.await_fresh(_CAMERA_START)
         self._applied, self._is_engaged = None, True
+        if self._judge:
+            self._judge.begin()
         self._robot.engage()
 
     def reset(self, seed: int | None, **options: Any) -> Reading:
@@ -105,7 +111,8 @@ class Task(Robot):
         if applied is None:
             return reading
         seen = self.spec.conform(reading.observation)
-        return self._settle(self.scoring.score(reading, seen, np.array(applied, ndmin=1)))
+        reading = self.scoring.score(reading, seen, np.array(applied, ndmin=1))
+        return self._settle(reading, bool(self._judge and self._judge.sees_success(seen)))
 
     def stop(self) -> None:
         self._is_engaged = False
@@ -141,15 +148,16 @@ class Task(Robot):
         age = max([reading.age, *(frame.age for frame in frames.values())])
         return replace(reading, observation=seen, age=age)
 
-    def _settle(self, reading: Reading) -> Reading:
+    def _settle(self, reading: Reading, looks_done: bool) -> Reading:
         """End the episode at a success or a mark. A person's word counts over the robot's."""
-        verdict = True if reading.success and self._settings.success_ends else None
+        verdict = True if looks_done or (reading.success and self._settings.success_ends) else None
+        if (self._judge or self.marks) and not reading.terminated:
+            reading = replace(reading, success=bool(reading.success))
         if self.marks:
             if is_over := bool(verdict or reading.terminated or reading.truncated):
                 self._robot.stop()
             mark = self.marks.take(is_over)
             verdict = verdict if mark is None else mark
-            reading = replace(reading, success=bool(reading.success))
         if verdict is None:
             return reading
         reward = reading.reward + verdict * self._settings.success_reward

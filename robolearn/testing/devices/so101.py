@@ -14,6 +14,7 @@ from robolearn.testing.settings import EmulatorSettings
 
 STOPS = ((-110, 110), (-100, 100), (-97, 97), (-95, 95), (-160, 160), (-10, 100))  # degrees
 HOME = (0.0, -30.0, 10.0, 85.0, 0.0, 10.0)  # the wrist camera looks down at the table
+PUSH_HOME = (0.0, -41.0, 60.0, 71.0, 0.0, 0.0)  # the closed gripper stands just above the table
 
 _HORNS = (1900, 2950, 700, 2100, 3900, 1500)  # each encoder's count when its joint is at 0
 _ID, _GOAL_SPEED, _SPEED = Register(5, 1), Register(46, 2, 15), Register(58, 2, 15)
@@ -69,11 +70,12 @@ class So101(Servos):
     usual_baud = sts.BAUD
 
     def __init__(self, settings: EmulatorSettings) -> None:
+        home = PUSH_HOME if settings.push else HOME
         servos = [
             Sts3215(id_, Motor(rest, *stops), horn, not settings.uncalibrated)
-            for id_, (rest, stops, horn) in enumerate(zip(HOME, STOPS, _HORNS, strict=True), 1)
+            for id_, (rest, stops, horn) in enumerate(zip(home, STOPS, _HORNS, strict=True), 1)
         ]
-        super().__init__(settings, servos, HOME)
+        super().__init__(settings, servos, home)
         self.physics: Callable[[Sequence[Motor], float], None] | None = None
 
     def move(self, seconds: float) -> None:

@@ -1,4 +1,4 @@
-"""Puts an arm on a table, with a cube and two cameras."""
+"""Puts an arm on a table, with a cube and cameras."""
 
 from __future__ import annotations
 
@@ -14,18 +14,19 @@ from robolearn.testing.scene.engine import engine
 
 CUBE = 0.015  # metres from its middle to a face
 STEP = 0.005  # seconds
-_RED = (0.8, 0.15, 0.15, 1)
+TARGET, TARGET_RADIUS = (0.26, 0.0), 0.025  # metres
+_RED, _GREEN = (0.8, 0.15, 0.15, 1), (0.2, 0.6, 0.25, 1)
 
 # The wrist camera with all joints at zero: above the gripper, and tilted down to its tip.
 _LENS, _TILT, _FIELD = np.array([0.32, 0, 0.31]), math.radians(20), 70
 
 
-def build_model(path: str | None) -> Any:
+def build_model(path: str | None, with_target: bool = False) -> Any:
     mujoco, arm = engine(), Path(path or Path(__file__).with_name("arm.xml")).expanduser()
     try:
         spec = mujoco.MjSpec.from_file(str(arm))
         _mount_camera(spec)
-        _furnish(spec)
+        _furnish(spec, with_target)
         model = spec.compile()
         for name in NAMES:
             model.joint(name), model.actuator(name)
@@ -51,12 +52,17 @@ def _mount_camera(spec: Any) -> None:
     )
 
 
-def _furnish(spec: Any) -> None:
+def _furnish(spec: Any, with_target: bool) -> None:
     world, shapes = spec.worldbody, engine().mjtGeom
     solid = {"contype": 1, "conaffinity": 1, "group": 0}  # whatever the arm's own defaults are
     spec.visual.headlight.ambient = [0.5] * 3
     world.add_geom(type=shapes.mjGEOM_PLANE, size=[1, 1, 1], rgba=[0.62, 0.6, 0.52, 1], **solid)
     world.add_camera(name="side", pos=[0.55, -0.45, 0.4], xyaxes=[0.77, 0.64, 0, -0.3, 0.36, 0.88])
+    world.add_camera(name="front", pos=[0.42, 0, 0.26], xyaxes=[0, 1, 0, -0.8, 0, 0.6], fovy=36)
+    if with_target:
+        paint = {"rgba": _GREEN, "contype": 0, "conaffinity": 0, "group": 0}
+        size = [TARGET_RADIUS, 0.0005, 0]
+        world.add_geom(type=shapes.mjGEOM_CYLINDER, pos=[*TARGET, 0], size=size, **paint)
     cube = world.add_body(name="cube", pos=[0.25, 0, CUBE])
     cube.add_freejoint(name="cube")
     cube.add_geom(type=shapes.mjGEOM_BOX, size=[CUBE] * 3, mass=0.02, rgba=_RED, **solid)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import threading
 import time
 from collections import Counter
@@ -19,7 +20,7 @@ from robolearn.testing.scene.engine import engine
 from robolearn.testing.scene.world import World
 from robolearn.testing.settings import Switches
 
-_VIEWS = {"wrist": (120, 160), "side": (300, 400)}  # height and width
+_VIEWS = {"wrist": (120, 160), "front": (120, 160), "side": (300, 400)}  # height and width
 _NOISE = 4  # levels of a sensor's
 _PART = b"--frame\r\nContent-Type: image/jpeg\r\nContent-Length: %d\r\n\r\n%b\r\n"
 
@@ -67,6 +68,8 @@ class Studio:
         return file.getvalue()
 
     def _answer(self, request: BaseHTTPRequestHandler) -> None:
+        if request.path == "/truth":
+            return respond(request, "application/json", json.dumps(self._world.truth()).encode())
         if (view := request.path.strip("/") or "side") not in _VIEWS:
             return request.send_error(404)
         respond(request, "multipart/x-mixed-replace; boundary=frame")

@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
 from robolearn.robot.drivers.so101 import NAMES
 from robolearn.testing.devices.motor import TOP_SPEED, Motor
-from robolearn.testing.devices.so101 import HOME
-from robolearn.testing.scene.build import CUBE, STEP, build_model
+from robolearn.testing.devices.so101 import HOME, PUSH_HOME
+from robolearn.testing.scene.build import CUBE, STEP, TARGET, TARGET_RADIUS, build_model
 from robolearn.testing.scene.engine import engine
 from robolearn.testing.settings import EmulatorSettings
 
 _STALL_TORQUE = 2.9  # N m
 _PATCH = (0.17, -0.10), (0.29, 0.10)  # corners of where the cube is put, in metres
+_PUSH_PATCH = (0.185, -0.05), (0.21, 0.05)
 _AT_HOME, _AWAY = 0.7, 3.0  # degrees
 
 
@@ -23,7 +25,8 @@ class World:
     """Whenever the arm is sent home, someone puts the cube somewhere else."""
 
     def __init__(self, motors: Sequence[Motor], settings: EmulatorSettings) -> None:
-        self.model = build_model(settings.model)
+        self.model = build_model(settings.model, settings.push)
+        self._home, self._patch = (PUSH_HOME, _PUSH_PATCH) if settings.push else (HOME, _PATCH)
         self.data = engine().MjData(self.model)
         self._joints = [self.data.joint(name) for name in NAMES]
         self._actuators = [self.data.actuator(name) for name in NAMES]
@@ -51,8 +54,15 @@ class World:
         self._tidy(motors)
         self.pose = self.data.qpos.copy()  # for other threads
 
+    def truth(self) -> dict[str, Any]:
+        """Return what someone beside the table sees, for a script that plays that person."""
+        start = self.model.joint("cube").qposadr[0]
+        cube = self.pose[start : start + 2].tolist()
+        is_done = math.dist(cube, TARGET) <= TARGET_RADIUS
+        return {"cube": cube, "target": TARGET, "on_target": is_done}
+
     def _tidy(self, motors: Sequence[Motor]) -> None:
-        pairs = zip(motors, HOME, strict=True)
+        pairs = zip(motors, self._home, strict=True)
         away = max(abs((m.goal if m.powered else m.position) - rest) for m, rest in pairs)
         if away < _AT_HOME and self._was_away:
             self._place_cube()
@@ -60,5 +70,12 @@ class World:
 
     def _place_cube(self) -> None:
         cube, turn = self.data.joint("cube"), self._rng.uniform(0, math.pi)
-        cube.qpos[:] = [*self._rng.uniform(*_PATCH), CUBE, math.cos(turn), 0, 0, math.sin(turn)]
+        cube.qpos[:] = [
+            *self._rng.uniform(*self._patch),
+            CUBE,
+            math.cos(turn),
+            0,
+            0,
+            math.sin(turn),
+        ]
         cube.qvel[:] = 0

@@ -55,20 +55,30 @@ class Experience(_message.Message):
     def __init__(self, number: _Optional[int] = ..., record: _Optional[bytes] = ...) -> None: ...
 
 class Record(_message.Message):
-    __slots__ = ("source", "sequence", "session", "step", "policy_version", "behaviour")
+    __slots__ = ("source", "sequence", "session", "step", "policy_version", "behaviour", "features")
     SOURCE_FIELD_NUMBER: _ClassVar[int]
     SEQUENCE_FIELD_NUMBER: _ClassVar[int]
     SESSION_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     POLICY_VERSION_FIELD_NUMBER: _ClassVar[int]
     BEHAVIOUR_FIELD_NUMBER: _ClassVar[int]
+    FEATURES_FIELD_NUMBER: _ClassVar[int]
     source: int
     sequence: int
     session: int
     step: _robot_pb2.Step
     policy_version: int
     behaviour: Behaviour
-    def __init__(self, source: _Optional[int] = ..., sequence: _Optional[int] = ..., session: _Optional[int] = ..., step: _Optional[_Union[_robot_pb2.Step, _Mapping]] = ..., policy_version: _Optional[int] = ..., behaviour: _Optional[_Union[Behaviour, _Mapping]] = ...) -> None: ...
+    features: Features
+    def __init__(self, source: _Optional[int] = ..., sequence: _Optional[int] = ..., session: _Optional[int] = ..., step: _Optional[_Union[_robot_pb2.Step, _Mapping]] = ..., policy_version: _Optional[int] = ..., behaviour: _Optional[_Union[Behaviour, _Mapping]] = ..., features: _Optional[_Union[Features, _Mapping]] = ...) -> None: ...
+
+class Features(_message.Message):
+    __slots__ = ("encoder", "values")
+    ENCODER_FIELD_NUMBER: _ClassVar[int]
+    VALUES_FIELD_NUMBER: _ClassVar[int]
+    encoder: str
+    values: _robot_pb2.Tensor
+    def __init__(self, encoder: _Optional[str] = ..., values: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ...) -> None: ...
 
 class Behaviour(_message.Message):
     __slots__ = ("sample", "log_prob", "distribution", "memory", "updates")

@@ -74,7 +74,7 @@ class Wait(_message.Message):
     def __init__(self, reason: _Optional[str] = ...) -> None: ...
 
 class Step(_message.Message):
-    __slots__ = ("episode", "index", "observation", "applied", "source", "reward", "terminated", "truncated", "skipped_ticks", "capture_time", "applied_time", "latency", "partial")
+    __slots__ = ("episode", "index", "observation", "applied", "source", "reward", "terminated", "truncated", "skipped_ticks", "capture_time", "applied_time", "latency", "partial", "success")
     class ObservationEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -95,6 +95,7 @@ class Step(_message.Message):
     APPLIED_TIME_FIELD_NUMBER: _ClassVar[int]
     LATENCY_FIELD_NUMBER: _ClassVar[int]
     PARTIAL_FIELD_NUMBER: _ClassVar[int]
+    SUCCESS_FIELD_NUMBER: _ClassVar[int]
     episode: int
     index: int
     observation: _containers.MessageMap[str, Tensor]
@@ -108,7 +109,8 @@ class Step(_message.Message):
     applied_time: float
     latency: float
     partial: bool
-    def __init__(self, episode: _Optional[int] = ..., index: _Optional[int] = ..., observation: _Optional[_Mapping[str, Tensor]] = ..., applied: _Optional[_Union[Tensor, _Mapping]] = ..., source: _Optional[_Union[Source, str]] = ..., reward: _Optional[float] = ..., terminated: bool = ..., truncated: bool = ..., skipped_ticks: _Optional[int] = ..., capture_time: _Optional[float] = ..., applied_time: _Optional[float] = ..., latency: _Optional[float] = ..., partial: bool = ...) -> None: ...
+    success: bool
+    def __init__(self, episode: _Optional[int] = ..., index: _Optional[int] = ..., observation: _Optional[_Mapping[str, Tensor]] = ..., applied: _Optional[_Union[Tensor, _Mapping]] = ..., source: _Optional[_Union[Source, str]] = ..., reward: _Optional[float] = ..., terminated: bool = ..., truncated: bool = ..., skipped_ticks: _Optional[int] = ..., capture_time: _Optional[float] = ..., applied_time: _Optional[float] = ..., latency: _Optional[float] = ..., partial: bool = ..., success: bool = ...) -> None: ...
 
 class Action(_message.Message):
     __slots__ = ("episode", "index", "action", "policy_version", "timing")
@@ -204,14 +206,16 @@ class Image(_message.Message):
     def __init__(self, height: _Optional[int] = ..., width: _Optional[int] = ..., channels: _Optional[int] = ...) -> None: ...
 
 class Box(_message.Message):
-    __slots__ = ("low", "high", "units")
+    __slots__ = ("low", "high", "units", "names")
     LOW_FIELD_NUMBER: _ClassVar[int]
     HIGH_FIELD_NUMBER: _ClassVar[int]
     UNITS_FIELD_NUMBER: _ClassVar[int]
+    NAMES_FIELD_NUMBER: _ClassVar[int]
     low: _containers.RepeatedScalarFieldContainer[float]
     high: _containers.RepeatedScalarFieldContainer[float]
     units: str
-    def __init__(self, low: _Optional[_Iterable[float]] = ..., high: _Optional[_Iterable[float]] = ..., units: _Optional[str] = ...) -> None: ...
+    names: _containers.RepeatedScalarFieldContainer[str]
+    def __init__(self, low: _Optional[_Iterable[float]] = ..., high: _Optional[_Iterable[float]] = ..., units: _Optional[str] = ..., names: _Optional[_Iterable[str]] = ...) -> None: ...
 
 class Discrete(_message.Message):
     __slots__ = ("counts", "names")

@@ -1,0 +1,47 @@
+// Draws one step, live or played back: its cameras, and its action against the limits.
+
+import { brief, make } from "./page.js";
+
+const AT_LIMIT = 0.02;
+
+function rebuild(box, key, build) {
+  if (box.dataset.key !== JSON.stringify(key)) box.replaceChildren(...build());
+  box.dataset.key = JSON.stringify(key);
+}
+
+export function showCameras(box, cameras, seen = {}) {
+  const views = Object.entries(cameras).flatMap(([name, picture]) => [
+    { caption: name, picture, kind: "" },
+    ...(seen[name] ? [{ caption: "as the network sees it, with its keypoints", kind: "seen", ...seen[name] }] : []),
+  ]);
+  rebuild(box, views.map((view) => view.caption), () =>
+    views.map(({ caption, kind }) =>
+      make("figure", kind, make("div", "frame", Object.assign(new Image(), { alt: caption })), make("figcaption", "", caption))));
+  views.forEach(({ picture, keypoints = [] }, index) => {
+    const frame = box.children[index].firstChild;
+    frame.firstChild.src = picture;
+    frame.replaceChildren(frame.firstChild, ...keypoints.map(dot));
+  });
+}
+
+function dot([y, x, strength], channel) {
+  const mark = make("i");
+  const place = { left: `${50 + 50 * x}%`, top: `${50 + 50 * y}%` };
+  Object.assign(mark.style, place, { opacity: Math.sqrt(strength), background: `hsl(${137 * channel} 90% 50%)` });
+  return mark;
+}
+
+// `handle(index, direction)` may give a button for either end of an action's bar.
+export function showActions(box, actions, applied, handle = () => "") {
+  rebuild(box, actions, () =>
+    actions.map(({ name, low, high }, index) =>
+      make("div", "action", make("b", "", name), handle(index, -1), make("small", "", brief(low)),
+        make("span", "track", make("i")), make("small", "", brief(high)), handle(index, 1))));
+  actions.forEach(({ low, high }, index) => {
+    const share = (value) => Math.min(1, Math.max(0, (value - low) / (high - low || 1)));
+    const [zero, now] = [share(0), share(applied?.[index] ?? 0)];
+    const bar = box.children[index].querySelector("i");
+    bar.className = applied && Math.min(now, 1 - now) <= AT_LIMIT ? "limit" : "";
+    Object.assign(bar.style, { left: `${100 * Math.min(zero, now)}%`, width: `${100 * Math.abs(now - zero)}%` });
+  });
+}

@@ -1,0 +1,89 @@
+"""Demonstrations and takeovers, which fill half of each batch (RLPD, Ball et al. 2023)."""
+
+from __future__ import annotations
+
+import logging
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.core.spec import Array
+from robolearn.core.step import Source
+from robolearn.data import experience
+from robolearn.data.batch import Batch, Fresh, Needs, Transitions
+from robolearn.data.episodes import read_episodes, stored_spec
+from robolearn.data.replay import Replay
+from robolearn.data.run import Run
+from robolearn.data.view import View
+from robolearn.learn.capacity import memory_bytes
+from robolearn.learn.transfer import Transfer
+
+log = logging.getLogger(__name__)
+
+_TAKEOVERS_A_PLACE = 8  # steps; without demonstrations, the first few must not fill half a batch
+
+
+class Lessons:
+    """Demonstrations have a replay of their own, for good. Takeovers are rows of the robot's."""
+
+    def __init__(self, replay: Replay, transfer: Transfer) -> None:
+        self._replay, self._transfer = replay, transfer
+        self._takeovers: deque[int] = deque()
+        self._demonstrations: Replay | None = None
+        self._starts = np.zeros(0, np.int64)
+
+    def read_demonstrations(self, runs: Sequence[Run], view: View, needs: Needs) -> Fresh[Array]:
+        if not isinstance(needs, Transitions):
+            cause = "This algorithm learns from its own rollouts, and not from --demos"
+            raise InputError(cause, "Give --algo sac-rad or ddpg")
+        for run in runs:
+            if difference := stored_spec(run).difference(view.spec):
+                raise InputError(
+                    f"The demonstrations in {run} are of another robot: there, {difference}",
+                    "Record or import them with this robot's settings",
+                )
+        most = sum(1 for run in runs for _ in experience.read(run.experience))
+        if most * Replay.row_bytes(view) > memory_bytes() / 2:
+            cause = f"The {most:,} demonstrated steps would take over half of the memory"
+            raise InputError(cause, "Give fewer --demos, or lower --image-size")
+        replay, starts = Replay(view, max(1, most)), []
+        for episode in (episode for run in runs for episode in read_episodes(run)):
+            has_failed = episode[-1].terminated and episode[-1].success is False
+            for step in episode:  # a failure shows what actions lead to, but is not to be copied
+                added = replace(step, source=Source.POLICY) if has_failed else step
+                if (previous := replay.add(0, added)) is not None:
+                    starts.append(previous)
+        if not starts:
+            raise InputError(
+                "The demonstrations hold no steps", "Record some, or leave out --demos"
+            )
+        self._demonstrations, self._starts = replay, np.array(starts)
+        log.info("half of each batch is from %d demonstrated steps, and takeovers", len(starts))
+        return replay.newest(len(replay))
+
+    def add_takeover(self, row: int) -> None:
+        """Note a row of the robot's replay from which a person went on."""
+        self._takeovers.append(row)
+        self._forget_overwritten()
+
+    def sample(self, needs: Transitions, rng: np.random.Generator) -> Batch[Array] | None:
+        self._forget_overwritten()
+        shown, taken, places = len(self._starts), len(self._takeovers), needs.batch_size // 2
+        if not shown:
+            places = min(places, taken // _TAKEOVERS_A_PLACE)
+        own = self._replay.sample(replace(needs, batch_size=needs.batch_size - places), rng)
+        if own is None or not places:
+            return own
+        picks, parts = rng.integers(shown + taken, size=places), [own]
+        if self._demonstrations is not None and len(rows := self._starts[picks[picks < shown]]):
+            parts.append(self._demonstrations.transitions(rows, needs))
+        if steered := [self._takeovers[pick - shown] for pick in picks[picks >= shown]]:
+            parts.append(self._replay.transitions(np.array(steered), needs))
+        return self._transfer.join(parts)
+
+    def _forget_overwritten(self) -> None:
+        while self._takeovers and not self._replay.holds(self._takeovers[0]):
+            self._takeovers.popleft()
