@@ -213,7 +213,7 @@ SUCCEEDS = ["--assume-success"]
             lambda steps: [step.applied[0] for step in steps[1:]] == [3, 6, 9, 12],
         ),
         (
-            like(side=Image(6, 8, 1)),
+            replace(LIKE_LEROBOT, observations={"joints": ARM, "side": Image(6, 8, 1)}),
             SUCCEEDS,
             "no field 'observation.side'",
             ["--field", "side=observation.images.top"],
@@ -228,6 +228,11 @@ def test_a_mismatch_names_its_field_and_the_option_that_maps_it(
     refusal = imported(cli, tmp_path, spec, *given)
     assert field in refusal and remedy[0] in refusal.partition("fix:")[2]
     assert check(imported(cli, tmp_path, spec, *given, *remedy)[0])
+
+
+def test_one_field_does_not_pass_for_two_cameras(cli, tmp_path):
+    flags = (*SUCCEEDS, "--field", "side=observation.images.top")
+    assert "would both be" in imported(cli, tmp_path, like(side=Image(6, 8)), *flags)
 
 
 def test_radians_do_not_pass_for_small_degrees(cli, tmp_path):

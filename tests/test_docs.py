@@ -5,12 +5,15 @@ import re
 import signal
 import subprocess
 import sys
-from contextlib import suppress
+import time
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
 import settings_reference
-from support import free_endpoint, status
+from support import free_endpoint, status, wait_for
+
+from robolearn.wire import control
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("**/*.md"))]
@@ -36,26 +39,56 @@ def test_links_lead_somewhere(page):
 )
 def test_the_commands_run_as_typed(tmp_path, name):
     """Except that installing has its own tests, the demo is short, and the port is a free one."""
-    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / name).read_text(), re.DOTALL)
-    script, endpoint = (
-        "".join(block for block in blocks if "pip install" not in block),
-        free_endpoint(),
-    )
-    for command, more in [
-        ("demo", "--seconds 1"),
-        ("serve", f"--listen {endpoint}"),
-        ("robot", f"--server {endpoint}"),
-    ]:
-        script = script.replace(f"robolearn {command}", f"robolearn {command} {more}")
+    endpoint = free_endpoint()
+    more = {"demo": "--seconds 1", "serve": f"--listen {endpoint}", "robot": f"--server {endpoint}"}
+    with typing(name, tmp_path, more) as shell:
+        assert shell.wait(600) == 0
+
+
+@pytest.mark.slow
+def test_the_teaching_guide_runs_as_typed(processes, tmp_path):
+    """With little of everything, and the scene on a free port."""
+    port = free_endpoint().rpartition(":")[2]
+    for name in ("push.toml", "scripted_push.py"):
+        (tmp_path / name).write_text((ROOT / "examples" / name).read_text().replace("7544", port))
+    emulate = re.search("robolearn (emulate .*)", (ROOT / "docs/teaching.md").read_text())[1]
+    assert processes.start(*emulate.split(), "--scene-port", port).says("watch at")
+    more = {
+        "record demos": "--episodes 3",
+        "record failures": "--episodes 1 --episode-steps 10",
+        "data check": "|| [ $? = 1 ]",  # a busy machine skips ticks
+        "reward": "--updates 20",
+        "train": "--seconds 2",
+        "eval": "--episodes 1 --episode-steps 5",
+    }
+    with typing("teaching.md", tmp_path, more) as shell:
+        wait_for(lambda: press_a() or shell.poll() is not None, 600)
+        assert shell.returncode == 0
+    assert status(tmp_path / "run")["stored_steps"] > 0
+
+
+def press_a():
+    control.ask(control.robot_sockets(), "arm", "", 2)
+    time.sleep(0.3)
+
+
+@contextmanager
+def typing(page, folder, more):
+    """Yield a shell that runs a page's commands, with `more` at the end of those that it names."""
+    blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
+    script = "".join(block for block in blocks if "pip install" not in block).replace("\\\n", "")
+    assert script
+    for command, flags in more.items():
+        script = re.sub(rf"(?m)^(robolearn {command}\b.*?)( &)?$", rf"\1 {flags}\2", script)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
     shell = subprocess.Popen(
         ["bash", "-exc", script + "wait"],
-        cwd=tmp_path,
+        cwd=folder,
         env=os.environ | {"PATH": path},
         process_group=0,
     )
     try:
-        assert script and shell.wait(600) == 0
+        yield shell
     finally:
         with suppress(ProcessLookupError):
             os.killpg(shell.pid, signal.SIGKILL)

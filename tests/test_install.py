@@ -80,3 +80,9 @@ def test_a_robot_computer_needs_no_torch(tmp_path, source, processes):
     assert "running" in run("env/bin/robolearn", "status", "run", folder=tmp_path)
     assert "No robot" in run("env/bin/robolearn", "estop", folder=tmp_path, code=2)
     assert "needs torch" in run("env/bin/robolearn", "learn", "other", folder=tmp_path, code=2)
+
+    processes.run("export", "policy.safetensors", "--output", "policy.onnx")
+    exported = ("eval", "policy.onnx", *evaluate[2:], "--episodes", 1)
+    assert "pip install onnxruntime" in run("env/bin/robolearn", *exported, folder=tmp_path, code=2)
+    run("env/bin/pip", "install", "onnxruntime", folder=tmp_path)
+    assert "mean return" in run("env/bin/robolearn", *exported, folder=tmp_path)

@@ -107,7 +107,7 @@ def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
     config = configure("sac-rad", Reach.spec, CPU, "paper", {})
     assert config == configure("sac-rad", Reach.spec, torch.device("cuda"), "paper", {})
     unset = set(SacRadConfig.model_fields) - config.model_fields_set
-    assert unset == {*RewardSettings.model_fields, "freeze_actor", "freeze_critic"}
+    assert unset == {*RewardSettings.model_fields, "freeze_actor", "freeze_critic", "pretrained"}
     assert (config.batch_size, config.n_step, config.warmup_steps) == (128, 1, 1000)
     policy = SacRad(Reach.spec, config, CPU).policy
     assert policy.view.cameras["image"].shape == (90, 160, 3)

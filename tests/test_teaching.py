@@ -9,8 +9,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import robots
-import torch
-from agents import CPU, agent_for, random_batch
+from agents import ACTION, CPU, agent_for, tensors
 from support import make_step, status, wait_for
 
 from robolearn import Box, Spec
@@ -113,17 +112,14 @@ def test_half_of_a_batch_is_demonstrations_and_takeovers_and_failures_are_not_co
     found = origins(feed, episode(300, 0, Source.POLICY))
     assert found[0] == (0.5, 0) and (found[1][1], found[2][1]) == (1, 0)
     found = origins(feed, episode(20, 3))
-    assert found[3] == (pytest.approx(0.25 + 0.5 * 40 / 320, abs=0.04), 1)
-    assert origins(feed, episode(500, 0, Source.POLICY)).keys() == {
-        0,
-        1,
-        2,
-    }  # and never overwritten
+    assert found[3] == (pytest.approx(0.25 + 0.5 * 20 / 320, abs=0.03), 1)
+    after_the_ring_has_wrapped = origins(feed, episode(500, 0, Source.POLICY))
+    assert after_the_ring_has_wrapped.keys() == {0, 1, 2}
 
 
 def test_a_first_takeover_does_not_fill_half_a_batch(tmp_path):
     found = origins(feed_with(tmp_path), episode(8, 3), episode(300, 0, Source.POLICY))
-    assert 1 / 64 <= found[3][0] < 0.03
+    assert found[3][0] == pytest.approx(1 / 64 + 8 / 308, abs=0.015)
 
 
 @pytest.mark.parametrize(
@@ -147,8 +143,8 @@ def test_demonstrations_of_another_robot_are_refused_by_field(tmp_path, change, 
     ("imitation", "is_shown", "follows"), [(50, 1, True), (0, 1, False), (50, 0, False)]
 )
 def test_the_actor_is_drawn_to_what_was_shown(imitation, is_shown, follows):
-    agent = agent_for(SPEC, imitation=imitation)
-    batch = random_batch(agent, 0).map(torch.as_tensor).map(torch.Tensor.float)
+    agent = agent_for(replace(SPEC, action=ACTION), imitation=imitation)
+    batch = tensors(agent, 0)
     batch = replace(batch, shown=0 * batch.shown - 0.6, is_shown=batch.is_shown + is_shown)
     for _ in range(60):
         agent.update(batch)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator, Mapping
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 
@@ -41,6 +41,10 @@ class Converter:
         self._fields = {
             name: fields.find(name, space, self._usual(name)) for name, space in spaces.items()
         }
+        for one, other in combinations(map(self._fields.__getitem__, spec.cameras), 2):
+            if one.column == other.column:
+                cause = f"The cameras '{one.name}' and '{other.name}' would both be '{one.column}'"
+                raise InputError(cause, "Give each a field of its own with --field")
         found = {role: fields.column(role, [dataset.roles[role]]) for role in outcomes}
         self._outcomes = {role: column for role, column in found.items() if column}
         if REWARD not in self._outcomes and not settings.assume_success:

@@ -14,9 +14,8 @@ from robolearn.core.spec import Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay import Replay
-from robolearn.learn.capacity import memory_bytes
+from robolearn.learn.capacity import memory_bytes, rows_needed
 from robolearn.learn.device import choose_device
-from robolearn.learn.feeds import rows_needed
 from robolearn.learn.settings import ComputeSettings
 from robolearn.nets.loading import build_policy
 from robolearn.nets.policy import use_one_thread
