@@ -3,7 +3,7 @@
 python benchmarks/teaching.py [--seeds 0 1 2] [--rounds N] [--without demos takeovers] [--keep DIR]
 python benchmarks/teaching.py --draw DIR/* --picture FILE.png
 
-A script plays the person. After each round of ten minutes the policy is evaluated, until the cube
+A script plays the person. After each round of 450 s the policy is evaluated, until the cube
 really ends on the target in 90% of episodes.
 """
 
@@ -30,8 +30,9 @@ from robolearn.telemetry.pictures import draw_curves
 EXAMPLES = HERE.parent / "examples"
 CONFIG = ("--config", "push.toml")
 JUDGED = ("--classifier", "classifier.safetensors", "--end-function", "push_referee:watch")
-TUNING = ("--updates-per-step", 4, "--discount", 0.95)
-ROUND, WINDOW, GOAL = 600, 20, 0.9
+TUNING = ("--updates-per-step", 2, "--imitation", 40)
+TUNING += ("--target-entropy", -2, "--initial-temperature", 0.05)
+ROUND, WINDOW, GOAL = 450, 20, 0.9
 
 
 def attend(processes: support.Processes, *command: object) -> tuple[str, list[str]]:
@@ -129,7 +130,7 @@ def draw(folders: list[Path], picture: Path) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--without", nargs="+", choices=["demos", "takeovers"], default=[])
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--draw", nargs="+", type=Path)

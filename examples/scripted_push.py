@@ -59,21 +59,22 @@ def is_done(observation):
     """Press the success key, a moment after the cube is well on the target."""
     cube, target = look()
     episode["done"] += np.linalg.norm(target - cube) < 1.5 * NEAR_ENOUGH
-    return episode["done"] > 3
+    return episode["done"] > 5
 
 
 def blunder(observation, steps):
     """Fail as a policy might, for the classifier: miss the target, then go there without a cube."""
     tip, (cube, target) = observation["tip"], look()
     if steps == 0:
-        angle = np.sign(cube[1]) * rng.uniform(0.4 * np.pi, np.pi)  # on the cube's side, or short
-        heading = np.array([np.cos(angle), np.sin(angle)])
-        episode["goal"] = target + rng.uniform(0.035, 0.05) * heading
-        episode["turn"] = rng.choice([0, 30, 30, 40])
-    if np.linalg.norm(target - cube) < 0.033:  # any nearer, and it would be no failure
+        episode.update(side=np.sign(cube[1]), berth=rng.uniform(0.036, 0.045))
+        episode["turn"] = rng.choice([0, 30, 50, 70, 70])
+    (x, y), reach = cube - target, np.linalg.norm(target - cube)
+    if reach < 0.03:  # any nearer, and it would be no failure
         episode["turn"] = min(episode["turn"], steps)
-    if steps < episode["turn"]:
-        return shaky(push(tip, cube, episode["goal"]))
+    if steps < episode["turn"]:  # round the target and past it
+        angle = min(abs(np.arctan2(y, x)), 0.95 * np.pi) - 0.6
+        around = np.array([np.cos(angle), episode["side"] * np.sin(angle)])
+        return shaky(push(tip, cube, target + episode["berth"] * around))
     if steps == episode["turn"] or steps % 10 == 0:
         episode["spot"] = target + rng.uniform([-0.05, -0.03], [0.01, 0.03])
     move, away = episode["spot"] - tip[:2], finger(tip) - cube

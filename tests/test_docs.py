@@ -52,7 +52,7 @@ def test_the_teaching_guide_runs_as_typed(processes, tmp_path):
     for name in ("push.toml", "scripted_push.py"):
         (tmp_path / name).write_text((ROOT / "examples" / name).read_text().replace("7544", port))
     emulate = re.search("robolearn (emulate .*)", (ROOT / "docs/teaching.md").read_text())[1]
-    assert processes.start(*emulate.split(), "--scene-port", port).says("watch at")
+    assert processes.start(*emulate.split(), "--camera-port", port).says("watch at")
     more = {
         "record demos": "--episodes 3",
         "record failures": "--episodes 1 --episode-steps 10",

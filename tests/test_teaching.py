@@ -29,7 +29,6 @@ from robolearn.robot.tasks.judge import Judge
 from robolearn.teach.labels import UNSURE, Marked, label, split
 from robolearn.teach.record import RecordSettings, record
 from robolearn.teach.reward import score
-from robolearn.teach.settings import FitSettings
 from robolearn.wire import control
 
 GOLDEN = Path(__file__).parent / "golden"
@@ -164,7 +163,7 @@ def test_whole_episodes_are_held_out_and_their_false_positives_counted():
     assert sorted(each.is_success for each in held) == [False, False, True, True]
     assert not {each.name for each in held} & {each.name for each in fitted}
     chances = [[0, 0, 0, 1], [0, 0, 0, 0.5], [1, 0, 1, 0], [0, 0.95, 0.95, 0.95]]
-    found = score(held, list(map(np.array, chances)), FitSettings())
+    found = score(held, list(map(np.array, chances)), 0.9, 3)
     assert (found["false_positives"], found["negative_frames"]) == (5, 14)
     assert found["wrongly_ended"] == [f"{held[3].name}, step 3"]
     assert found["recognised_successes"] == 1

@@ -24,6 +24,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
 def _summary(result: dict[str, Any], output: str) -> str:
     rows = {
         "episodes": "{fitted_episodes} fitted, {held_out_episodes} held out",
+        "threshold": "{threshold:.4%}",
         "false positives": "{false_positives} of {negative_frames} held-out frames with no success",
         "successes seen": "{recognised_successes} of {held_out_successes} held out",
         "picture": "{picture}",

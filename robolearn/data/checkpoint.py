@@ -65,7 +65,7 @@ class Manifest:
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> Manifest:
-        return cls(**fields | {"spec": Spec.from_json(fields["spec"])})
+        return cls(**{**fields, "spec": Spec.from_json(fields["spec"])})
 
     def continued_as(self, new: Manifest) -> Manifest:
         """Return this run's progress under `new` settings, which must build the same networks."""

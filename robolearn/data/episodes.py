@@ -72,8 +72,8 @@ class EpisodeWriter:
     def write(self, episode: Sequence[Step]) -> None:
         for step in episode:
             self._sequence += 1
-            numbers = {"source": self.session, "session": self.session, "sequence": self._sequence}
-            record = Record(step=codec.encode_step(step), **numbers)
+            own, message = self.session, codec.encode_step(step)
+            record = Record(source=own, sequence=self._sequence, session=own, step=message)
             self._log.append(record, record.SerializeToString())
         self._log.sync()
 

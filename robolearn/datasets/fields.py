@@ -52,7 +52,7 @@ class Field:
         if self.name == "action":
             remedy += "; if it holds an arm's positions, give --from-positions"
         is_outside = ((values < low - slack) | (values > high + slack)).mean(0) > 0.05
-        for index in np.flatnonzero(is_outside):
+        for index in np.flatnonzero(is_outside).tolist():
             which = space.names[index] if space.names else f"value {index + 1}"
             raise InputError(
                 f"The field '{self.column}' has {which} from {values[:, index].min():.4g} to "

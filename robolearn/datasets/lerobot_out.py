@@ -137,10 +137,21 @@ def _write_meta(
         for name, values in columns.items()
     }
     features |= {column_of(name, True): _video(image, fps) for name, image in spec.cameras.items()}
-    info = {"codebase_version": "v3.0", "robot_type": None, "fps": fps, "features": features}
-    info |= {"total_episodes": len(listing), "total_frames": frames, "total_tasks": 1}
-    info |= {"chunks_size": _CHUNK, "data_files_size_in_mb": 100, "video_files_size_in_mb": 200}
-    info |= {"splits": {"train": f"0:{len(listing)}"}, "data_path": _DATA, "video_path": _VIDEO}
+    info: dict[str, object] = {
+        "codebase_version": "v3.0",
+        "robot_type": None,
+        "fps": fps,
+        "features": features,
+        "total_episodes": len(listing),
+        "total_frames": frames,
+        "total_tasks": 1,
+        "chunks_size": _CHUNK,
+        "data_files_size_in_mb": 100,
+        "video_files_size_in_mb": 200,
+        "splits": {"train": f"0:{len(listing)}"},
+        "data_path": _DATA,
+        "video_path": _VIDEO,
+    }
     stats = {name: _statistics(values.astype(float), frames) for name, values in columns.items()}
     (folder / OUR_SPEC).write_text(table.note_of(spec))
     for name, content in ((INFO, info), ("meta/stats.json", stats)):

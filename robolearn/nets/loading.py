@@ -23,8 +23,7 @@ def read_policy(path: Path) -> Saved:
 
 def build_policy(saved: Saved, name: str) -> Policy:
     """It has acted once, so that its first real answer is neither a slow one nor nonsense."""
-    policy: Policy
-    policy = (
+    policy: Policy = (
         OnnxPolicy(saved) if isinstance(saved, Export) else NumpyPolicy.from_checkpoint(saved, name)
     )
     spaces = policy.spec.observations

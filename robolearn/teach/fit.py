@@ -24,7 +24,8 @@ from robolearn.teach.settings import FitSettings
 
 _BATCH, _RATE, _ENCODER_RATE, _DECAY = 64, 2e-3, 3e-4, 0.1
 _LIGHT = 0.1  # how much brighter or darker a frame may be made
-_FOR_COLOURS = 512  # frames
+_SAMPLE = 512  # frames, for statistics
+_STRICTNESS, _THRESHOLD_LOGITS = 0.75, (2.0, 12.0)
 
 
 def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkpoint:
@@ -33,11 +34,15 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
     network = PolicyNetwork(spec, shape, DeterministicActor)
     initialise(network)
     assert isinstance(network.actor, DeterministicActor)
-    inputs = _prepared(network.view, episodes)
+    layers, inputs = network.actor.layers, _prepared(network.view, episodes)
     labels = torch.from_numpy(np.concatenate([episode.labels for episode in episodes]))
     classes = [(labels == label).nonzero()[:, 0] for label in (0, 1)]
-    some = torch.randperm(len(labels))[:_FOR_COLOURS]
+    some = torch.randperm(len(labels))[:_SAMPLE]
     network.normaliser.add(inputs.map(lambda part: part[some]), colours=True)
+
+    def logits(batch: Inputs[Tensor], learning: bool = True) -> Tensor:
+        features = network.encoder(*network.normaliser(batch, learning), learning=learning)
+        return 2 * layers(features).flatten()  # as acting takes (1 + tanh) / 2
 
     head, encoder = (Adam(part.parameters(), 0) for part in (network.actor, network.encoder))
     head.decay = _DECAY
@@ -46,15 +51,24 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
         head.rate, encoder.rate = pace * _RATE, pace * _ENCODER_RATE
         rows = torch.cat([each[torch.randint(len(each), (_BATCH // 2,))] for each in classes])
         batch = Inputs(tuple(_relit(frames[rows]) for frames in inputs.frames), inputs.state[rows])
-        features = network.encoder(*network.normaliser(batch, augment=True), learning=True)
-        logits = 2 * network.actor.layers(features).flatten()  # as acting takes (1 + tanh) / 2
-        loss = functional.binary_cross_entropy_with_logits(logits, labels[rows].float())
+        loss = functional.binary_cross_entropy_with_logits(logits(batch), labels[rows].float())
         minimise([loss], head, encoder)
 
+    with torch.no_grad():
+        sure = logits(inputs.map(lambda part: part[classes[1][-_SAMPLE:]]), learning=False)
     described = settings.model_dump(mode="json", exclude={"output"})
+    described["threshold"] = settings.threshold or _strictest(sure)
     manifest = Manifest(spec, ALGORITHM, described, network.describe(), 0, settings.updates)
     weights = network.state_dict(prefix=POLICY_PREFIX)
     return Checkpoint(manifest, {name: tensor.numpy() for name, tensor in weights.items()})
+
+
+def _strictest(successes: Tensor) -> float:
+    """Between the marked successes and failures lies what nobody judged, and a policy would find
+    the worst of it that passes. So the line is drawn just short of the successes.
+    """
+    logit = _STRICTNESS * successes.quantile(0.1)
+    return float(logit.clamp(*_THRESHOLD_LOGITS).double().sigmoid())
 
 
 def _prepared(view: View, episodes: Sequence[Marked]) -> Inputs[Tensor]:

@@ -33,24 +33,25 @@ def fit_reward(runs: Sequence[Run], settings: FitSettings) -> dict[str, Any]:
     checkpoint.save(output)
     classifier = Classifier(checkpoint, str(output))
     chances = [np.array([classifier.chance(seen) for seen in each.frames]) for each in held]
-    _draw_mistakes(output.with_suffix(".png"), held, chances, settings.threshold)
+    _draw_mistakes(output.with_suffix(".png"), held, chances, classifier.threshold)
+    figures = score(held, chances, classifier.threshold, settings.classifier_frames)
     files = {"classifier": str(output), "picture": str(output.with_suffix(".png"))}
-    return files | {"fitted_episodes": len(fitted)} | score(held, chances, settings)
+    return files | {"fitted_episodes": len(fitted), "threshold": classifier.threshold} | figures
 
 
 def score(
-    held: Sequence[Marked], chances: Sequence[Array], settings: FitSettings
+    held: Sequence[Marked], chances: Sequence[Array], threshold: float, frames: int
 ) -> dict[str, Any]:
     labels = np.concatenate([episode.labels for episode in held])
-    called = np.concatenate(chances) >= settings.threshold
+    called = np.concatenate(chances) >= threshold
     wrongly_ended, recognised = [], 0
     for episode, each in zip(held, chances, strict=True):
-        in_a_row = np.convolve(each >= settings.threshold, np.ones(settings.classifier_frames))
-        [ends] = (in_a_row[: len(each)] == settings.classifier_frames).nonzero()
+        in_a_row = np.convolve(each >= threshold, np.ones(frames))
+        [ends] = (in_a_row[: len(each)] == frames).nonzero()
         if len(ends) and episode.labels[ends[0]] == 0:
             wrongly_ended.append(f"{episode.name}, step {ends[0]}")
         elif episode.is_success:  # the recording stops at the mark, where a robot would go on
-            recognised += bool(len(ends) or each[-1] >= settings.threshold)
+            recognised += bool(len(ends) or each[-1] >= threshold)
     return {
         "held_out_episodes": len(held),
         "held_out_successes": sum(episode.is_success for episode in held),
@@ -99,7 +100,7 @@ def _draw_mistakes(
         ]
         frames.sort(key=lambda frame: frame[0], reverse=not truth)
         rows[f"{title}. Red is a mistake."] = [
-            (list(seen.values()), f"{chance:.0%}: {name}", (chance >= threshold) != truth)
+            (list(seen.values()), f"{chance:.2%}: {name}", (chance >= threshold) != truth)
             for chance, name, seen in frames[:_SHOWN]
         ]
     draw_rows(path, rows)

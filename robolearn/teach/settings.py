@@ -22,8 +22,8 @@ class FitSettings(Settings):
     """How long before that it may or may not. Those frames are left out."""
     held_out: Fraction = 0.2
     """The share of episodes that is kept back, to test with."""
-    threshold: Fraction = 0.9
-    """How sure the classifier must be to call a frame a success."""
+    threshold: Fraction | None = None
+    """How sure it must be of a success. The default is as strict as the marked ones allow."""
     classifier_frames: Count = 3
     """How many frames in a row the report takes for a success, as a task does."""
     updates: Count = 1500

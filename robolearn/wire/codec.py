@@ -155,7 +155,7 @@ def encode_step(step: Step) -> pb.Step:
         applied_time=step.applied_time,
         latency=step.latency,
         partial=step.partial,
-        success=step.success,
+        success=step.success,  # type: ignore[arg-type]  # None leaves it out
     )
 
 
