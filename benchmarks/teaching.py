@@ -1,10 +1,11 @@
 """docs/teaching.md as typed: the emulated SO-101 learns to push a cube to a target, in real time.
 
-python benchmarks/teaching.py [--seeds 0 1 2] [--rounds N] [--without demos takeovers] [--keep DIR]
-python benchmarks/teaching.py --draw DIR/* --picture FILE.png
+python benchmarks/teaching.py [--seeds 0 1 2] [--rounds N] [--baseline] [--keep DIR]
+python benchmarks/teaching.py --draw DIR/*/seed* --picture FILE.png
 
 A script plays the person. After each round of 450 s the policy is evaluated, until the cube
-really ends on the target in 90% of episodes.
+really ends on the target in 90% of episodes. The baseline then trains for as long, with no help and
+the default exploration.
 """
 
 from __future__ import annotations
@@ -16,7 +17,6 @@ import os
 import re
 import shutil
 import statistics
-import sys
 import time
 from pathlib import Path
 
@@ -30,6 +30,7 @@ from robolearn.telemetry.pictures import draw_curves
 EXAMPLES = HERE.parent / "examples"
 CONFIG = ("--config", "push.toml")
 JUDGED = ("--classifier", "classifier.safetensors", "--end-function", "push_referee:watch")
+HELPED = ("--demos", "demos", "--teleop", "scripted_push:assist")
 TUNING = ("--updates-per-step", 2, "--imitation", 40)
 TUNING += ("--target-entropy", -2, "--initial-temperature", 0.05)
 ROUND, WINDOW, GOAL = 450, 20, 0.9
@@ -58,49 +59,47 @@ def teach(seed: int, args: argparse.Namespace, more: list[str]) -> None:
         attend(processes, *record, "scripted_push:demonstrate", "demos", *script)
         attend(processes, *record, "scripted_push:blunder", "failures", "--episodes", 15)
         fitted = processes.run("reward", "fit", "demos", "failures", "--seed", seed, "--json")
+        report(seed=seed, **{k: v for k, v in json.loads(fitted).items() if not isinstance(v, str)})
 
-        helped = [] if "demos" in args.without else ["--demos", "demos"]
-        helped += [] if "takeovers" in args.without else ["--teleop", "scripted_push:assist"]
-        budget = ("--seed", seed, "--seconds", ROUND, *TUNING, *more)
-        stops, evaluations = [], []
-        for sitting in range(args.rounds):
-            train = ("train", "run", *CONFIG, *JUDGED, *helped, *budget, *["--resume"][:sitting])
-            stops += attend(processes, *train)[1]
-            if not args.without:
-                evaluations.append(evaluate(processes, folder))
-                print(evaluations[-1], file=sys.stderr)
-                if evaluations[-1]["true"] >= GOAL:
-                    break
-        episodes, status = refereed(folder), support.status(folder / "run")
-        means = moving_mean([episode["true"] for episode in episodes], WINDOW)
-        passed = (e for e, mean in list(zip(episodes, means, strict=True))[WINDOW:] if mean >= GOAL)
-        report(
-            seed=seed,
-            without=args.without,
-            classifier={k: v for k, v in json.loads(fitted).items() if not isinstance(v, str)},
-            episodes=len(episodes),
-            seconds_to_goal=next((round(episode["seconds"]) for episode in passed), None),
-            last_twenty=round(means[-1], 2),
-            taken_over=round(sum(e["assisted_steps"] for e in episodes) / status["steps"], 3),
-            false_endings=sum(e["success"] and not e["on_target"] for e in episodes),
-            evaluations=evaluations,
-            stops=stops,
-            **{key: status[key] for key in ("steps", "updates", "missed_deadlines")},
-        )
+        train = (*CONFIG, *JUDGED, *TUNING, *more, "--seed", seed)
+        run, stops, evaluations = Run(folder / f"seed {seed}"), [], []
+        while len(evaluations) < args.rounds and not any(e["true"] >= GOAL for e in evaluations):
+            sitting = (*HELPED, "--seconds", ROUND, *["--resume"][: len(evaluations)])
+            stops += attend(processes, "train", run, *train, *sitting)[1]
+            evaluations.append(evaluate(processes, run))
+        conclude(run, evaluations=evaluations, stops=stops)
+        if args.baseline:
+            run = Run(folder / f"seed {seed} with no demonstrations or takeovers")
+            sitting = (*CONFIG, *JUDGED, *TUNING[:2], "--seconds", ROUND * len(evaluations))
+            conclude(run, stops=attend(processes, "train", run, *sitting, "--seed", seed)[1])
         if args.keep:
-            name = " ".join([f"seed {seed}", *(f"no {what}" for what in args.without)])
-            (folder / "episodes.json").write_text(json.dumps(episodes))
-            shutil.copytree(folder, args.keep / name, ignore=lambda *_: ["sockets", "arm"])
+            shutil.copytree(folder, args.keep / str(seed), ignore=lambda *_: ["sockets", "arm"])
+
+
+def conclude(run: Run, **figures: object) -> None:
+    episodes, status = refereed(run), support.status(run.path)
+    (run.path / "episodes.json").write_text(json.dumps(episodes))
+    report(
+        run=run.path.name,
+        episodes=len(episodes),
+        true_and_unassisted=sum(episode["true"] for episode in episodes),
+        last_twenty=statistics.fmean(episode["true"] for episode in episodes[-WINDOW:]),
+        taken_over=round(sum(e["assisted_steps"] for e in episodes) / status["steps"], 3),
+        false_endings=sum(e["success"] and not e["on_target"] for e in episodes),
+        **{key: status[key] for key in ("steps", "updates", "missed_deadlines")},
+        **figures,
+    )
 
 
 def read_truth(folder: Path) -> list[Event]:
     return list(map(json.loads, (folder / "truth.jsonl").read_text().splitlines()))
 
 
-def evaluate(processes: support.Processes, folder: Path) -> dict[str, float]:
+def evaluate(processes: support.Processes, run: Run) -> dict[str, float]:
     """With no noise and nobody to help."""
+    folder = run.path.parent
     earlier = len(read_truth(folder))
-    output, _ = attend(processes, "eval", "run", *CONFIG, *JUDGED, "--episodes", 40, "--json")
+    output, _ = attend(processes, "eval", run, *CONFIG, *JUDGED, "--episodes", 40, "--json")
     lines = read_truth(folder)[earlier:]
     pairs = zip(lines, [*lines[1:], {"steps": 1}], strict=True)
     truths = [line["on_target"] for line, following in pairs if following["steps"] == 1]
@@ -108,8 +107,8 @@ def evaluate(processes: support.Processes, folder: Path) -> dict[str, float]:
     return {"true": statistics.fmean(truths), "by_classifier": called}
 
 
-def refereed(folder: Path) -> list[Event]:
-    lines, episodes = read_truth(folder), Tail(Run(folder / "run").events).episodes()
+def refereed(run: Run) -> list[Event]:
+    lines, episodes = read_truth(run.path.parent), Tail(run.events).episodes()
     times = [line["time"] for line in lines]
     for episode in episodes:
         episode["on_target"] = lines[bisect.bisect(times, episode["time"] + 0.01) - 1]["on_target"]
@@ -131,7 +130,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--without", nargs="+", choices=["demos", "takeovers"], default=[])
+    parser.add_argument("--baseline", action="store_true")
     parser.add_argument("--keep", type=Path)
     parser.add_argument("--draw", nargs="+", type=Path)
     parser.add_argument("--picture", type=Path, default="teaching.png")

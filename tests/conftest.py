@@ -10,6 +10,7 @@ from support import Processes
 from robolearn.data.store import STORE_VARIABLE
 from robolearn.wire.endpoint import RUNTIME_VARIABLE
 
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and its threads spin
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
 

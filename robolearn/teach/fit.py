@@ -30,6 +30,7 @@ _STRICTNESS, _THRESHOLD_LOGITS = 0.75, (2.0, 12.0)
 
 def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkpoint:
     torch.manual_seed(settings.seed)
+    torch.set_num_threads(1)  # more gain little, and on a busy machine they spin for each other
     shape = DeterministicSettings(image_size=settings.image_size, pretrained=settings.pretrained)
     network = PolicyNetwork(spec, shape, DeterministicActor)
     initialise(network)
