@@ -42,8 +42,14 @@ def summary(status: Status) -> str:
         rows.append(("latency", f"{latency['median']} ms median, {latency['p99']} ms p99"))
     if running and status["waiting_for"]:
         rows.append(("waiting for", status["waiting_for"]))
-    rows += [("robot", f"{robot['name']}: {robot['state']}") for robot in status["robots"]]
+    rows += [("robot", _robot(robot)) for robot in status["robots"]]
     if status["dashboard"]:
         rows.append(("dashboard", status["dashboard"]))
     rows += [("finding", finding["text"]) for finding in status["findings"]]
     return "\n".join(f"{name:18}{value}" for name, value in rows)
+
+
+def _robot(robot: Status) -> str:
+    text = "{name}: {state}, {steps:,} steps, {missed_deadlines:,} missed"
+    text += ", last return {last_return:.4g}" * (robot["last_return"] is not None)
+    return text.format_map(robot)

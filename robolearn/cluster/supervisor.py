@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import signal
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,6 +14,7 @@ from robolearn.core.errors import RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import last_report, read_status, reporting
+from robolearn.robot.settings import MOST_IN_A_PROCESS, RobotSettings
 from robolearn.telemetry.display import Display
 from robolearn.wire.endpoint import runtime_folder
 
@@ -33,6 +34,14 @@ class Plan:
     serve: Values | None = None
     learn: Values | None = None
     eval: Values | None = None
+
+
+def _processes(fleets: Sequence[Values]) -> Iterator[Values]:
+    """Each copy of a robot gets a process of its own, unless they can be a vector."""
+    for values in fleets:
+        settings = RobotSettings.parse(values)
+        for share in settings.shares(MOST_IN_A_PROCESS if settings.is_vector else 1):
+            yield {**values, **share}
 
 
 class Supervisor:
@@ -74,7 +83,7 @@ class Supervisor:
             if (settings := getattr(self._plan, role)) is not None:
                 log = self._run.logs / f"{role}.log"
                 self._services.append(Child([role, str(self._run)], settings, log))
-        for index, settings in enumerate(self._plan.robots):
+        for index, settings in enumerate(_processes(self._plan.robots)):
             log = self._run.logs / f"robot-{index}.log"
             self._robots.append(Child(["robot"], {**settings, "run": str(self._run)}, log))
 
@@ -82,6 +91,11 @@ class Supervisor:
     def _is_over(self) -> bool:
         robots_done = bool(self._robots) and self._lost.issuperset(self._robots)
         return robots_done or not self._lost.isdisjoint(self._services)
+
+    @property
+    def _false_start(self) -> bool:
+        """Then there is nothing to save, and no call to wait while torch is imported."""
+        return self._failure is not None and not self._run.has_data
 
     def _turn(self) -> None:
         time.sleep(_POLL)
@@ -100,6 +114,8 @@ class Supervisor:
             self._lost.add(child)
             if not (code == 0 or (child.was_asked_to_end and code == -signal.SIGTERM)):
                 self._failure = self._failure or child.failure()
+                if not (self._is_over or child.was_asked_to_end):
+                    self._display.say(f"{child.failure().cause}; the other robots go on")
         if self._refresh.due():
             self._display.show(read_status(self._run, exact=False))
 
@@ -114,7 +130,7 @@ class Supervisor:
 
         A lockstep run that ended by itself also gets the updates that those steps have earned.
         """
-        if self._plan.serve is None or self._plan.learn is None or self._failure:
+        if self._plan.serve is None or self._plan.learn is None or self._false_start:
             return
         deadline = time.monotonic() + _SECONDS_TO_DELIVER
         self._await_report("serve", lambda r: not r.get("unstored") or time.monotonic() > deadline)
@@ -146,8 +162,7 @@ class Supervisor:
 
     def _end(self, group: Sequence[Child]) -> None:
         began = time.monotonic()
-        # After a false start there is nothing to save, and no call to wait while torch is imported.
-        false_start = self._failure is not None and not self._run.has_data
+        false_start = self._false_start
         for child in group:
             child.ask_to_end()
             if false_start and child in self._services:

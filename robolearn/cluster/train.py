@@ -7,21 +7,18 @@ import shutil
 import time
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from typing import Annotated, Any
-
-from pydantic import Field
+from typing import Any
 
 from robolearn.cluster.supervisor import Plan, Supervisor
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.settings import Natural, Seed
-from robolearn.core.spec import MAX_ROBOTS
 from robolearn.dashboard.settings import DashboardSettings
 from robolearn.dashboard.site import dashboard
 from robolearn.data.run import ROLES, Run
 from robolearn.data.status import last_report, read_status
 from robolearn.learn.settings import LearningSettings
-from robolearn.robot.settings import BudgetSettings, DriverSettings
+from robolearn.robot.settings import DriverSettings, FleetSettings
 from robolearn.serve.settings import ServingSettings
 from robolearn.telemetry import tensorboard
 from robolearn.telemetry.display import Display
@@ -30,13 +27,9 @@ from robolearn.wire.endpoint import Endpoint, runtime_folder
 _THIS_TIME_ONLY = ("seconds", "steps", "resume", "dashboard")
 
 
-class TrainSettings(
-    DashboardSettings, ServingSettings, LearningSettings, BudgetSettings, DriverSettings
-):
+class TrainSettings(DashboardSettings, ServingSettings, LearningSettings, FleetSettings):
     seed: Seed | None = None
     """Seeds robots, exploration and learning. A lockstep run of one robot repeats exactly."""
-    robots: Annotated[int, Field(ge=1, le=MAX_ROBOTS)] = 1
-    """How many copies of the robot feed the learner."""
     eval_episodes: Natural = 0
     """Score each checkpoint over this many episodes without noise, on a copy of the simulator."""
     tensorboard: bool = False
@@ -113,16 +106,8 @@ def _plan(run: Run, settings: TrainSettings, values: Mapping[str, Any], steps_be
     if settings.targets:  # both the robot and the reward source may want them
         tuning["targets"] = settings.targets
     evaluator = {"follow": True, "pace": "lockstep", "episodes": settings.eval_episodes}
-    robots = []
-    for index in range(settings.robots):
-        robot = DriverSettings.pick(values) | {"server": server, "seed": seed + index}
-        robot["seconds"] = settings.seconds
-        if settings.steps is not None:
-            robot["steps"] = len(range(index, settings.steps, settings.robots))
-        if robot.get("steps") != 0:
-            robots.append(robot)
     return Plan(
-        robots,
+        [FleetSettings.pick(values) | {"server": server, "seed": seed}],
         ServingSettings.pick(values) | {"listen": server, "learner": learner, "seed": seed},
         LearningSettings.pick(values) | tuning | {"listen": learner, "seed": values["seed"]},
         DriverSettings.pick(values) | evaluator if settings.eval_episodes else None,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import gc
 import os
+import resource
 import signal
 import sys
 import threading
@@ -75,6 +76,11 @@ def give_way(leave_a_core: bool) -> None:
     os.nice(10)
     if leave_a_core and hasattr(os, "sched_setaffinity") and usable_cores() > 1:
         os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[1:])
+
+
+def allow_all_descriptors() -> None:
+    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
+    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
 
 
 def usable_cores() -> int:

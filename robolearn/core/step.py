@@ -73,6 +73,10 @@ class Step:
         return self.index > 0
 
     @property
+    def missed_deadlines(self) -> int:
+        return (self.skipped_ticks + (self.source is Source.FALLBACK)) * self.is_transition
+
+    @property
     def is_last(self) -> bool:
         return self.terminated or self.truncated
 

@@ -149,6 +149,7 @@ def read_status(run: Run, exact: bool = True) -> Status:
         "findings": serve.get("findings", []) + learn.get("findings", []),
         "recording": serve.get("recording", False),
         "robots": robots,
+        "server": serving.get("endpoint"),
         "waiting_for": serving.get("waiting_for") or learning.get("waiting_for"),
         "refused_messages": serve.get("refused_messages", 0) + learn.get("refused_messages", 0),
     }

@@ -37,7 +37,7 @@ def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdow
         link = stack.enter_context(closing(LocalLink(player.act, recording.note)))
         loop = ControlLoop(robot, link, settings, shutdown)
         if not settings.follow:  # or a run's `arm` and `pause` would find a second robot
-            stack.enter_context(taking_commands(loop, settings.robot, lambda: "", shutdown))
+            stack.enter_context(taking_commands([loop], settings.robot, lambda: "", shutdown))
         seeds, successes, noises = itertools.count(settings.seed), [], []
         for episode in range(settings.episodes):
             deviation = player.deviation

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import gymnasium
@@ -25,8 +27,12 @@ class GymRobot(Robot):
     """Steps the environment in `apply`, in the slack after the answer, and reports it in `read`."""
 
     def __init__(
-        self, env: gymnasium.Env[Any, Any], settings: DriverSettings, period: float
+        self,
+        env: gymnasium.Env[Any, Any],
+        settings: DriverSettings,
+        usual_period: float | None = None,
     ) -> None:
+        period = settings.period or _period(env, settings, usual_period)
         self._env, self._hardware = env, settings.hardware
         if self._hardware and not env.has_wrapper_attr("stop"):
             raise InputError(
@@ -61,21 +67,13 @@ class GymRobot(Robot):
     def make(
         cls, name: str, settings: DriverSettings, usual_period: float | None, filmed: bool = False
     ) -> GymRobot:
-        plugins.search_working_directory()
         options = read_assignments(settings.env_arg)
         if filmed or settings.render != "off":
             options["render_mode"] = "rgb_array"
-        try:
+        with making(name, settings):
             env = gymnasium.make(name, disable_env_checker=True, **options)
-        except Exception as error:
-            raise InputError(
-                f"Gymnasium cannot make the environment '{name}' ({describe(error)})",
-                "Check what --env-arg gives it"
-                if settings.env_arg
-                else "Check the id; one of your own is gym:module:ID, found on PYTHONPATH",
-            ) from error
         try:
-            return cls(env, settings, settings.period or _period(env, settings, usual_period))
+            return cls(env, settings, usual_period)
         except InputError:
             env.close()
             raise
@@ -123,6 +121,20 @@ class GymRobot(Robot):
                 f"The environment cannot render an RGB frame ({describe(error)})",
                 "Classic control needs `pip install pygame-ce`, and headless MuJoCo MUJOCO_GL=egl",
             ) from error
+
+
+@contextmanager
+def making(name: str, settings: DriverSettings) -> Iterator[None]:
+    plugins.search_working_directory()
+    try:
+        yield
+    except Exception as error:
+        raise InputError(
+            f"Gymnasium cannot make the environment '{name}' ({describe(error)})",
+            "Check what --env-arg gives it"
+            if settings.env_arg
+            else "Check the id; one of your own is gym:module:ID, found on PYTHONPATH",
+        ) from error
 
 
 def _period(env: gymnasium.Env[Any, Any], settings: DriverSettings, usual: float | None) -> float:

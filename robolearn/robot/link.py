@@ -30,7 +30,7 @@ class ServerLink:
             protocol_version=codec.PROTOCOL_VERSION,
             spec=codec.encode_spec(spec),
             lockstep=settings.pace == "lockstep",
-            name=settings.robot,
+            name=settings.name or settings.robot,
             host=socket.gethostname(),
             pid=os.getpid(),
         )

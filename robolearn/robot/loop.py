@@ -92,7 +92,7 @@ class ControlLoop:
             raise InputError("Only a recording can redo an episode", "Mark it as a failure")
         if verb in ("steer", "takeover"):
             if self._takeover is None:
-                raise InputError("Nobody may take over an evaluation", "Pause or stop it")
+                raise InputError("Evaluations and vectors cannot be steered", "Pause or stop it")
             return self._takeover.command(verb, detail)
         return self.latch.command(verb)
 

@@ -1,21 +1,26 @@
-"""`robolearn robot`: one robot, its control socket and its link to a policy server."""
+"""`robolearn robot`: a robot or a vector of them, with a control socket and links to a server."""
 
 from __future__ import annotations
 
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from typing import TYPE_CHECKING
 
+from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.run import Run
 from robolearn.robot.driver import Driver
 from robolearn.robot.link import ServerLink
 from robolearn.robot.loop import Budget, ControlLoop
-from robolearn.robot.settings import RobotSettings
+from robolearn.robot.settings import MOST_IN_A_PROCESS, RobotSettings
 from robolearn.robot.teleop.takeover import Takeover
 from robolearn.wire import control
+
+if TYPE_CHECKING:
+    from robolearn.robot.vector import Vector
 
 log = logging.getLogger(__name__)
 
@@ -24,44 +29,87 @@ _GRACE = 0.5  # seconds beyond a period for the loop to stop by itself
 
 def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
     own_run = Run(settings.run).id if settings.run else None
-    with (
-        closing(Driver.open(settings)) as robot,
-        closing(Takeover(robot, settings)) as takeover,
-        closing(ServerLink(robot.spec, settings)) as link,
-    ):
-        loop = ControlLoop(robot, link, settings, shutdown, takeover=takeover)
-        takeover.on_button = loop.command
-        budget = Budget(settings.seconds or math.inf, settings.steps or math.inf)
-        with taking_commands(loop, settings.robot, lambda: own_run or link.run_id, shutdown):
-            settle()
-            loop.run(budget, iter(() if settings.seed is None else (settings.seed,)))
+    shares = [settings.model_copy(update=share) for share in settings.shares()]
+    with ExitStack() as stack:
+        vector = takeover = None
+        if len(shares) > 1:
+            vector = stack.enter_context(closing(_open_vector(settings, len(shares))))
+            robots = [Driver(robot, settings) for robot in vector.robots(settings)]
+        else:
+            robots = [stack.enter_context(closing(Driver.open(settings)))]
+            takeover = stack.enter_context(closing(Takeover(robots[0], settings)))
+        links = [stack.enter_context(closing(ServerLink(robots[0].spec, own))) for own in shares]
+        loops = [
+            ControlLoop(robot, link, settings, shutdown, takeover=takeover)
+            for robot, link in zip(robots, links, strict=True)
+        ]
+        if takeover:
+            takeover.on_button = loops[0].command
+        name = settings.name or settings.robot
+        with taking_commands(loops, name, lambda: own_run or links[0].run_id, shutdown):
+            if vector:
+                copies = zip(loops, shares, robots, strict=True)
+                threads = [shutdown.spawn(_run_and_leave, *each) for each in copies]
+                vector.run()
+                for thread in threads:
+                    thread.join()
+            else:
+                settle()
+                _run(loops[0], settings)
     log.info(
         "stopped after %d steps, with %d missed deadlines and %d late or foreign answers dropped",
-        *(loop.steps, loop.missed_deadlines, link.dropped_answers),
+        sum(loop.steps for loop in loops),
+        sum(loop.missed_deadlines for loop in loops),
+        sum(link.dropped_answers for link in links),
     )
     shutdown.check()
 
 
+def _open_vector(settings: RobotSettings, count: int) -> Vector:
+    if not settings.is_vector or count > MOST_IN_A_PROCESS:
+        raise InputError(
+            f"One process runs only up to {MOST_IN_A_PROCESS} copies of a Gymnasium environment, "
+            "in lockstep, and with no --render, camera, task or --teleop",
+            "Start a `robolearn robot` for each, or give --robots to `train`",
+        )
+    from robolearn.robot.vector import Vector  # Gymnasium is slow to import
+
+    return Vector.make(settings, count)
+
+
+def _run(loop: ControlLoop, settings: RobotSettings) -> None:
+    budget = Budget(settings.seconds or math.inf, settings.steps or math.inf)
+    loop.run(budget, iter(() if settings.seed is None else (settings.seed,)))
+
+
+def _run_and_leave(loop: ControlLoop, settings: RobotSettings, robot: Driver) -> None:
+    with closing(robot):
+        _run(loop, settings)
+
+
 @contextmanager
 def taking_commands(
-    loop: ControlLoop,
+    loops: Sequence[ControlLoop],
     name: str,
     run_id: Callable[[], str],
     shutdown: Shutdown,
     obey: Callable[[str, str], str] | None = None,
 ) -> Iterator[None]:
     """Obey the user's commands, when meant for all robots or for this one's run."""
-    ended, command = threading.Event(), obey or loop.command
+    ended = threading.Event()
+
+    def tell_all(verb: str, detail: str = "") -> str:
+        return ", ".join({loop.command(verb, detail) for loop in loops})
 
     def handle(verb: str, argument: str) -> str:
         meant_for, _, detail = argument.partition(" ")
-        return f"{name}: {command(verb, detail)}" if meant_for in ("", run_id()) else ""
+        return f"{name}: {(obey or tell_all)(verb, detail)}" if meant_for in ("", run_id()) else ""
 
     def enforce_shutdown() -> None:
         """Ctrl-C must also stop a robot whose loop is stuck, in a long reset for instance."""
         while not ended.wait(0.1):
-            if shutdown.requested and not ended.wait(loop.period + _GRACE):
-                loop.command("estop")
+            if shutdown.requested and not ended.wait(loops[0].period + _GRACE):
+                tell_all("estop")
                 return
 
     shutdown.spawn(enforce_shutdown)

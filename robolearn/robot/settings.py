@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from typing import Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from robolearn.core.limits import Control
 from robolearn.core.network import JpegQuality, KeySettings
 from robolearn.core.settings import Assignments, Count, Numbers, Positive, Seed, Settings, Share
+from robolearn.core.spec import MAX_ROBOTS
 from robolearn.core.step import Pace
 from robolearn.robot.cameras.settings import CameraSettings
 from robolearn.robot.drivers.settings import DeviceSettings
 from robolearn.robot.tasks.settings import TaskSettings
 from robolearn.robot.teleop.settings import TeleopSettings
 from robolearn.wire.endpoint import DEFAULT_SERVER
+
+MOST_IN_A_PROCESS = 64  # each copy has a socket, and select() takes only 1,024 descriptors
 
 
 class MotionSettings(Settings):
@@ -64,16 +67,29 @@ class DriverSettings(TeleopSettings, TaskSettings, CameraSettings, DeviceSetting
     """All that it takes to open a robot."""
 
 
-class BudgetSettings(Settings):
-    """When to end. With neither, the robot runs until interrupted."""
+class FleetSettings(DriverSettings):
+    """How many robots run, and for how long. With no budget, they run until interrupted."""
 
+    robots: Annotated[int, Field(ge=1, le=MAX_ROBOTS)] = 1
+    """How many copies of the robot to run."""
     seconds: Positive | None = None
     """End this many seconds after the first tick."""
     steps: Count | None = None
     """End after this many steps, over all robots."""
 
+    @property
+    def is_vector(self) -> bool:
+        """Whether the copies can be one Gymnasium vector environment."""
+        extras = DriverSettings.model_fields.keys() - MotionSettings.model_fields.keys()
+        is_plain = self.render == "off" and not self.model_dump(
+            include=extras, exclude_defaults=True
+        )
+        return is_plain and self.pace == "lockstep" and self.robot.lower().startswith("gym:")
 
-class RobotSettings(KeySettings, BudgetSettings, DriverSettings):
+
+class RobotSettings(KeySettings, FleetSettings):
+    name: str | None = None
+    """What status and the dashboard call this robot. The default is --robot."""
     server: str = DEFAULT_SERVER
     """The policy server's endpoint."""
     seed: Seed | None = None
@@ -81,4 +97,20 @@ class RobotSettings(KeySettings, BudgetSettings, DriverSettings):
     jpeg: JpegQuality | None = None
     """Send images as JPEG of this quality."""
     run: str | None = None
-    """The run whose `pause`, `stop` and `arm` commands apply here. The default is the server's."""
+    """The run on this machine to join, and whose `pause`, `stop` and `arm` commands to obey."""
+
+    def shares(self, most: int = 1) -> list[dict[str, Any]]:
+        """Divide the copies into groups of at most that many. Return what differs in each."""
+        count, shares = min(self.robots, self.steps or self.robots), []
+        for first in range(0, count, most):
+            share: dict[str, Any] = {"robots": min(most, count - first)}
+            if count > most:
+                number = first // most + 1
+                share["name"] = f"{self.name or self.robot} {number}"
+            if self.seed is not None:
+                share["seed"] = self.seed + first
+            if self.steps is not None:
+                indices = range(first, first + share["robots"])
+                share["steps"] = sum(len(range(index, self.steps, count)) for index in indices)
+            shares.append(share)
+        return shares

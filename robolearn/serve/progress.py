@@ -11,7 +11,7 @@ from robolearn.core.spec import Spec
 from robolearn.core.step import Source, Step
 from robolearn.data.status import Status
 from robolearn.telemetry.events import EventWriter
-from robolearn.telemetry.meters import Latencies, Rate, Returns
+from robolearn.telemetry.meters import Episode, Latencies, Rate, Returns
 from robolearn.telemetry.symptoms import Symptoms
 
 log = logging.getLogger(__name__)
@@ -33,12 +33,13 @@ class Progress:
         self.refused: int = earlier.get("refused_messages", 0)
         self.transitions = 0
 
-    def count(self, stream: int, step: Step, steps_before: int) -> None:
+    def count(self, stream: int, step: Step, steps_before: int) -> Episode | None:
+        """Return the episode if `step` completes one."""
         now = time.monotonic()
         self._first_tick = self._first_tick or now
         if step.is_transition:
             self.transitions += 1
-            self.missed += step.skipped_ticks + (step.source is Source.FALLBACK)
+            self.missed += step.missed_deadlines
             if step.latency > 0 and step.source is Source.POLICY:
                 self._latencies.add(step.latency)
         self._symptoms.add(stream, step)
@@ -54,6 +55,7 @@ class Progress:
                 session=str(stream),
                 episode=step.episode,
             )
+        return episode
 
     def count_episode(self, stream: int, episode: Sequence[Step], steps_before: int) -> None:
         for step in episode:

@@ -2,52 +2,30 @@
 
 from __future__ import annotations
 
+import re
 import socket
 import time
-from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
 
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError
-from robolearn.core.policy import Memory
 from robolearn.core.process import Shutdown, settle
 from robolearn.core.spec import MAX_MESSAGE_BYTES, MAX_ROBOTS, Spec
-from robolearn.core.step import Behaviour, Source, Step
+from robolearn.core.step import Source, Step
 from robolearn.serve.progress import Progress
+from robolearn.serve.session import Session
 from robolearn.serve.slot import Loaded, Slot
 from robolearn.serve.uplink import Forward, Uplink
 from robolearn.wire import codec
 from robolearn.wire.sockets import Letter, Router
 from robolearn.wire.v1 import robot_pb2 as pb
 
-_SILENT_AFTER = 3.0  # seconds
 _TURN = 0.005  # seconds of reading before those who have asked get their answers
 _FAREWELL = 0.3  # seconds for robots that are ending with us to send their last steps
 _UNSEEN = 32
 _LONGEST_STEP = MAX_MESSAGE_BYTES - 2**15  # so that its record is within the limit too
-
-
-@dataclass(eq=False)
-class Session:
-    id: int
-    peer: bytes
-    name: str
-    pid: int  # 0 unless on this machine
-    lockstep: bool
-    heard: float = field(default_factory=time.monotonic)
-    state: str = "connected"
-    last: Step | None = None
-    unseen: list[Step] = field(default_factory=list)  # by the policy
-    memory: Memory | None = None
-    answer: pb.Action | None = None  # to `last`
-    behaviour: Behaviour | None = None
-    decoding: float = 0.0  # seconds that `last` took
-
-    @property
-    def is_live(self) -> bool:
-        return time.monotonic() - self.heard < _SILENT_AFTER
 
 
 class Server:
@@ -77,8 +55,10 @@ class Server:
         earlier = self._uplink.earlier_steps if self._uplink else self._progress.earlier_steps
         return earlier + self._progress.transitions
 
-    def live_sessions(self) -> list[Session]:
-        return [session for session in self.sessions.copy().values() if session.is_live]
+    def listed_sessions(self) -> list[Session]:
+        """Safe to call from any thread. The live ones come first."""
+        listed = [session for session in self.sessions.copy().values() if session.is_listed]
+        return sorted(listed, key=lambda session: (not session.is_live, _in_order(session.name)))
 
     def run(self, shutdown: Shutdown) -> None:
         while not shutdown.requested:
@@ -180,7 +160,7 @@ class Server:
         answer = session.answer if follows and step.source is Source.POLICY else None
         version, behaviour = (answer.policy_version, session.behaviour) if answer else (0, None)
         self._to_forward.append(Forward(session.id, message, version, behaviour, step.features))
-        self._progress.count(session.id, step, self.steps)
+        session.count(step, self._progress.count(session.id, step, self.steps))
 
         if not follows:
             session.unseen, session.memory = [], None
@@ -256,3 +236,8 @@ class Server:
     def _forget(self, session: Session) -> None:
         del self.sessions[session.id]
         self._asking.pop(session.id, None)
+
+
+def _in_order(name: str) -> str:
+    """So that "arm 10" comes after "arm 9"."""
+    return re.sub("[0-9]+", lambda number: number[0].zfill(4), name)

@@ -52,7 +52,7 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
 
         def collect() -> Status:
             report = progress.report(slot.robot_spec) | _describe(server, slot, uplink, earlier)
-            return report | {"refused_keys": router.refused_keys}
+            return report | {"refused_keys": router.refused_keys, "endpoint": str(router.endpoint)}
 
         report_now = stack.enter_context(reporting(run, "serve", collect, shutdown))
         policies = _PolicyCommands(slot, events, report_now)
@@ -112,7 +112,7 @@ class _PolicyCommands:
 
 def _glimpse(server: Server, slot: Slot, verb: str, which: str) -> bytes:
     slot.await_lull()
-    robots, loaded = server.live_sessions(), slot.current
+    robots, loaded = server.listed_sessions(), slot.current
     if not (loaded and which.isdecimal() and int(which) < len(robots)):
         return glimpse(slot.robot_spec, None)
     robot = robots[int(which)]
@@ -121,7 +121,7 @@ def _glimpse(server: Server, slot: Slot, verb: str, which: str) -> bytes:
 
 def _describe(server: Server, slot: Slot, uplink: Uplink | None, earlier: Status) -> Status:
     current, newest = slot.current, slot.newest
-    robots = server.live_sessions()
+    robots = server.listed_sessions()
     waiting_for = uplink.waiting_for if uplink and uplink.has_work else None
     return {
         "steps": server.steps,
@@ -134,6 +134,7 @@ def _describe(server: Server, slot: Slot, uplink: Uplink | None, earlier: Status
         ),
         "policy_age": round(time.monotonic() - current.arrived, 2) if current else None,
         "pinned": slot.pinned,
-        "robots": [{"name": s.name, "pid": s.pid, "state": s.state} for s in robots],
-        "waiting_for": waiting_for or (None if robots else "a robot"),
+        "robots": [robot.report() for robot in robots],
+        "waiting_for": waiting_for
+        or (None if any(robot.is_live for robot in robots) else "a robot"),
     }

@@ -57,8 +57,9 @@ def record(
         takeover.on_button = recorder.command
         stack.enter_context(reporting(run, "serve", recorder.report, shutdown))
         stack.callback(recorder.close)
-        commands = taking_commands(loop, settings.robot, lambda: run.id, shutdown, recorder.command)
-        stack.enter_context(commands)
+        stack.enter_context(
+            taking_commands([loop], settings.robot, lambda: run.id, shutdown, recorder.command)
+        )
         watched = control.glimpse_socket(run.id)
         stack.enter_context(control.listening(watched, recorder.glimpse, shutdown))
         stack.enter_context(beside)
@@ -150,9 +151,10 @@ class Recorder:
 
     def report(self) -> Status:
         steps = self._writer.steps
+        report = self._progress.report(self._spec) | {"steps": steps, "stored_steps": steps}
         robot = {"name": self._settings.robot, "pid": os.getpid(), "state": self._state}
-        own = {"steps": steps, "stored_steps": steps, "robots": [robot], "recording": True}
-        return self._progress.report(self._spec) | own
+        robot |= {key: report[key] for key in ("steps", "missed_deadlines")} | {"last_return": None}
+        return report | {"robots": [robot], "recording": True}
 
     def glimpse(self, *_: str) -> bytes:
         return glimpse(self._spec, self._newest)

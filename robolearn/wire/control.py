@@ -8,11 +8,13 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from robolearn.core.errors import InputError, RobolearnError
-from robolearn.core.process import Shutdown
+from robolearn.core.process import Shutdown, allow_all_descriptors
 from robolearn.wire import codec
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 from robolearn.wire.sockets import Dealer, Router, socket_lock
 from robolearn.wire.v1.control_pb2 import Command, Outcome
+
+_MANY = 32  # sockets, each of which takes a dozen descriptors
 
 Handler = Callable[[str, str], str | bytes]
 
@@ -81,6 +83,8 @@ def ask(
 ) -> list[str | RobolearnError]:
     """Send one command to all `endpoints` at once, so that a hung service delays no other."""
     command = Command(verb=verb, argument=argument)
+    if len(endpoints) > _MANY:
+        allow_all_descriptors()
     silent = RobolearnError(
         f"The service did not answer within {timeout:g} s", "See whether its process is hung"
     )

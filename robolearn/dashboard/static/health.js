@@ -24,6 +24,7 @@ export function showHealth(status) {
   showFigures(status);
   showLatencies(status.latency_counts ?? [], status.edges);
   showServices(status);
+  showRobots(status.robots);
 }
 
 function showFigures(status) {
@@ -55,7 +56,14 @@ function showLatencies(counts, edges) {
 function showServices(status) {
   const services = status.recording ? { recorder: "serve" } : { server: "serve", learner: "learn" };
   const pills = Object.entries(services).map(([name, role]) =>
-    status.pids[role].length ? [`${name}: running`, "good"] : [`${name}: not running here`, ""]);
-  for (const { name, state } of status.robots) pills.push([`${name}: ${state}`, FINE.includes(state) ? "good" : "bad"]);
+    status.pids[role].length || (status.running && status.nodes) ? [`${name}: running`, "good"] : [`${name}: not running here`, ""]);
   byId("services").replaceChildren(...pills.map(([text, mood]) => make("li", `pill ${mood}`, text)));
+}
+
+function showRobots(robots) {
+  const row = (robot) => make("tr", FINE.includes(robot.state) ? "" : "bad", ...[
+    robot.name, robot.state, count(robot.steps), count(robot.missed_deadlines), known(robot.last_return, brief),
+  ].map((cell) => make("td", "", cell)));
+  byId("fleet").hidden = !robots.length;
+  byId("robots").replaceChildren(...robots.map(row));
 }

@@ -21,7 +21,7 @@ async function refreshStatus() {
   document.title = `${status.name} · robolearn`;
   byId("name").textContent = status.name;
   showHealth(status);
-  fill(byId("which"), status.robots.map((robot, index) => [`${index + 1}: ${robot.name}`, index]));
+  fill(byId("which"), status.robots.map((robot, index) => [robot.name, index]));
   byId("which").hidden = status.robots.length < 2;
   byId("robot").hidden = !status.running;
   byId("redo").hidden = !status.recording;
