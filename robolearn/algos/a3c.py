@@ -42,6 +42,7 @@ class A3cConfig(OnPolicySettings):
 class A3c(Algorithm):
     Config = A3cConfig
     config: A3cConfig
+    shares_updates = True
 
     def __init__(self, spec: Spec, config: A3cConfig, device: torch.device) -> None:
         super().__init__(spec, config, device)

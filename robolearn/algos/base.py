@@ -11,6 +11,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from robolearn.algos.optim import Adam, Pool
 from robolearn.algos.rewards import RewardSettings, RewardSource
 from robolearn.core.settings import LIVE, Natural, Rate, Share
 from robolearn.core.spec import Spec
@@ -77,6 +78,10 @@ class Algorithm(nn.Module, ABC):
     # Whether `learn` changes tensors in place and reads no tensor's value. On a GPU it is then
     # recorded once for each plan, and from there on replayed without Python.
     recordable: ClassVar[bool] = False
+    # Whether several learners stay in step if they call `learn` together on different batches.
+    # Whatever steers it, besides gradients, must then come from `pool`.
+    shares_updates: ClassVar[bool] = False
+    pool = Pool()
     updates: int = 0
 
     def __init__(
@@ -105,6 +110,12 @@ class Algorithm(nn.Module, ABC):
     @property
     @abstractmethod
     def needs(self) -> Needs: ...
+
+    def join(self, pool: Pool) -> None:
+        self.pool = pool
+        for part in self.modules():
+            if isinstance(part, Adam):
+                part.pool = pool
 
     def plan(self) -> Hashable:
         """Return all that the next update depends on besides tensors, such as whose turn it is."""

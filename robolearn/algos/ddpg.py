@@ -56,7 +56,7 @@ class Ddpg(Algorithm):
     Config = DdpgConfig
     config: DdpgConfig
     takes = "continuous actions"
-    recordable = True
+    recordable = shares_updates = True
     age: Tensor  # `updates`, where a recorded update can read it
 
     @staticmethod

@@ -44,6 +44,7 @@ class DppoConfig(OnPolicySettings):
 class Dppo(Algorithm):
     Config = DppoConfig
     config: DppoConfig
+    shares_updates = True
     kl_weight: Tensor
 
     def __init__(self, spec: Spec, config: DppoConfig, device: torch.device) -> None:
@@ -70,7 +71,8 @@ class Dppo(Algorithm):
         lesson, metrics = appraise(self, self.critic, batch, config.trace_decay)
         for steps in range(config.policy_steps + 1):
             now = self.policy(lesson.seen)
-            kl = lesson.start.kl(now).mean()
+            own = lesson.start.kl(now).mean()
+            kl = own + (self.pool.mean([own])[0] - own).detach()  # all learners', with our gradient
             if steps == config.policy_steps or kl > 4 * config.target_kl or config.freeze_actor:
                 break
             gain = lesson.surrogate(now) + config.entropy_weight * now.entropy().mean()

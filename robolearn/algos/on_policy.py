@@ -11,7 +11,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from robolearn.algos.base import Algorithm, AlgorithmSettings, BatchSize, Metrics
-from robolearn.algos.optim import Adam, initialise, minimise
+from robolearn.algos.optim import Adam, Pool, initialise, minimise
 from robolearn.algos.returns import effective_share, vtrace
 from robolearn.core.settings import Natural, Weight
 from robolearn.data.batch import Rollout
@@ -76,10 +76,11 @@ class Lesson(NamedTuple):
         seen, rest = self.seen.map(lambda part: part[chosen]), (p[chosen] for p in self[3:])
         return Lesson(seen, self.sample[chosen], self.start.rows(chosen), *rest)
 
-    def shuffled(self, size: int) -> list[Lesson]:
+    def shuffled(self, size: int, pool: Pool) -> list[Lesson]:
         """Split into parts of about `size` steps."""
         order = torch.randperm(len(self.sample), device=self.sample.device)
-        return [self.rows(part) for part in order.tensor_split(max(1, len(order) // size))]
+        count = pool.least(max(1, len(order) // size))
+        return [self.rows(part) for part in order.tensor_split(count)]
 
     def ratio(self, now: Distribution) -> Tensor:
         return (now.log_prob(self.sample) - self.log_prob).clamp(max=_LARGEST_LOG_RATIO).exp()
@@ -100,7 +101,7 @@ def appraise(
         rollout.seen, rollout.sample, start, log_prob, ratio.clamp(max=1), advantage, target
     )
     lesson = whole.rows(rollout.drawn)
-    deviation, mean = torch.std_mean(lesson.advantage)
+    deviation, mean = agent.pool.std_mean(lesson.advantage)
     lesson = lesson._replace(advantage=(lesson.advantage - mean) / (deviation + 1e-8))
     return lesson, summary(rollout, ratio, value, start.entropy())
 
@@ -129,7 +130,7 @@ def summary(rollout: Rollout[Tensor], ratio: Tensor, value: Tensor, entropy: Ten
 
 def fit_values(critic: Critic, optimiser: Adam, lesson: Lesson, epochs: int, size: int) -> Metrics:
     for _ in range(epochs):
-        for part in lesson.shuffled(size):
+        for part in lesson.shuffled(size, optimiser.pool):
             loss = (critic(part.seen)[:, 0] - part.target).square().mean()
             minimise([loss], optimiser)
     return {"critic_loss": loss.detach()}

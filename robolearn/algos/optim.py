@@ -10,17 +10,32 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 
+class Pool:
+    """The learners that make an update together. This is the pool of one that is alone."""
+
+    def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Average over the learners, by the sizes of their batches."""
+        return tensors
+
+    def std_mean(self, values: Tensor) -> tuple[Tensor, Tensor]:
+        """Of a value for each row of all learners' batches."""
+        return torch.std_mean(values)
+
+    def least(self, count: int) -> int:
+        return count
+
+
 class Adam(nn.Module):
     """Adam with its state in buffers, so that it is saved with the networks, as plain tensors.
 
-    It is given gradients instead of reading `.grad`. Between `gradients` and `step` is where
-    several learners can average theirs.
+    It is given gradients instead of reading `.grad`, so several learners can average theirs first.
 
     clip: the longest that all gradients together may be; 0 is no limit.
     l2: the penalty on matrices and kernels. Vectors, such as a log deviation, are exempt.
     """
 
     rate: float | Tensor
+    pool = Pool()
 
     def __init__(
         self,
@@ -68,7 +83,8 @@ class Adam(nn.Module):
 
 def minimise(losses: Sequence[Tensor], *optimisers: Adam) -> None:
     """One backward pass, for these optimisers' weights and no others, and one step of each."""
-    gradients = iter(torch.autograd.grad(losses, [w for each in optimisers for w in each.weights]))
+    own = torch.autograd.grad(losses, [w for each in optimisers for w in each.weights])
+    gradients = iter(optimisers[0].pool.mean(own))
     for optimiser in optimisers:
         if optimiser.weights:
             optimiser.step([next(gradients) for _ in optimiser.weights])

@@ -26,6 +26,7 @@ class PpoConfig(OnPolicySettings):
 class Ppo(Algorithm):
     Config = PpoConfig
     config: PpoConfig
+    shares_updates = True
 
     def __init__(self, spec: Spec, config: PpoConfig, device: torch.device) -> None:
         super().__init__(spec, config, device)
@@ -46,7 +47,7 @@ class Ppo(Algorithm):
         self.critic_optimiser.rate = config.critic_pace
         lesson, metrics = appraise(self, self.critic, batch, config.trace_decay)
         for _ in range(config.epochs):
-            for part in lesson.shuffled(config.batch_size):
+            for part in lesson.shuffled(config.batch_size, self.pool):
                 now = self.policy(part.seen)
                 gain = part.weight * clipped(part.ratio(now), part.advantage, config.ratio_clip)
                 actor_loss = -(gain + config.entropy_weight * now.entropy()).mean()

@@ -68,7 +68,7 @@ class SacRad(Algorithm):
     Config = SacRadConfig
     config: SacRadConfig
     takes = "continuous actions"
-    recordable = True
+    recordable = shares_updates = True
 
     @staticmethod
     def fits(spec: Spec) -> bool:

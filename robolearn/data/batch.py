@@ -78,6 +78,10 @@ class Batch(Parcel[A]):
     shown: A
     is_shown: A
 
+    @property
+    def rows(self: Batch[Any]) -> int:
+        return len(self.reward)
+
 
 @dataclass(frozen=True)
 class Rollout(Parcel[A]):
@@ -102,6 +106,11 @@ class Rollout(Parcel[A]):
     distribution: A
     memory: A
     updates: A
+
+    @property
+    def rows(self: Rollout[Any]) -> int:
+        """Those that count in a loss."""
+        return int(self.drawn.sum())
 
 
 class Replayed(Rollout[A]):

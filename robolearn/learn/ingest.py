@@ -5,7 +5,7 @@ from __future__ import annotations
 import logging
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from robolearn.core.clock import Every
@@ -19,12 +19,11 @@ from robolearn.wire import codec
 from robolearn.wire.sockets import Letter, Router
 from robolearn.wire.v1 import learner_pb2 as pb
 from robolearn.wire.v1.robot_pb2 import Refusal
+from robolearn.wire.weights import Subscription, Weights
 
 log = logging.getLogger(__name__)
 
 _SYNC_INTERVAL = 0.1
-_PART_BYTES = 2**16  # small, so that on a slow link the server keeps hearing from us
-_PARTS = 512  # at most, to fit ZeroMQ's queue
 _FORGET_AFTER = 10.0
 
 
@@ -34,9 +33,7 @@ class _Connection:
     sources: list[int]
     heard: float
     received: int = 0
-    requested: int = 0
-    answered: int = 0
-    sent_version: int = -1
+    weights: Subscription = field(default_factory=Subscription)
 
 
 def await_spec(
@@ -80,7 +77,7 @@ class Ingest:
         self._sampler = sampler
         self._connections: dict[int, _Connection] = {}
         self._warning = Every(10)
-        self.refused = 0
+        self.refused = self.weights_sent = 0
         publisher.on_publish = router.alarm.ring
 
     @property
@@ -137,7 +134,7 @@ class Ingest:
             return False
         connection.heard = time.monotonic()
         if message.HasField("fetch"):
-            connection.requested = message.fetch.request
+            connection.weights.requested = message.fetch.request
             self._acknowledge(message.connection, connection)
             return message.fetch.sent == connection.received
         if message.experience.number != connection.received:
@@ -174,21 +171,11 @@ class Ingest:
     def _send_weights(self) -> None:
         newest = self._publisher.newest
         for number, connection in self._connections.items():
-            if (
-                connection.requested > connection.answered
-                and connection.sent_version != newest.version
-            ):
-                connection.answered, connection.sent_version = connection.requested, newest.version
-                data = newest.data
-                size = max(_PART_BYTES, len(data) // _PARTS)
-                for offset in range(0, len(data), size):
-                    part = pb.WeightsPart(
-                        offset=offset,
-                        size=len(data),
-                        data=data[offset : offset + size],
-                        **self._sampler.term(newest.policy.manifest.steps)._asdict(),
-                    )
+            if connection.weights.takes(newest.version):
+                term = self._sampler.term(newest.policy.manifest.steps)
+                for part in Weights(newest.data, *term).parts():
                     self._send(connection.peer, number, weights=part)
+                self.weights_sent += 1
 
     def _send(self, peer: bytes, number: int, **body: Any) -> None:
         self._router.send(peer, pb.FromLearner(connection=number, **body))

@@ -80,6 +80,13 @@ class Sampler:
         """Called by the ingest thread, which waits here if the sampler falls far behind."""
         _put(self._inbox, (stream, step), lambda: self._stopped)
 
+    def take(self, timeout: float) -> Work | None:
+        """Called by the update loop, which calls the queue's `task_done` for what it gets."""
+        try:
+            return self.tensor_queue.get(timeout=timeout)
+        except queue.Empty:
+            return None
+
     def run(self, shutdown: Shutdown) -> None:
         try:
             while not shutdown.requested:
@@ -93,14 +100,14 @@ class Sampler:
         if not (self.takes_turns and self.feed.owes):
             if milestone := self.finished_round():
                 return milestone
-            self._take(wait=not self.feed.owes)
+            self._take_in(wait=not self.feed.owes)
         if not self.feed.owes:
             return None
         self._drawing = True
         batch = self.feed.draw()
         return self._transfer.send(batch) if batch else None
 
-    def _take(self, wait: bool) -> None:
+    def _take_in(self, wait: bool) -> None:
         try:
             for _ in range(1 if self.takes_turns else self._inbox.qsize() or 1):
                 self.add(*self._inbox.get(wait, 0.05))

@@ -25,18 +25,21 @@ from robolearn.learn.capacity import fit_replay, make_replay
 from robolearn.learn.checkup import Checkup
 from robolearn.learn.device import choose_device, prepare_process, tune_allocator
 from robolearn.learn.feeds import make_feed
+from robolearn.learn.group import Group
 from robolearn.learn.ingest import Ingest, await_spec
 from robolearn.learn.lessons import Lessons
 from robolearn.learn.precision import settle_precision
 from robolearn.learn.resume import last_whole_checkpoint, refill_replay
 from robolearn.learn.sampler import Sampler
 from robolearn.learn.settings import LearnSettings
+from robolearn.learn.team import Team
 from robolearn.learn.trainer import Trainer, restore
 from robolearn.learn.transfer import Transfer
 from robolearn.learn.tuning import Tuner
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.meters import Rate
 from robolearn.wire import control
+from robolearn.wire.endpoint import Endpoint
 from robolearn.wire.sockets import Router, listen
 
 log = logging.getLogger(__name__)
@@ -47,6 +50,7 @@ def run_learner(
 ) -> None:
     """`tuning` holds those of the algorithm's settings that the user gave."""
     choose_device(settings.device)
+    _check_team(settings)
     run.check_free("learn")
     prepare_process(settings.threads)
     give_way(leave_a_core=settings.threads is None)
@@ -60,9 +64,9 @@ def run_learner(
 
         def collect() -> Status:
             if learner:
-                return learner.report()
+                return learner.report() | {"endpoint": str(router.endpoint)}
             kept = {key: earlier[key] for key in ("stored_steps", "updates") if key in earlier}
-            return kept | {"waiting_for": "the learner to start"}
+            return kept | {"waiting_for": "the learner to start", "endpoint": str(router.endpoint)}
 
         stack.enter_context(reporting(run, "learn", collect, shutdown))
         checkpoint = last_whole_checkpoint(run)
@@ -79,6 +83,27 @@ def run_learner(
             raise
         del checkpoint
         learner.run(shutdown)
+
+
+def _check_team(settings: LearnSettings) -> None:
+    if settings.team_rank >= settings.team_size:
+        cause = f"A team of {settings.team_size} has no rank {settings.team_rank}"
+        raise InputError(cause, "Count --team-rank from 0, and give --team-size")
+    if settings.team_size == 1:
+        return
+    if settings.team_folder is None:
+        raise InputError("The learners have nowhere to meet", "Give all the same --team-folder")
+    endpoint = Endpoint.parse(settings.listen)
+    if endpoint.host in ("*", "0.0.0.0", "[::]"):
+        raise InputError("The other learners need this one's address", "Give it in --listen")
+    if not (endpoint.is_local or settings.insecure):
+        cause = "Gradients travel without keys, so anyone on the network could change them"
+        raise InputError(cause, "Give --insecure if you trust it; --keys still guards the rest")
+
+
+def _group(settings: LearnSettings, endpoint: Endpoint, device: torch.device) -> Group:
+    folder, host = Path(settings.team_folder or "").expanduser(), endpoint.host.strip("[]")
+    return Group(folder, settings.team_rank, settings.team_size, host or "127.0.0.1", device)
 
 
 class Learner:
@@ -123,6 +148,10 @@ class Learner:
         feed = make_feed(algorithm, replay, rng, settings.schedule, lessons)
         self._sampler = Sampler(feed, transfer, step_bytes, settings.schedule)
         self._trainer = Trainer(run, settings, algorithm, manifest, events)
+        self._team = None
+        if settings.team_size > 1:
+            group = _group(settings, router.endpoint, device)
+            self._team = Team(group, algorithm, self._trainer, self._sampler)
         self._tuner = Tuner(run, self._trainer, events)
         refilled = refill_replay(run, spec, self._sampler, self._trainer, size, manifest.steps)
         self._sampler.steps = self._log.safe.steps
@@ -150,9 +179,11 @@ class Learner:
         sampler = shutdown.spawn(self._sampler.run, shutdown)
         try:
             with control.listening(control.learner_socket(self._run.id), self._tuner, shutdown):
-                self._trainer.run(self._sampler, shutdown)
+                self._trainer.run(self._sampler, shutdown, self._team.turn if self._team else None)
         finally:
             shutdown.request()
+            if self._team:
+                self._team.leave()
             ingest.join()
             sampler.join()
             self._log.close()
@@ -171,6 +202,7 @@ class Learner:
         self._trainer.reach(self._sampler.steps, self._sampler.returns.recent_mean)
 
     def report(self) -> Status:
+        waiting_for = self._team.waiting_for if self._team else None
         caught_up = self._sampler.steps == self._log.written.steps and self._sampler.is_idle
         return {
             "stored_steps": self._log.safe.steps,
@@ -181,7 +213,8 @@ class Learner:
             "findings": self._checkup.findings(),
             "tuned": self._tuner.tuned,
             "caught_up": caught_up,
-            "waiting_for": None if self._ingest.has_server else "a policy server",
+            "waiting_for": waiting_for or (None if self._ingest.has_server else "a policy server"),
+            "weights_sent": self._ingest.weights_sent,
             "refused_messages": self._ingest.refused,
             "dropped_events": self._events.dropped,
         }

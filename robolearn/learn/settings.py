@@ -5,20 +5,24 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
 from robolearn.core.network import ListenerSettings
-from robolearn.core.settings import Count, Positive, Seed, Settings, as_list
+from robolearn.core.settings import Count, Natural, Positive, Seed, Settings, as_list
 from robolearn.wire.endpoint import DEFAULT_LEARNER
 
 Schedule = Literal["free", "paired", "inline"]
 
 
+def _built_in_in_any_case(name: str) -> str:
+    return name.lower() if name.lower() in BUILT_IN else name
+
+
 class ComputeSettings(Settings):
     """What is learned with, and on what."""
 
-    algo: str = "sac-rad"
+    algo: Annotated[str, AfterValidator(_built_in_in_any_case)] = "sac-rad"
     """sac-rad, ddpg, ppo, dppo, trpo, a3c, acer, spiral, or your own module:Class."""
     preset: str | None = None
     """Settings to start from, such as paper. By default they suit the robot and the device."""
@@ -52,6 +56,12 @@ class LearnSettings(ListenerSettings, LearningSettings):
     """The endpoint that policy servers connect to."""
     seed: Seed | None = None
     """The seed of the networks and of sampling."""
+    team_size: Count = 1
+    """How many learners average their gradients. Each has a run and servers of its own."""
+    team_rank: Natural = 0
+    """Which of them this is, from 0. The others take their weights and rates from the first."""
+    team_folder: str | None = None
+    """A folder that all of them can write to, where they find each other."""
 
 
 def validated(model: type[ComputeSettings], values: Mapping[str, Any]) -> dict[str, Any]:

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import logging
-import queue
 import time
+from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from robolearn.algos.base import Algorithm, Metrics
+from robolearn.algos.base import Algorithm, AlgorithmSettings, Metrics
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
+from robolearn.data.batch import Parcel
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
 from robolearn.learn.feeds import Feed
@@ -62,7 +63,7 @@ class Trainer:
     ) -> None:
         self._run, self._settings, self._algorithm, self._events = run, settings, algorithm, events
         self._manifest, self._device = manifest, next(algorithm.parameters()).device
-        self._update = updater(algorithm, self._device)
+        self._update, self._report = self._updater(), Every(_METRICS_INTERVAL)
         self.config = algorithm.config  # any thread may replace it, for the next update
         self._publishing: _Snapshot | None = None
         self.metrics: Metrics = {}
@@ -76,30 +77,16 @@ class Trainer:
     def updates(self) -> int:
         return self._algorithm.updates
 
-    def run(self, sampler: Sampler, shutdown: Shutdown) -> None:
-        publish, report = Every(_PUBLISH_INTERVAL), Every(_METRICS_INTERVAL)
+    def run(
+        self, sampler: Sampler, shutdown: Shutdown, team_turn: Callable[[], None] | None = None
+    ) -> None:
+        publish = Every(_PUBLISH_INTERVAL)
         save = Every(self._settings.checkpoint_seconds, at_once=False)
         while not shutdown.requested:
-            try:
-                work = sampler.tensor_queue.get(timeout=0.005 if self._publishing else 0.05)
-            except queue.Empty:
-                self._retune(sampler.feed)
+            if team_turn:
+                team_turn()
             else:
-                self._retune(sampler.feed)
-                if isinstance(work, Milestone):
-                    self.do(work)
-                    if sampler.takes_turns:
-                        self.publish()
-                elif batch := sampler.feed.admit(work, self.updates):
-                    began = time.monotonic()
-                    self.do(batch)
-                    self.busy_seconds += time.monotonic() - began
-                    if report.due():
-                        counts = {"steps": self._manifest.steps, "updates": self.updates}
-                        self._events.emit(
-                            "update", **counts, **sampler.feed.report(), **self.metrics
-                        )
-                sampler.tensor_queue.task_done()
+                self._turn(sampler)
             published = self.publisher.newest.policy.manifest
             may_publish = not (sampler.takes_turns or self._publishing)
             if may_publish and self._changed_since(published) and publish.due():
@@ -111,12 +98,37 @@ class Trainer:
             if self._saving and self._saving.done():
                 self._saving.result()
 
-    def _retune(self, feed: Feed) -> None:
+    def _turn(self, sampler: Sampler) -> None:
+        work = sampler.take(0.005 if self._publishing else 0.05)
         if (config := self.config) is not self._algorithm.config:
-            self._algorithm.config = config
-            self._manifest = replace(self._manifest, settings=config.model_dump(mode="json"))
-            self._update = updater(self._algorithm, self._device)  # graphs hold the old rates
-            feed.ask(self._algorithm.needs)
+            self.retune(config, sampler.feed)
+        if work is None:
+            return
+        if isinstance(work, Milestone):
+            self.do(work)
+            if sampler.takes_turns:
+                self.publish()
+        elif batch := sampler.feed.admit(work, self.updates):
+            self.train_on(batch, sampler.feed)
+        sampler.tensor_queue.task_done()
+
+    def train_on(self, batch: Parcel[Tensor], feed: Feed) -> None:
+        began = time.monotonic()
+        self.do(batch)
+        self.busy_seconds += time.monotonic() - began
+        if self._report.due():
+            counts = {"steps": self._manifest.steps, "updates": self.updates}
+            self._events.emit("update", **counts, **feed.report(), **self.metrics)
+
+    def retune(self, config: AlgorithmSettings, feed: Feed) -> None:
+        self._algorithm.config = config
+        self._manifest = replace(self._manifest, settings=config.model_dump(mode="json"))
+        self._update = self._updater()  # graphs hold the old rates
+        feed.ask(self._algorithm.needs)
+
+    def _updater(self) -> Callable[[Any], Metrics]:
+        is_alone = self._settings.team_size == 1  # a graph cannot hold a meeting
+        return updater(self._algorithm, self._device) if is_alone else self._algorithm.update
 
     @property
     def _passed_a_mark(self) -> bool:
@@ -149,9 +161,19 @@ class Trainer:
         version = self.publisher.publish(self._checked(snapshot).policy_alone())
         self._manifest = replace(self._manifest, policy_version=version)
 
+    def state(self) -> Checkpoint:
+        return self._checked(self._snapshot(_whole_state(self._algorithm)))
+
+    def adopt(self, state: Checkpoint) -> None:
+        """Go on from another learner's state, with random numbers of our own."""
+        with torch.random.fork_rng():
+            restore(self._algorithm, state)
+        self.metrics = {}
+        self.publish()
+
     def save(self) -> None:
         """Copy the state here, and write it in the background."""
-        state = self._checked(self._snapshot(_whole_state(self._algorithm)))
+        state = self.state()
         if state.manifest.updates > self._good.manifest.updates:
             self.rollbacks = 0
         self._good = state

@@ -15,6 +15,7 @@ from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Step
 from robolearn.robot.settings import RobotSettings
 from robolearn.wire import codec
+from robolearn.wire.keys import Keys
 from robolearn.wire.redial import Redialler
 from robolearn.wire.v1 import robot_pb2 as pb
 
@@ -24,7 +25,7 @@ log = logging.getLogger(__name__)
 class ServerLink:
     def __init__(self, spec: Spec, settings: RobotSettings) -> None:
         self._spec, self._jpeg = spec, settings.jpeg
-        self._dealer = Redialler("the policy server", settings.server, settings.keys)
+        self._dealer = Redialler("the policy server", settings.server, Keys.at(settings.keys))
         self._session = secrets.randbits(64) | 1
         self._hello = pb.Hello(
             protocol_version=codec.PROTOCOL_VERSION,

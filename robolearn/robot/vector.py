@@ -132,7 +132,8 @@ class Vector:
         for index, action in actions.items():
             self._actions[index] = action
         space = self._env.single_action_space
-        batch = concatenate(space, self._actions, create_empty_array(space, len(self.copies)))
+        empty: Any = create_empty_array(space, len(self.copies))
+        batch = concatenate(space, self._actions, empty)
         observations, rewards, terminated, truncated, infos = self._env.step(batch)
         seen = self._split(observations)
         self._begun, self._ended = {index: seen[index] for index in self._ended}, set()

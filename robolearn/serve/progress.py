@@ -11,7 +11,7 @@ from robolearn.core.spec import Spec
 from robolearn.core.step import Source, Step
 from robolearn.data.status import Status
 from robolearn.telemetry.events import EventWriter
-from robolearn.telemetry.meters import Episode, Latencies, Rate, Returns
+from robolearn.telemetry.meters import Earnings, Latencies, Rate, Returns
 from robolearn.telemetry.symptoms import Symptoms
 
 log = logging.getLogger(__name__)
@@ -33,7 +33,7 @@ class Progress:
         self.refused: int = earlier.get("refused_messages", 0)
         self.transitions = 0
 
-    def count(self, stream: int, step: Step, steps_before: int) -> Episode | None:
+    def count(self, stream: int, step: Step, steps_before: int) -> Earnings | None:
         """Return the episode if `step` completes one."""
         now = time.monotonic()
         self._first_tick = self._first_tick or now

@@ -47,7 +47,7 @@ class Server:
         self._warning = Every(10)
         self.sessions: dict[int, Session] = {}
         if uplink:
-            uplink.on_weights = router.alarm.ring
+            uplink.intake.on_weights = router.alarm.ring
 
     @property
     def steps(self) -> int:
@@ -88,7 +88,7 @@ class Server:
 
     @property
     def _learner_is_behind(self) -> bool:
-        if self._uplink is None or self.steps < self._uplink.valid_until:
+        if self._uplink is None or self.steps < self._uplink.intake.valid_until:
             return False
         return self._uplink.is_inline or any(each.lockstep for each in self._asking.values())
 

@@ -16,8 +16,10 @@ from robolearn.data.status import Status, last_report, reporting
 from robolearn.nets.loading import read_policy
 from robolearn.nets.policy import use_one_thread
 from robolearn.serve.glimpse import glimpse
+from robolearn.serve.intake import Intake
 from robolearn.serve.outbox import Outbox
 from robolearn.serve.progress import Progress
+from robolearn.serve.relay import Relay
 from robolearn.serve.server import Server
 from robolearn.serve.settings import ServeSettings
 from robolearn.serve.slot import Loaded, Slot
@@ -25,7 +27,8 @@ from robolearn.serve.uplink import Uplink
 from robolearn.serve.watch import FolderWatch
 from robolearn.telemetry.events import EventWriter
 from robolearn.wire import control
-from robolearn.wire.endpoint import DEFAULT_LEARNER
+from robolearn.wire.endpoint import DEFAULT_LEARNER, Endpoint
+from robolearn.wire.keys import Keys
 from robolearn.wire.redial import Redialler
 from robolearn.wire.sockets import listen
 
@@ -44,15 +47,22 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         events = stack.enter_context(closing(EventWriter(run.events)))
         earlier = last_report(run, "serve")
         slot, progress, uplink = Slot(settings.policy_lag), Progress(events, earlier), None
+        endpoints = {"endpoint": str(router.endpoint)}
         if learner:
-            dealer = stack.enter_context(closing(Redialler("the learner", learner, settings.keys)))
+            relay, peers = None, Keys.at(settings.keys, among_peers=True)
+            if settings.relay:
+                outlet = stack.enter_context(closing(listen(settings.relay, settings, True)))
+                relay, endpoints["relay"] = Relay(outlet), str(outlet.endpoint)
+            intake = stack.enter_context(closing(Intake(slot, relay, settings.weights_from, peers)))
+            dealer = Redialler("the learner", learner, Keys.at(settings.keys))
+            stack.callback(dealer.close)
             outbox = Outbox(run.outbox, int(settings.outbox_gb * 1e9))
-            uplink = Uplink(dealer, outbox, slot, settings.jpeg, earlier)
+            uplink = Uplink(dealer, outbox, intake, settings.jpeg, earlier)
         server = Server(router, slot, uplink, progress, run.id, settings.seed)
 
         def collect() -> Status:
             report = progress.report(slot.robot_spec) | _describe(server, slot, uplink, earlier)
-            return report | {"refused_keys": router.refused_keys, "endpoint": str(router.endpoint)}
+            return report | endpoints | {"refused_keys": router.refused_keys}
 
         report_now = stack.enter_context(reporting(run, "serve", collect, shutdown))
         policies = _PolicyCommands(slot, events, report_now)
@@ -63,7 +73,13 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
             policies.load(first)
         if watch:
             shutdown.spawn(watch.run, shutdown)
-        stack.enter_context(control.listening(control.server_socket(run.id), policies, shutdown))
+
+        def obey(verb: str, argument: str) -> str:
+            return (
+                _route(uplink, argument) if uplink and verb == "route" else policies(verb, argument)
+            )
+
+        stack.enter_context(control.listening(control.server_socket(run.id), obey, shutdown))
         watched = control.glimpse_socket(run.id)
         stack.enter_context(control.listening(watched, partial(_glimpse, server, slot), shutdown))
         if uplink:
@@ -110,6 +126,13 @@ class _PolicyCommands:
         return news
 
 
+def _route(uplink: Uplink, endpoints: str) -> str:
+    """Follow a learner or a relay that has moved."""
+    learner, _, relay = endpoints.partition(" ")
+    uplink.learner, uplink.intake.weights_from = Endpoint.parse(learner), relay or None
+    return "routed"
+
+
 def _glimpse(server: Server, slot: Slot, verb: str, which: str) -> bytes:
     slot.await_lull()
     robots, loaded = server.listed_sessions(), slot.current
@@ -134,6 +157,8 @@ def _describe(server: Server, slot: Slot, uplink: Uplink | None, earlier: Status
         ),
         "policy_age": round(time.monotonic() - current.arrived, 2) if current else None,
         "pinned": slot.pinned,
+        "route": f"{uplink.learner} {uplink.intake.weights_from or ''}".strip() if uplink else None,
+        "relayed": bool(uplink and uplink.intake.is_relayed),
         "robots": [robot.report() for robot in robots],
         "waiting_for": waiting_for
         or (None if any(robot.is_live for robot in robots) else "a robot"),

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from robolearn.core.policy import Memory
 from robolearn.core.step import Behaviour, Step
 from robolearn.data.status import Status
-from robolearn.telemetry.meters import Episode
+from robolearn.telemetry.meters import Earnings
 from robolearn.wire.v1 import robot_pb2 as pb
 
 _SILENT_AFTER, _LISTED_FOR = 3.0, 60.0  # seconds
@@ -42,7 +42,7 @@ class Session:
         """One that vanished without a goodbye stays for a while, so that the user sees which."""
         return time.monotonic() - self.heard < _LISTED_FOR
 
-    def count(self, step: Step, completed: Episode | None) -> None:
+    def count(self, step: Step, completed: Earnings | None) -> None:
         self.steps += step.is_transition
         self.missed_deadlines += step.missed_deadlines
         if completed:

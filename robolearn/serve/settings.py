@@ -27,6 +27,10 @@ class ServeSettings(ListenerSettings, ServingSettings):
     """The endpoint that robots connect to."""
     learner: str | None = None
     """The learner's endpoint. The default is tcp://127.0.0.1:7542, or none with --checkpoint."""
+    relay: str | None = None
+    """An endpoint at which other servers can fetch the learner's weights from this one."""
+    weights_from: str | None = None
+    """Fetch them from that server's --relay, and from the learner only while it is silent."""
     checkpoint: str | None = None
     """Start with this policy (a REF), pinned. With no learner it acts deterministically."""
     seed: Seed | None = None

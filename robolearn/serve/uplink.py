@@ -7,7 +7,6 @@ import math
 import secrets
 import time
 from collections import deque
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from robolearn.core.clock import Every
@@ -15,14 +14,14 @@ from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.spec import Spec
 from robolearn.core.step import Behaviour, Features
-from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.status import Status
+from robolearn.serve.intake import Intake
 from robolearn.serve.outbox import Outbox
-from robolearn.serve.slot import Loaded, Slot
 from robolearn.wire import codec
 from robolearn.wire.redial import Redialler
 from robolearn.wire.v1 import learner_pb2 as pb
 from robolearn.wire.v1 import robot_pb2
+from robolearn.wire.weights import Fetcher, PartLost
 
 log = logging.getLogger(__name__)
 
@@ -41,9 +40,10 @@ class Forward(NamedTuple):
 
 class Uplink:
     def __init__(
-        self, dealer: Redialler, outbox: Outbox, slot: Slot, jpeg: int | None, earlier: Status
+        self, dealer: Redialler, outbox: Outbox, intake: Intake, jpeg: int | None, earlier: Status
     ) -> None:
-        self._dealer, self._outbox, self._slot, self._jpeg = dealer, outbox, slot, jpeg
+        self._dealer, self._outbox, self.intake, self._jpeg = dealer, outbox, intake, jpeg
+        self.learner = dealer.endpoint  # any thread may replace it
         self._source, self._sequence = secrets.randbits(64), 0
         self._queue: deque[Forward] = deque()
         self._transitions = 0
@@ -53,8 +53,6 @@ class Uplink:
         self._told: str | None = None
         self.earlier_steps: int = earlier.get("steps", 0)  # those that did not pass through here
         self.stored_steps: int = earlier.get("stored_steps", 0)
-        self.valid_until, self._inline = 0, False
-        self.on_weights: Callable[[], None] = lambda: None
         self._start_over()
 
     @property
@@ -69,7 +67,7 @@ class Uplink:
     @property
     def is_inline(self) -> bool:
         """Whether real-time answers wait for the learner. They never wait for one that is away."""
-        return self._inline and self.connected
+        return self.intake.binds_realtime and self.connected
 
     @property
     def unstored(self) -> int:
@@ -123,6 +121,9 @@ class Uplink:
     def _turn(self) -> None:
         self._collect()
         self._outbox.spill()
+        if self.learner != self._dealer.endpoint:
+            self._dealer.dial(self.learner)
+            self._start_over()
         if self._opening != (self._outbox.spec or self._wanted, self._lockstep):
             self._start_over()
         if self.connected:
@@ -139,6 +140,10 @@ class Uplink:
             except InputError as error:
                 self._tell(f"ignored what the learner sent: {error}")
             data = self._dealer.receive(0)
+        try:
+            self.intake.turn(self.connected, self._lockstep)
+        except InputError as error:
+            self._tell(f"ignored what a relay sent: {error}")
 
     def _collect(self) -> None:
         while self._queue:
@@ -163,19 +168,16 @@ class Uplink:
         self.connected = False
         self._opening = (self._outbox.spec or self._wanted, self._lockstep)
         self._connection, self._number = secrets.randbits(64), 0
-        self._greeting, self._heartbeat = Every(0.1), Every(0.25)
-        self._request, self._rest_until = 1, 0.0
-        self._weights, self._weights_began = bytearray(), 0.0
+        self._greeting, self._fetcher = Every(0.1), Fetcher()
         self._outbox.rewind()
 
     def _open(self, spec: Spec) -> None:
-        newest = self._slot.newest
         message = pb.Open(
             protocol_version=codec.PROTOCOL_VERSION,
             spec=codec.encode_spec(spec),
             lockstep=self._opening[1],
             sources=self._outbox.sources | {self._source},
-            policy_version=newest.manifest.policy_version if newest else 0,
+            policy_version=self.intake.version,
         )
         self._send(open=message)
 
@@ -187,10 +189,9 @@ class Uplink:
             self._number += 1
 
     def _fetch(self) -> None:
-        if self._rest_until and time.monotonic() >= self._rest_until:
-            self._request, self._rest_until, self._heartbeat = self._request + 1, 0.0, Every(0.25)
-        if self._heartbeat.due():
-            self._send(fetch=pb.Fetch(request=self._request, sent=self._number))
+        if request := self._fetcher.due():
+            request = 0 if self.intake.is_relayed else request
+            self._send(fetch=pb.Fetch(request=request, sent=self._number))
 
     def _send(self, **body: Any) -> bool:
         return self._dealer.send(pb.ToLearner(connection=self._connection, **body))
@@ -228,24 +229,11 @@ class Uplink:
         self.earlier_steps = ack.stored_steps + self._outbox.transitions - self._transitions
 
     def _on_weights(self, part: pb.WeightsPart) -> None:
-        if part.offset != len(self._weights):
+        try:
+            if weights := self._fetcher.take(part, self._lockstep):
+                self.intake.take(weights, self._lockstep)
+        except PartLost:
             self._start_over()
-            return
-        now = time.monotonic()
-        if part.offset == 0:
-            self._weights_began = now
-        self._weights += part.data
-        if len(self._weights) < part.size:
-            return
-        # Rest for as long as the transfer took, so weights never take over half of a slow link.
-        awaited = self._lockstep or part.binds_realtime
-        self._rest_until = now if awaited else now + (now - self._weights_began)
-        data, self._weights = bytes(self._weights), bytearray()
-        name = "the learner's policy"
-        build = Loaded.build if awaited else self._slot.build_in_a_lull
-        self._slot.offer(build(Checkpoint.from_bytes(data, name), name))
-        self.valid_until, self._inline = part.valid_until, part.binds_realtime
-        self.on_weights()
 
     def _tell(self, news: str) -> None:
         if news != self._told:

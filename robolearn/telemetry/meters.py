@@ -50,7 +50,7 @@ class Latencies:
 
 
 @dataclass
-class Episode:
+class Earnings:
     last: Step
     reward: float = 0.0
     assisted_steps: int = 0
@@ -64,16 +64,16 @@ class Returns:
     """Adds up each robot's rewards. Only episodes seen from start to end count."""
 
     def __init__(self) -> None:
-        self._open: dict[int, Episode] = {}
+        self._open: dict[int, Earnings] = {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
         self._unassisted: deque[bool | None] = deque(maxlen=RECENT_EPISODES)
         self.episodes = 0
 
-    def add(self, stream: int, step: Step) -> Episode | None:
+    def add(self, stream: int, step: Step) -> Earnings | None:
         """Return the episode if `step` completes one."""
         episode = self._open.pop(stream, None)
         if not step.is_transition:
-            episode = Episode(step)
+            episode = Earnings(step)
         elif episode and step.follows(episode.last):
             episode.last, episode.reward = step, episode.reward + step.reward
             episode.assisted_steps += step.source is Source.HUMAN

@@ -24,6 +24,11 @@ _KEY = re.compile(rb"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")  # 32 bytes in 
 @dataclass(frozen=True)
 class Keys:
     folder: Path
+    among_peers: bool = False  # for a link to another holder of this same identity
+
+    @classmethod
+    def at(cls, folder: str | None, among_peers: bool = False) -> Keys | None:
+        return cls(Path(folder).expanduser(), among_peers) if folder else None
 
     @property
     def secret(self) -> bytes:
@@ -35,10 +40,12 @@ class Keys:
 
     @property
     def upstream(self) -> bytes:
-        return _read(self.folder / "upstream.key")
+        return self.public if self.among_peers else _read(self.folder / "upstream.key")
 
     def allows(self, key: bytes) -> bool:
         """Read the list anew, so that adding or deleting a file needs no restart."""
+        if self.among_peers:
+            return key == self.public
         for path in self.folder.glob("allowed/*.key"):
             try:
                 if _read(path) == key:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import time
-from pathlib import Path
 
 from google.protobuf.message import Message
 
@@ -21,10 +20,9 @@ class Redialler:
     partition TCP may wait minutes before it tries again.
     """
 
-    def __init__(self, peer: str, endpoint: str, keys: str | None) -> None:
+    def __init__(self, peer: str, endpoint: str, keys: Keys | None) -> None:
         self.endpoint = Endpoint.parse(endpoint)
-        self._peer = peer
-        self._keys = Keys(Path(keys).expanduser()) if keys else None
+        self._peer, self._keys = peer, keys
         self._dealer = Dealer(self.endpoint, self._keys)
         self._heard = self._dialled = time.monotonic()
         self._turned_away = False
@@ -52,10 +50,14 @@ class Redialler:
             return None
         self._turned_away |= self._dealer.handshake_failed()
         if min(self.silence, time.monotonic() - self._dialled) > _REDIAL:
-            self._dealer.close(flush=False)
-            self._dealer, self._dialled = Dealer(self.endpoint, self._keys), time.monotonic()
+            self.dial(self.endpoint)
         hint = ", which turns the connection away: check --keys on both sides"
         return f"waiting for {self._peer} at {self.endpoint}{hint if self._turned_away else ''}"
+
+    def dial(self, endpoint: Endpoint) -> None:
+        self._dealer.close(flush=False)
+        self.endpoint, self._dealer = endpoint, Dealer(endpoint, self._keys)
+        self._dialled = time.monotonic()
 
     def close(self) -> None:
         self._dealer.close()

@@ -209,9 +209,8 @@ class Router(_Socket):
             self._lock.release()
 
 
-def listen(endpoint: str, settings: ListenerSettings) -> Router:
-    keys = Keys(Path(settings.keys).expanduser()) if settings.keys else None
-    return Router(Endpoint.parse(endpoint), keys, settings.insecure)
+def listen(endpoint: str, settings: ListenerSettings, among_peers: bool = False) -> Router:
+    return Router(Endpoint.parse(endpoint), Keys.at(settings.keys, among_peers), settings.insecure)
 
 
 class _Gate:

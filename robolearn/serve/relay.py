@@ -1,0 +1,89 @@
+"""Weights from server to server, so that a learner sends each version to only a few.
+
+They speak the Fetch, Ack and WeightsPart of learner.proto. Both ends are for the uplink's thread.
+"""
+
+from __future__ import annotations
+
+import secrets
+import time
+from contextlib import suppress
+from dataclasses import dataclass
+
+from robolearn.core.errors import InputError
+from robolearn.wire import codec
+from robolearn.wire.keys import Keys
+from robolearn.wire.redial import Redialler
+from robolearn.wire.sockets import Router
+from robolearn.wire.v1 import learner_pb2 as pb
+from robolearn.wire.weights import Fetcher, PartLost, Subscription, Weights
+
+_LOST_AFTER = 2.0  # seconds of silence
+_MOST_LETTERS = 64  # in a turn
+
+
+@dataclass
+class _Follower(Subscription):
+    peer: bytes = b""
+    heard: float = 0.0
+
+
+class Relay:
+    """Hands on the newest weights that this server has."""
+
+    def __init__(self, router: Router) -> None:
+        self._router, self._followers = router, dict[int, _Follower]()
+        self.newest: tuple[int, Weights] | None = None  # with their version
+
+    def turn(self, is_fed: bool) -> None:
+        """While this server gets no weights itself it keeps silent, and followers go elsewhere."""
+        now = time.monotonic()
+        for _ in range(_MOST_LETTERS):
+            if (letter := self._router.receive(0)) is None:
+                break
+            with suppress(InputError):
+                message = codec.parse(pb.ToLearner, letter.open())
+                if is_fed and message.HasField("fetch"):
+                    follower = self._followers.setdefault(message.connection, _Follower())
+                    follower.peer, follower.heard = letter.peer, now
+                    follower.requested = message.fetch.request
+                    alive = pb.FromLearner(connection=message.connection, ack=pb.Ack())
+                    self._router.send(letter.peer, alive)
+        self._followers = {n: f for n, f in self._followers.items() if now - f.heard < _LOST_AFTER}
+        for number, follower in self._followers.items():
+            if self.newest and follower.takes(self.newest[0]):
+                for part in self.newest[1].parts():
+                    self._router.send(
+                        follower.peer, pb.FromLearner(connection=number, weights=part)
+                    )
+
+
+class RelayLink:
+    """Fetches weights from another server's relay."""
+
+    def __init__(self, endpoint: str, keys: Keys | None) -> None:
+        self._dealer = Redialler("a relay", endpoint, keys)
+        self.close, self.is_alive = self._dealer.close, False
+        self._start_over()
+
+    def _start_over(self) -> None:
+        self._connection, self._fetcher = secrets.randbits(64), Fetcher()
+
+    def turn(self, lockstep: bool) -> Weights | None:
+        if request := self._fetcher.due():
+            fetch = pb.Fetch(request=request)
+            self._dealer.send(pb.ToLearner(connection=self._connection, fetch=fetch))
+        while (data := self._dealer.receive(0)) is not None:
+            try:
+                message = codec.parse(pb.FromLearner, data)
+                self.is_alive = True
+                is_ours = message.connection == self._connection and message.HasField("weights")
+                if is_ours and (weights := self._fetcher.take(message.weights, lockstep)):
+                    return weights
+            except (InputError, PartLost):
+                self._start_over()
+        if self.is_alive and self._dealer.silence > _LOST_AFTER:
+            self.is_alive = False
+            self._start_over()
+        self._dealer.mind_silence()
+        return None
