@@ -10,6 +10,7 @@ from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
 from robolearn.cli.demo import DemoSettings
 from robolearn.cli.flags import show
 from robolearn.cli.watch import WatchSettings
+from robolearn.cluster.sweep import SweepSettings
 from robolearn.cluster.train import TrainSettings
 from robolearn.core.settings import LIVE, flag
 from robolearn.datasets.settings import MappingSettings
@@ -31,6 +32,7 @@ COMMANDS = {
     "demo": DemoSettings,
     "record": RecordSettings,
     "watch": WatchSettings,
+    "sweep": SweepSettings,
     "reward fit": FitSettings,
     "data import": MappingSettings,
 }
@@ -54,7 +56,7 @@ def services() -> str:
             row = (f"`{flag(key)}`", default(field), field.description or "")
             takers.setdefault(row, []).append(command)
     rows = [[name, ", ".join(who), value, about] for (name, value, about), who in takers.items()]
-    about = "`policy import` and `data import` take those of the robot too."
+    about = "`policy import` and `data import` take the robot's too, and `sweep` takes `train`'s."
     return table("Services", about, ["Flag", "Commands", "Default", "Meaning"], rows)
 
 

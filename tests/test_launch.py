@@ -7,8 +7,9 @@ from pathlib import Path
 import pytest
 from support import free_endpoint, status, stored_steps, wait_for
 
-from robolearn.cluster.topology import read_topology
+from robolearn.cluster.topology import Topology
 from robolearn.core.errors import InputError
+from robolearn.core.settings import read_toml
 from robolearn.wire.v1.robot_pb2 import Tensor
 
 ROOT = Path(__file__).parents[1]
@@ -62,7 +63,7 @@ def test_a_robot_computer_and_a_workstation(processes, tmp_path, cli):
 def test_a_mistake_in_a_topology_is_named(tmp_path, text, message):
     (tmp_path / "up.toml").write_text(text)
     with pytest.raises(InputError, match=message):
-        read_topology(tmp_path / "up.toml", "here")
+        Topology("up.toml", read_toml(tmp_path / "up.toml")).plan("here")
 
 
 @pytest.mark.skipif(not shutil.which("systemd-analyze"), reason="needs systemd")

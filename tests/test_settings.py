@@ -3,6 +3,7 @@ import pytest
 from robolearn.cli.flags import Parser
 from robolearn.cluster.train import TrainSettings
 from robolearn.core.errors import InputError
+from robolearn.learn.settings import LearnSettings
 
 CLEAN = 'robot = "gym:Pendulum-v1"\nseed = 3\npace = "lockstep"\nactor_rate = 3e-4\nmax_speed = 2\n'
 EXPECTED = {
@@ -79,3 +80,7 @@ def test_a_mistake_is_named(parse, line, message):
 def test_an_unknown_flag_gets_the_nearest(parse):
     with pytest.raises(InputError, match="did you mean '--batch-size'"):
         parse(CLEAN, "--batchsize=3")
+
+
+def test_a_built_in_algorithm_is_known_in_any_case():
+    assert LearnSettings.parse({"algo": "DDPG"}).algo == "ddpg"

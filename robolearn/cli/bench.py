@@ -10,6 +10,7 @@ from typing import Any
 
 from robolearn.bench.settings import LatencyBench, SkillBench, UpdateBench
 from robolearn.cli.flags import Parser, Values
+from robolearn.cli.table import table
 from robolearn.core.files import output_path
 from robolearn.learn.settings import ComputeSettings
 from robolearn.telemetry.pictures import draw_curves
@@ -67,13 +68,13 @@ def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("what", choices=_BENCHMARKS, metavar="|".join(_BENCHMARKS), help=about)
     model, measure, about = _BENCHMARKS[what := parser.parse_args(arguments[:1]).what]
     parser = Parser(f"bench {what}", about)
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_json()
     parsed, values = parser.parse_with_algorithm(model, arguments[1:])
     figures = measure(values)
     if parsed.json:
         print(json.dumps(figures))
     else:
-        print(*(f"{_plain(name):26}{_plain(value)}" for name, value in figures.items()), sep="\n")
+        print(table((_plain(name), _plain(value)) for name, value in figures.items()))
 
 
 def _plain(value: object) -> str:

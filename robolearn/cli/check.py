@@ -22,7 +22,7 @@ def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--listen", default=DEFAULT_SERVER, metavar="ENDPOINT", help=about)
     parser.add_argument("--insecure", action="store_true", help="Listen beyond loopback.")
     parser.add_argument("--move", action="store_true", help="Let hardware reset and move gently.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_json()
     parser.add_settings(DriverSettings)
     parsed = parser.parse_args(arguments)
     if values := DriverSettings.pick(parser.values(parsed)):

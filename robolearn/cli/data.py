@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from robolearn.cli.flags import Parser
+from robolearn.cli.table import table
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.data.run import Run
 from robolearn.datasets.check import check_data
@@ -16,7 +17,7 @@ from robolearn.datasets.settings import ImportSettings
 
 def _check(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="A recording, or any run.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_json()
     parsed = parser.parse_args(arguments)
     found = check_data(Run(parsed.directory))
     print(json.dumps(found) if parsed.json else _summary(found))
@@ -36,7 +37,7 @@ def _summary(found: dict[str, Any]) -> str:
         ("at a limit", listed("saturated", ".0%")),
         *(("problem", problem) for problem in found["problems"]),
     ]
-    return "\n".join(f"{name:18}{value}" for name, value in rows)
+    return table(rows)
 
 
 def _import(parser: Parser, arguments: list[str]) -> None:

@@ -9,7 +9,7 @@ from robolearn.setup.doctor import Doctor, DoctorSettings
 
 def main(parser: Parser, arguments: list[str]) -> None:
     """It reads the config of `train`, whose `seconds` and other keys are not meant for it."""
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_json()
     parser.add_settings(DoctorSettings)
     parsed = parser.parse_args(arguments)
     values = parser.values(parsed)

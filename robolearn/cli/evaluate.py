@@ -6,6 +6,7 @@ from contextlib import redirect_stdout
 
 from robolearn.cli.flags import Parser
 from robolearn.cli.hotkeys import hotkeys
+from robolearn.cli.table import table
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.run import REF_HELP, Run, resolve
 from robolearn.evaluation.episodes import Result, evaluate
@@ -18,7 +19,7 @@ from robolearn.nets.policy import use_one_thread
 
 def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("ref", metavar="REF", help=REF_HELP)
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_json()
     parser.add_settings(EvalSettings)
     parsed = parser.parse_args(arguments)
     settings = EvalSettings.parse(parser.values(parsed))
@@ -45,4 +46,4 @@ def _summary(result: Result) -> str:
         last = noises[-1]
         rows["parameter noise"] = f"{last['deviation']:.3g} moved actions by {last['distance']:.3g}"
     rows["missed deadlines"] = str(result["missed_deadlines"])
-    return "\n".join(f"{name:18}{value}" for name, value in rows.items())
+    return table(rows.items())

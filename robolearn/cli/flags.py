@@ -16,6 +16,8 @@ if TYPE_CHECKING:
     from robolearn.learn.settings import ComputeSettings
 
 Values = dict[str, Any]
+Verb = tuple[Callable[["Parser", list[str]], None], str]  # its function, and what it does
+Beneath = Callable[[argparse.Namespace, Values], Mapping[str, Any]]  # what flags are laid over
 
 
 class Parser(argparse.ArgumentParser):
@@ -39,16 +41,15 @@ class Parser(argparse.ArgumentParser):
         self.usage = " ".join([self.prog, *operands, "[flags]"])
         return super().format_help()
 
-    def run_verb(
-        self,
-        arguments: list[str],
-        verbs: Mapping[str, tuple[Callable[[Parser, list[str]], None], str]],
-    ) -> None:
+    def run_verb(self, arguments: list[str], verbs: Mapping[str, Verb]) -> None:
         """Hand the rest to the function of the verb that comes first, with a parser of its own."""
         about = " ".join(f"{verb}: {text}." for verb, (_, text) in verbs.items())
         self.add_argument("verb", choices=verbs, metavar="VERB", help=about)
         handle, about = verbs[verb := self.parse_args(arguments[:1]).verb]
         handle(Parser(f"{self.command} {verb}", about), arguments[1:])
+
+    def add_json(self) -> None:
+        self.add_argument("--json", action="store_true", help="Print JSON, and nothing else.")
 
     def add_settings(self, model: type[Settings]) -> None:
         """Flags are only collected here. The model converts and checks them, as it does keys."""
@@ -81,10 +82,22 @@ class Parser(argparse.ArgumentParser):
         self,
         model: type[ComputeSettings],
         arguments: Sequence[str],
-        beneath: Callable[[argparse.Namespace, Values], Mapping[str, Any]] = lambda *_: {},
+        beneath: Beneath = lambda *_: {},
     ) -> tuple[argparse.Namespace, Values]:
+        from robolearn.learn.settings import validated
+
+        parsed = self.parse_algorithms_flags(model, arguments, beneath)
+        given = self.values(parsed)
+        return parsed, validated(model, {**beneath(parsed, given), **given})
+
+    def parse_algorithms_flags(
+        self,
+        model: type[ComputeSettings],
+        arguments: Sequence[str],
+        beneath: Beneath = lambda *_: {},
+    ) -> argparse.Namespace:
         """Also take the chosen algorithm's flags, importing it only if there seem to be any."""
-        from robolearn.learn.settings import validated, with_algorithm
+        from robolearn.learn.settings import with_algorithm
 
         self.add_settings(model)
         rest = [argument for argument in arguments if argument not in ("-h", "--help")]
@@ -94,8 +107,7 @@ class Parser(argparse.ArgumentParser):
             given = self.values(parsed)
             self.add_settings(with_algorithm(model, {**beneath(parsed, given), **given}))
             parsed = self.parse_args(arguments)
-        given = self.values(parsed)
-        return parsed, validated(model, {**beneath(parsed, given), **given})
+        return parsed
 
 
 def show(value: Any) -> str:

@@ -38,7 +38,8 @@ COMMANDS = {
     "robot": ("robot", "Run a robot's control loop"),
     "serve": ("serve", "Run a policy server"),
     "learn": ("learn", "Run a learner"),
-    "up": ("up", "Run this machine's part of a topology file"),
+    "up": ("up", "Run a topology file: this machine's part, or all of it on Ray"),
+    "sweep": ("sweep", "Train with several seeds and settings on Ray, and plot them together"),
     "keys": ("keys", "Make keys for services on several machines"),
     "bench": ("bench", "Measure this machine: update, latency, skill"),
 }

@@ -3,13 +3,14 @@ from __future__ import annotations
 import json
 
 from robolearn.cli.flags import Parser
+from robolearn.cli.table import table
 from robolearn.data.run import Run
 from robolearn.data.status import Status, dashboard_link, read_status
 
 
 def main(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The run directory.")
-    parser.add_argument("--json", action="store_true", help="Print one JSON object.")
+    parser.add_json()
     parsed = parser.parse_args(arguments)
     run = Run(parsed.directory).require()
     status = read_status(run)
@@ -42,11 +43,12 @@ def summary(status: Status) -> str:
         rows.append(("latency", f"{latency['median']} ms median, {latency['p99']} ms p99"))
     if running and status["waiting_for"]:
         rows.append(("waiting for", status["waiting_for"]))
+    rows += [(part["name"], f"{part['state']} on {part['node']}") for part in status["parts"]]
     rows += [("robot", _robot(robot)) for robot in status["robots"]]
     if status["dashboard"]:
         rows.append(("dashboard", status["dashboard"]))
     rows += [("finding", finding["text"]) for finding in status["findings"]]
-    return "\n".join(f"{name:18}{value}" for name, value in rows)
+    return table(rows)
 
 
 def _robot(robot: Status) -> str:

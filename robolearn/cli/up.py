@@ -1,19 +1,30 @@
 from __future__ import annotations
 
+import argparse
+import json
 import socket
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 
 from robolearn.cli.flags import Parser
 from robolearn.cli.hotkeys import hotkeys
 from robolearn.cli.status import summary
+from robolearn.cluster.fleet import check_needs, run_fleet
+from robolearn.cluster.layout import lay_out
+from robolearn.cluster.ray_cluster import connected
 from robolearn.cluster.supervisor import Supervisor
-from robolearn.cluster.topology import read_topology
+from robolearn.cluster.topology import Topology
 from robolearn.core.process import Shutdown
-from robolearn.data.run import ROLES
+from robolearn.core.settings import read_toml
+from robolearn.dashboard.settings import DashboardSettings
+from robolearn.dashboard.site import dashboard
+from robolearn.data.run import ROLES, Run
 from robolearn.data.status import read_status
 from robolearn.telemetry.display import Display
-from robolearn.wire.control import robot_sockets
+from robolearn.wire.control import robot_socket, robot_sockets
+
+Context = AbstractContextManager[None]
 
 
 def main(parser: Parser, arguments: list[str]) -> None:
@@ -23,13 +34,40 @@ def main(parser: Parser, arguments: list[str]) -> None:
         default=socket.gethostname(),
         help="Which of the file's machines this is. The default is the host name.",
     )
+    about = DashboardSettings.model_fields["dashboard"].description
+    parser.add_argument("--dashboard", help=about)
+    parser.add_argument("--settings-json", type=json.loads, help=argparse.SUPPRESS)
     parsed = parser.parse_args(arguments)
-    run, plan = read_topology(parsed.file, parsed.machine)
-    run.check_free(*ROLES)
-    with (
-        run.claim("train"),
-        closing(Display(parsed.file.name, run.events)) as display,
-        hotkeys(robot_sockets, lambda: run.id, display.say),
-    ):
+    topology = Topology(str(parsed.file), parsed.settings_json or read_toml(parsed.file))
+    watching = DashboardSettings.parse({"dashboard": parsed.dashboard})
+    with closing(Display(parsed.file.name, topology.run.events)) as display:
+        watched = _watched(topology.run, watching, display)
+        if topology.tables["ray"]:
+            _on_ray(topology, display, watched)
+        else:
+            _here(topology, parsed.machine, display, watched)
+    print(summary(read_status(topology.run)))
+
+
+def _here(topology: Topology, machine: str, display: Display, watched: Context) -> None:
+    run, plan = topology.run, topology.plan(machine)
+    run.check_free("train", *(role for role in ROLES[1:] if getattr(plan, role) is not None))
+    with run.claim("train"), watched, hotkeys(robot_sockets, lambda: run.id, display.say):
         Supervisor(run, plan, display, Shutdown().on_signals()).run()
-    print(summary(read_status(run)))
+
+
+def _on_ray(topology: Topology, display: Display, watched: Context) -> None:
+    run, (settings, parts) = topology.run, lay_out(topology)
+    run.check_free(*ROLES)
+    with connected(settings.address) as ray:
+        needs = check_needs(ray, parts)
+        with run.claim("serve"), watched, hotkeys(lambda: [robot_socket()], str, display.say):
+            run_fleet(ray, run, parts, needs, display, Shutdown().on_signals())
+
+
+@contextmanager
+def _watched(run: Run, settings: DashboardSettings, display: Display) -> Iterator[None]:
+    with dashboard(run, settings) as link:
+        if link:
+            display.say(f"dashboard at {link}")
+        yield

@@ -22,8 +22,11 @@ _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS
 class Child:
     """Its output goes to a file, not a pipe, so a stalled supervisor can never block it."""
 
-    def __init__(self, command: list[str], settings: Mapping[str, Any], log: Path) -> None:
-        self.role = command[0]
+    def __init__(
+        self, command: list[str], settings: Mapping[str, Any], log: Path, keeps_output: bool = True
+    ) -> None:
+        """Its error output is always kept."""
+        self.role, self._keeps_output = command[0], keeps_output
         self._command, self._settings = command, dict(settings)
         self._log, self._tail = log, Tail(log, from_start=False)
         self.was_asked_to_end = False
@@ -37,12 +40,12 @@ class Child:
             environment.setdefault(name, "1")
         self._cause = self._remedy = ""
         with writing(self._log):
-            self._log.parent.mkdir(exist_ok=True)
+            self._log.parent.mkdir(parents=True, exist_ok=True)
             with self._log.open("ab") as output:
                 self._process = subprocess.Popen(
                     [sys.executable, "-P", "-u", "-m", "robolearn", *command],
                     stdin=subprocess.DEVNULL,
-                    stdout=output,
+                    stdout=output if self._keeps_output else subprocess.DEVNULL,
                     stderr=output,
                     env=environment,
                     process_group=0,  # Ctrl-C reaches the supervisor, which keeps the order

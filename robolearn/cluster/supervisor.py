@@ -114,7 +114,7 @@ class Supervisor:
             self._lost.add(child)
             if not (code == 0 or (child.was_asked_to_end and code == -signal.SIGTERM)):
                 self._failure = self._failure or child.failure()
-                if not (self._is_over or child.was_asked_to_end):
+                if self._run.has_experience and not (self._is_over or child.was_asked_to_end):
                     self._display.say(f"{child.failure().cause}; the other robots go on")
         if self._refresh.due():
             self._display.show(read_status(self._run, exact=False))

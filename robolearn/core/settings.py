@@ -26,7 +26,7 @@ from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
 
 MAX_CONFIG_BYTES = 2**20
-_OTHERS_KEYS = ("env_arg", "reset_option")  # tables for someone else's code, which minds the case
+_OTHERS_KEYS = ("env_arg", "reset_option", "resources")  # for others' code, which minds the case
 
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]

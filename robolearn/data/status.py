@@ -150,6 +150,7 @@ def read_status(run: Run, exact: bool = True) -> Status:
         "recording": serve.get("recording", False),
         "robots": robots,
         "server": serving.get("endpoint"),
+        "parts": serving.get("parts", []),
         "waiting_for": serving.get("waiting_for") or learning.get("waiting_for"),
         "refused_messages": serve.get("refused_messages", 0) + learn.get("refused_messages", 0),
     }

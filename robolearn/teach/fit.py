@@ -58,7 +58,7 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
     with torch.no_grad():
         sure = logits(inputs.map(lambda part: part[classes[1][-_SAMPLE:]]), learning=False)
     described = settings.model_dump(mode="json", exclude={"output"})
-    described["threshold"] = settings.threshold or _strictest(sure)
+    described["threshold"] = settings.classifier_threshold or _strictest(sure)
     manifest = Manifest(spec, ALGORITHM, described, network.describe(), 0, settings.updates)
     weights = network.state_dict(prefix=POLICY_PREFIX)
     return Checkpoint(manifest, {name: tensor.numpy() for name, tensor in weights.items()})

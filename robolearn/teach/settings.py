@@ -22,7 +22,7 @@ class FitSettings(Settings):
     """How long before that it may or may not. Those frames are left out."""
     held_out: Fraction = 0.2
     """The share of episodes that is kept back, to test with."""
-    threshold: Fraction | None = None
+    classifier_threshold: Fraction | None = None
     """How sure it must be of a success. The default is as strict as the marked ones allow."""
     classifier_frames: Count = 3
     """How many frames in a row the report takes for a success, as a task does."""

@@ -9,8 +9,9 @@ import rtde_control
 from support import wait_for
 from ur_stand_in import Arm, check_call
 
-from robolearn.cluster.topology import read_topology
+from robolearn.cluster.topology import Topology
 from robolearn.core.errors import InputError
+from robolearn.core.settings import read_toml
 from robolearn.robot.settings import DriverSettings
 
 ROOT = Path(__file__).parents[2]
@@ -86,7 +87,7 @@ def test_it_refuses_to_guess(arm, open_robot):
 @pytest.mark.parametrize("screen", ["reach", "track"])
 def test_the_published_experiment_runs(arm, rig, video, monkeypatch, screen):
     monkeypatch.chdir(ROOT)
-    [values] = read_topology(ROOT / "launch/ur5-reach.toml", "here")[1].robots
+    [values] = Topology("", read_toml(ROOT / "launch/ur5-reach.toml")).plan("here").robots
     frame = np.full((180, 320, 3), 255, np.uint8)
     frame[60:120, 130:190] = 250, 30, 30
     here = {"host": "stand-in", "camera": video(frame), "screen": screen, "screen_port": 0}

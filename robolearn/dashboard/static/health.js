@@ -55,8 +55,9 @@ function showLatencies(counts, edges) {
 
 function showServices(status) {
   const services = status.recording ? { recorder: "serve" } : { server: "serve", learner: "learn" };
-  const pills = Object.entries(services).map(([name, role]) =>
-    status.pids[role].length || (status.running && status.nodes) ? [`${name}: running`, "good"] : [`${name}: not running here`, ""]);
+  const placed = status.parts.map(({ name, node, state }) => [`${name}: ${state} on ${node}`, state === "running" ? "good" : "bad"]);
+  const pills = placed.length ? placed : Object.entries(services).map(([name, role]) =>
+    status.pids[role].length ? [`${name}: running`, "good"] : [`${name}: not running here`, ""]);
   byId("services").replaceChildren(...pills.map(([text, mood]) => make("li", `pill ${mood}`, text)));
 }
 

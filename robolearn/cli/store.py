@@ -1,0 +1,149 @@
+"""The verbs of `robolearn policy` that work on the store of named policies."""
+
+from __future__ import annotations
+
+import json
+import sys
+from contextlib import closing, redirect_stdout
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated, Any
+
+from pydantic import Field
+
+from robolearn.cli.flags import Parser, Verb
+from robolearn.cli.table import table
+from robolearn.core.errors import InputError
+from robolearn.data.checkpoint import SUFFIX, Checkpoint, read_manifest
+from robolearn.data.run import REF_HELP, resolve
+from robolearn.data.store import Store
+from robolearn.nets.loading import build_policy
+from robolearn.robot.driver import Driver
+from robolearn.robot.settings import DriverSettings
+
+_OPERANDS = {
+    "REF": REF_HELP,
+    "NAME": "The policy's name in the store.",
+    "NEW_NAME": "What to call it from now on.",
+    "TEXT": "Its new description.",
+}
+
+
+class Ur5ImportSettings(DriverSettings):
+    crop: Annotated[float, Field(ge=0, le=0.25)] = 0.01
+    """The rad_offset that the network was trained with."""
+    bgr: bool = False
+    """The network was trained on OpenCV's blue, green and red, and the robot gives RGB."""
+
+
+def _parse(parser: Parser, arguments: list[str], *operands: str) -> Any:
+    for operand in operands:
+        parser.add_argument(operand.lower(), metavar=operand, help=_OPERANDS[operand])
+    return parser.parse_args(arguments)
+
+
+def _save(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("--description", default="", help="What to remember it by.")
+    parsed = _parse(parser, arguments, "REF", "NAME")
+    path = resolve(parsed.ref)
+    _keep(parsed.name, Checkpoint.load(path).policy_alone(), path, parsed.description)
+
+
+def _import(parser: Parser, arguments: list[str]) -> None:
+    about = "A checkpoint, or ur5_async_rl's actor_STEP.pt and critic_STEP.pt."
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help=about)
+    parser.add_argument("--description", default="", help="What to remember it by.")
+    parser.add_settings(Ur5ImportSettings)
+    parsed = _parse(parser, arguments, "NAME")
+    if [path.suffix.lower() for path in parsed.files] == [SUFFIX]:
+        policy = Checkpoint.load(parsed.files[0]).policy_alone()
+    else:
+        from robolearn.nets.ur5_import import convert
+
+        settings = Ur5ImportSettings.parse(parser.values(parsed))
+        with redirect_stdout(sys.stderr), closing(Driver.open(settings)) as robot:
+            policy = convert(parsed.files, robot.spec, settings.crop, settings.bgr)
+    _keep(parsed.name, policy, parsed.files[0].absolute(), parsed.description)
+
+
+def _keep(name: str, policy: Checkpoint, source: Path, description: str) -> None:
+    if broken := policy.non_finite():
+        raise InputError(f"{source} holds NaN or infinity in '{broken}'", "Use an earlier one")
+    build_policy(policy, str(source))
+    Store().save(name, policy, str(source), description)
+    print(f"saved as {name}")
+
+
+def _list(parser: Parser, arguments: list[str]) -> None:
+    parser.add_json()
+    parsed, store, entries = _parse(parser, arguments), Store(), []
+    for name in store.names():
+        try:
+            entries.append(_facts(store, name))
+        except InputError as error:  # which must not hide the others
+            print(f"{name}: {error}", file=sys.stderr)
+    if parsed.json:
+        print(json.dumps(entries))
+        return
+    width = max((len(entry["name"]) for entry in entries), default=0)
+    for entry in entries:
+        trained = f"{entry['algorithm']:8} {entry['steps']:>10,} steps  {entry['saved'][:10]}"
+        print(f"{entry['name']:{width}}  {trained}  {_printable(entry['description'])}".rstrip())
+    if not entries:
+        print(f"{store.folder} holds no policies; add one with `robolearn policy save`")
+
+
+def _show(parser: Parser, arguments: list[str]) -> None:
+    parser.add_json()
+    parsed = _parse(parser, arguments, "NAME")
+    facts = _facts(Store(), parsed.name)
+    rows = ((key.replace("_", " "), _printable(value)) for key, value in facts.items())
+    print(json.dumps(facts) if parsed.json else table(rows))
+
+
+def _facts(store: Store, name: str) -> dict[str, Any]:
+    path = store.path(name)
+    manifest = read_manifest(path)
+    return asdict(store.label(name)) | {
+        "algorithm": manifest.algorithm,
+        "steps": manifest.steps,
+        "training_return": manifest.score,
+        "observations": {key: space.shape for key, space in manifest.spec.observations.items()},
+        "action": manifest.spec.to_json()["action"],
+        "period": manifest.spec.period,
+        "path": str(path),
+    }
+
+
+def _printable(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _rename(parser: Parser, arguments: list[str]) -> None:
+    parsed = _parse(parser, arguments, "NAME", "NEW_NAME")
+    Store().rename(parsed.name, parsed.new_name)
+    print(f"renamed {parsed.name} to {parsed.new_name}")
+
+
+def _describe(parser: Parser, arguments: list[str]) -> None:
+    parsed = _parse(parser, arguments, "NAME", "TEXT")
+    Store().describe(parsed.name, parsed.text)
+    print(f"described {parsed.name}")
+
+
+def _remove(parser: Parser, arguments: list[str]) -> None:
+    parsed = _parse(parser, arguments, "NAME")
+    Store().remove(parsed.name)
+    print(f"removed {parsed.name}")
+
+
+VERBS: dict[str, Verb] = {
+    "save": (_save, "Keep REF in the store, under a name"),
+    "import": (_import, "Keep a file from elsewhere in the store"),
+    "list": (_list, "List the stored policies"),
+    "show": (_show, "Tell all about a stored policy"),
+    "rename": (_rename, "Give a stored policy another name"),
+    "describe": (_describe, "Replace a stored policy's description"),
+    "remove": (_remove, "Delete a stored policy"),
+}

@@ -1,0 +1,123 @@
+"""`robolearn sweep`: one `robolearn train` for each seed and setting, as Ray tasks."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+import re
+import time
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Annotated, Any, NamedTuple
+
+from pydantic import BeforeValidator, Field
+
+from robolearn.cluster.child import Child
+from robolearn.cluster.ray_cluster import as_options, check_room
+from robolearn.cluster.train import TrainSettings
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.process import Shutdown
+from robolearn.core.settings import (
+    Assignments,
+    Count,
+    Seed,
+    Settings,
+    Weight,
+    as_list,
+    plain_key,
+    read_assignments,
+)
+from robolearn.data.run import Run
+from robolearn.data.status import Status, read_status
+from robolearn.learn.settings import validated
+from robolearn.telemetry.events import Tail
+
+
+class SweepSettings(Settings):
+    seeds: Annotated[list[Seed], BeforeValidator(as_list), Field(min_length=1)] = Field([0, 1, 2])
+    """Each setting is run once with each of these."""
+    vary: Assignments = Field([])
+    """A setting and its values, as in actor_rate=1e-3,3e-4. Repeat it for all combinations."""
+    address: str = "local"
+    """The Ray cluster: local starts one here, auto finds one, or give its HOST:PORT."""
+    cpus: Count | None = None
+    """Cores for each run. The default is one in lockstep, and two in real time."""
+    gpus: Weight = 0.0
+    """GPUs for each run. A share of one will do."""
+
+
+class Trial(NamedTuple):
+    setting: str  # in words; empty if nothing varies
+    seed: int
+    run: Run
+    values: Mapping[str, Any]
+
+
+def plan_trials(folder: Path, settings: SweepSettings, shared: Mapping[str, Any]) -> list[Trial]:
+    """Every combination is checked before the first one starts."""
+    varied = {plain_key(k): _choices(v) for k, v in read_assignments(settings.vary).items()}
+    if taken := {"seed", "resume"} & {*varied, *shared}:
+        raise InputError(f"A sweep takes no '{taken.pop()}'", "Give --seeds, and a new folder")
+    trials = []
+    for choice in itertools.product(*varied.values()):
+        changes = dict(zip(varied, choice, strict=True))
+        values = validated(TrainSettings, {"dashboard": "off", **shared, **changes})
+        if not (values.get("steps") or values.get("seconds")):
+            raise InputError("The runs of a sweep would never end", "Give --steps or --seconds")
+        setting = " ".join(f"{key}={value}" for key, value in changes.items())
+        for seed in settings.seeds:
+            name = re.sub(r"[^\w=.+-]+", "_", f"{setting} seed={seed}".strip())
+            trials.append(Trial(setting, seed, Run(folder / name), values | {"seed": seed}))
+    for index, trial in enumerate(trials):
+        if trial.run.has_data or trial.run.path in (each.run.path for each in trials[:index]):
+            raise InputError(f"{trial.run} is taken", "Choose a new folder, and repeat no value")
+    return trials
+
+
+def _choices(value: Any) -> list[Any]:
+    if isinstance(value, str):
+        return [read_assignments([f"it={each}"])["it"] for each in value.split(",")]
+    return list(as_list(value))
+
+
+def run_trials(
+    ray: Any, trials: Sequence[Trial], settings: SweepSettings, shutdown: Shutdown
+) -> Iterator[tuple[Trial, Status]]:
+    """Yield each as it ends, with its episodes and status, or with a `failure`."""
+    asked = {}
+    for trial in trials:
+        cores = settings.cpus or (1 if trial.values.get("pace") == "lockstep" else 2)
+        needs = {"CPU": cores, "GPU": settings.gpus}
+        check_room(ray, {"a run": needs}, all_at_once=False)
+        values = {"threads": max(1, cores - 1), **trial.values}
+        task = ray.remote(_train).options(**as_options(needs), max_retries=0)
+        asked[task.remote(str(trial.run), json.dumps(values), str(Path.cwd()))] = trial
+    while asked and not shutdown.requested:
+        for done in ray.wait(list(asked), timeout=0.2)[0]:
+            try:
+                result = json.loads(ray.get(done))
+            except ray.exceptions.RayError as error:
+                result = {"failure": f"Ray lost it: {str(error).strip().splitlines()[-1]}"}
+            yield asked.pop(done), result
+
+
+def _train(path: str, values: str, folder: str) -> str:
+    with suppress(OSError):
+        os.chdir(folder)
+    run = Run(path)
+    try:
+        train = Child(["train", path], json.loads(values), run.logs / "train.log")
+        while train.exit_code is None:
+            time.sleep(0.5)
+            if any(r["state"] == "not armed yet" for r in read_status(run, False)["robots"]):
+                train.ask_to_end()
+                train.wait()
+                raise InputError("The robot is hardware", "A sweep is for simulators")
+        train.check()
+    except RobolearnError as error:
+        return json.dumps({"failure": str(error)})
+    episodes = Tail(run.events).episodes()
+    kept = [{key: each[key] for key in ("steps", "seconds", "return")} for each in episodes]
+    return json.dumps({"episodes": kept, "status": read_status(run)})
