@@ -4,7 +4,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/robolearn/wire/v1/*.proto)
 PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
 
-.PHONY: demo test test-slow gpu lerobot lint proto check-proto docs
+.PHONY: demo test test-slow gpu lerobot extras lint proto check-proto docs surface
 
 demo: .venv/installed
 	$(BIN)/robolearn demo
@@ -27,6 +27,9 @@ gpu: .venv/installed
 lerobot: .venv/installed .lerobot/installed
 	LEROBOT_PYTHON=.lerobot/bin/python $(BIN)/pytest tests/test_datasets.py -k lerobot
 
+extras: .venv/installed
+	ROBOLEARN_TEST_EXTRAS=1 $(BIN)/pytest tests/test_extras.py
+
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -35,6 +38,9 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python scripts/settings_reference.py
+
+surface: .venv/installed
+	$(BIN)/python tests/surface.py
 
 proto: .protoc/installed
 	$(PROTOC) --python_out=. --pyi_out=.

@@ -35,7 +35,7 @@ def test_links_lead_somewhere(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "name", ["getting-started.md", "machines.md", "evaluation.md", "algorithms.md"]
+    "name", ["getting-started.md", "machines.md", "evaluation.md", "algorithms.md", "fleets.md"]
 )
 def test_the_commands_run_as_typed(tmp_path, name):
     """Except that installing has its own tests, the demo is short, and the port is a free one."""
