@@ -1,6 +1,6 @@
 """What an open dashboard costs: one run at 25 Hz, with the page open and closed in turns.
 
-python benchmarks/watching.py [--seconds 30] [--rounds 4]
+python benchmarks/watching.py [--seconds 20] [--rounds 4]
 
 "open" is headless Chromium on this machine. "remote" makes the page's requests at its pace and
 draws nothing, which is all that a browser on a phone or another computer costs here.
@@ -42,7 +42,7 @@ def measure(run: Run, seconds: float, asks: bool = False) -> dict[str, float]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--seconds", type=float, default=30)
+    parser.add_argument("--seconds", type=float, default=20)
     parser.add_argument("--rounds", type=int, default=4)
     args = parser.parse_args()
     with scratch() as (folder, processes):

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from robolearn.core.settings import Positive, Seed
+from robolearn.core.settings import Count, Positive, Seed
 from robolearn.learn.settings import ComputeSettings, LearningSettings
 from robolearn.robot.settings import DriverSettings
 
@@ -24,6 +24,8 @@ class LatencyBench(ComputeSettings):
 class SkillBench(LearningSettings, DriverSettings):
     robot: str = "sim-reach"
     """The robot, as for train."""
+    robots: Count = 1
+    """How many copies of the robot to run."""
     goal: float = 200.0
     """The return that ten episodes in a row must average."""
     seeds: Annotated[list[Seed], Field(min_length=1)] = Field([0])
