@@ -130,12 +130,11 @@ def clients(seconds: float) -> None:
             used = usage(folder / "run", lambda: results.append(drive(joined, seconds)))
             sent, latencies = results[-1]
             timely = sum(each <= 0.8 * LIGHT.period for each in latencies)
-            median, high = np.percentile(latencies or [np.nan], [50, 99]) * 1000
             report(
                 clients=count,
-                median_ms=round(median, 2),
-                p99_ms=round(high, 2),
-                missed_share=round(1 - timely / sent, 4),
+                median_and_p99_ms=latencies
+                and (np.percentile(latencies, [50, 99]) * 1000).round(2).tolist(),
+                missed_share=round(max(0, 1 - timely / sent), 4),
                 updates_per_second=support.status(folder / "run")["updates_per_second"],
                 **used,
             )

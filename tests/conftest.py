@@ -1,5 +1,6 @@
 import os
 import shutil
+import signal
 import tempfile
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from robolearn.data.store import STORE_VARIABLE
 from robolearn.wire.endpoint import RUNTIME_VARIABLE
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and its threads spin
+signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job hands down SIG_IGN
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
 

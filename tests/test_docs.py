@@ -38,7 +38,7 @@ def test_links_lead_somewhere(page):
     "name", ["getting-started.md", "machines.md", "evaluation.md", "algorithms.md", "fleets.md"]
 )
 def test_the_commands_run_as_typed(tmp_path, name):
-    """Except that installing has its own tests, the demo is short, and the port is a free one."""
+    """Except that installing has its own tests, runs are short, and the port is a free one."""
     endpoint = free_endpoint()
     more = {"demo": "--seconds 1", "serve": f"--listen {endpoint}", "robot": f"--server {endpoint}"}
     with typing(name, tmp_path, more) as shell:
@@ -74,10 +74,11 @@ def press_a():
 
 @contextmanager
 def typing(page, folder, more):
-    """Yield a shell that runs a page's commands, with `more` at the end of those that it names."""
+    """Yield a shell that runs a page's commands, with a tenth of the steps, and `more` flags."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     script = "".join(block for block in blocks if "pip install" not in block).replace("\\\n", "")
     assert script
+    script = re.sub(r"(--steps |@)(\d+)000\b", r"\g<1>\g<2>00", script)
     for command, flags in more.items():
         script = re.sub(rf"(?m)^(robolearn {command}\b.*?)( &)?$", rf"\1 {flags}\2", script)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

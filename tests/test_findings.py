@@ -59,6 +59,7 @@ def test_in_the_learner(monkeypatch, busy, owed, value, rollbacks, expected):
     assert [finding["kind"] for finding in found] == expected
 
 
+@pytest.mark.slow
 def test_they_reach_the_terminal_and_status(processes):
     train = processes.start(
         "train", "run", "--robot", "robots:Park", "--period", 0.005, "--algo", "ppo"

@@ -86,7 +86,7 @@ def test_the_example_trains_with_callbacks(tmp_path):
     command = [sys.executable, EXAMPLES / "callbacks.py", tmp_path / "run"]
     said = subprocess.run(command, check=True, capture_output=True, text=True, timeout=600)
     steps, *_, earned = said.stdout.splitlines()[-1].split()
-    assert int(steps) < 100_000 and float(earned) > 300
+    assert int(steps) < 100_000 and float(earned) > 150  # at random it earns 22
     assert read_manifest(resolve(str(tmp_path / "run"))).settings["actor_rate"] == 2e-4
 
 

@@ -70,6 +70,7 @@ def test_a_seeded_lockstep_run_repeats_and_resumes_whole(processes, tmp_path, cl
     assert Run(tmp_path / "b").settings()["robot"] == "gym:Pendulum-v1"
 
 
+@pytest.mark.slow
 def test_a_live_run_pins_follows_and_ends_cleanly_on_ctrl_c(processes, tmp_path, cli):
     run = tmp_path / "run"
     train = processes.start("train", run, "--robot", "robots:Counter", "--robots", 2, *SMALL)

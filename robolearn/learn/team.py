@@ -10,7 +10,7 @@ from __future__ import annotations
 import json
 import logging
 import time
-from dataclasses import fields
+from dataclasses import fields, replace
 from typing import Any, NamedTuple
 
 import safetensors.torch
@@ -127,7 +127,10 @@ class Team:
 
     def _share_readings(self) -> None:
         mine = self._milestone
-        for data in filter(None, self._group.gather(_pack(mine.fresh) if mine else b"")):
+        fresh = mine.fresh if mine else None
+        if fresh and self._trainer.updates:  # colours are fixed by now, so frames can stay here
+            fresh = replace(fresh, readings=Inputs((), fresh.readings.state))
+        for data in filter(None, self._group.gather(_pack(fresh) if fresh else b"")):
             self._algorithm.observe(_unpack(data, self._device))
         if mine:
             self._milestone = None
