@@ -11,7 +11,8 @@ from robolearn.cluster import train as training
 from robolearn.cluster import tune as tuning
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.data.status import read_status
 from robolearn.evaluation import episodes
 from robolearn.evaluation.settings import EvalSettings

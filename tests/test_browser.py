@@ -11,9 +11,9 @@ from playwright.sync_api import expect
 from support import status, stored_steps, wait_for
 
 from robolearn.core.step import Source
+from robolearn.data.announcement import dashboard_link
 from robolearn.data.episodes import read_episodes
 from robolearn.data.run import Run
-from robolearn.data.status import dashboard_link
 
 pytestmark = pytest.mark.slow
 GOLDEN = Path(__file__).parent / "golden"

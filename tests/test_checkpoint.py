@@ -15,7 +15,8 @@ from robots import Counter
 from robolearn.core.errors import InputError, NewerFormatError, RobolearnError
 from robolearn.data import checkpoint
 from robolearn.data.checkpoint import Checkpoint, Manifest
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.learn.resume import last_whole_checkpoint
 
 TENSORS = {"policy.w": np.arange(6, dtype=np.float32).reshape(2, 3).T, "n": np.array(2.5)}

@@ -17,8 +17,8 @@ from robolearn.core.errors import InputError
 from robolearn.dashboard.access import Access, Forbidden
 from robolearn.dashboard.settings import DashboardSettings
 from robolearn.dashboard.site import dashboard
+from robolearn.data.announcement import dashboard_link
 from robolearn.data.run import Run
-from robolearn.data.status import dashboard_link
 
 GOLDEN = Path(__file__).parent / "golden"
 ANY_PORT = DashboardSettings(dashboard=0)

@@ -15,7 +15,8 @@ from test_every_algorithm import trained
 import robolearn
 from robolearn.core.settings import read_assignments
 from robolearn.data.checkpoint import read_manifest
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.evaluation.noise import perturbed
 from robolearn.telemetry.events import Tail
 

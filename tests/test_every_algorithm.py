@@ -14,7 +14,8 @@ from test_devices import CUDA, ON_GPU
 from robolearn.algos.recipe import BUILT_IN, configure, find_algorithm
 from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.nets.network import load_tensors
 from robolearn.nets.policy import NumpyPolicy
 from robolearn.telemetry.events import Tail

@@ -20,7 +20,8 @@ from support import free_endpoint, is_alive, make_checkpoint, status, stored_ste
 
 from robolearn.core.process import Shutdown
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.data.status import read_status
 from robolearn.wire.endpoint import Endpoint
 

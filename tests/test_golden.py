@@ -15,7 +15,8 @@ from support import status, stored_steps
 
 from robolearn.algos.recipe import configure, find_algorithm
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.data.store import STORE_VARIABLE, Store
 from robolearn.nets.network import load_tensors
 from robolearn.nets.policy import NumpyPolicy

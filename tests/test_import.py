@@ -9,7 +9,7 @@ from torch.nn import functional
 from robolearn import Box, Image, Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import resolve
+from robolearn.data.ref import resolve
 from robolearn.nets.policy import NumpyPolicy
 
 STRIDES = (2, 2, 2, 1)

@@ -17,7 +17,8 @@ from test_trainer import Rig
 import robolearn
 from robolearn import kit
 from robolearn.data.checkpoint import read_manifest
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.learn.tuning import Tuner
 from robolearn.telemetry.events import EventWriter, Tail
 

@@ -8,7 +8,8 @@ from support import make_checkpoint
 
 from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.data.store import Store
 
 

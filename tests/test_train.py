@@ -13,7 +13,8 @@ from support import free_endpoint, is_alive, status, stored_steps, wait_for
 from robolearn.core.step import Source
 from robolearn.data import experience
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 
 SMALL = ("--warmup-steps", 40, "--batch-size", 16, "--width", 16)
 LOCKSTEP = ("--pace", "lockstep")

@@ -8,7 +8,8 @@ from robolearn.cli.flags import Parser
 from robolearn.cli.hotkeys import hotkeys
 from robolearn.cli.table import table
 from robolearn.core.process import Shutdown, settle
-from robolearn.data.run import REF_HELP, Run, resolve
+from robolearn.data.ref import REF_HELP, resolve
+from robolearn.data.run import Run
 from robolearn.evaluation.episodes import Result, evaluate
 from robolearn.evaluation.figures import CONFIDENCE
 from robolearn.evaluation.follow import follow

@@ -3,7 +3,7 @@ from __future__ import annotations
 from robolearn.cli.flags import Parser
 from robolearn.core.files import output_path
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import REF_HELP, resolve
+from robolearn.data.ref import REF_HELP, resolve
 from robolearn.nets.export import SUFFIX, export
 
 

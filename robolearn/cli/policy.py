@@ -7,7 +7,8 @@ from functools import partial
 from robolearn.cli import store
 from robolearn.cli.flags import Parser
 from robolearn.core.errors import InputError
-from robolearn.data.run import REF_HELP, Run, resolve
+from robolearn.data.ref import REF_HELP, resolve
+from robolearn.data.run import Run
 from robolearn.wire import control
 
 _SECONDS_TO_LOAD = 60.0

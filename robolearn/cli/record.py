@@ -11,8 +11,8 @@ from robolearn.cli.hotkeys import hotkeys
 from robolearn.cluster.child import Child
 from robolearn.core.process import Shutdown
 from robolearn.dashboard.settings import DashboardSettings
+from robolearn.data.announcement import dashboard_link
 from robolearn.data.run import Run
-from robolearn.data.status import dashboard_link
 from robolearn.teach.record import RecordSettings, record
 
 log = logging.getLogger(__name__)

@@ -4,8 +4,9 @@ import json
 
 from robolearn.cli.flags import Parser
 from robolearn.cli.table import table
+from robolearn.data.announcement import dashboard_link
 from robolearn.data.run import Run
-from robolearn.data.status import Status, dashboard_link, read_status
+from robolearn.data.status import Status, read_status
 
 
 def main(parser: Parser, arguments: list[str]) -> None:

@@ -15,7 +15,7 @@ from robolearn.cli.flags import Parser, Verb
 from robolearn.cli.table import table
 from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import SUFFIX, Checkpoint, read_manifest
-from robolearn.data.run import REF_HELP, resolve
+from robolearn.data.ref import REF_HELP, resolve
 from robolearn.data.store import Store
 from robolearn.nets.loading import build_policy
 from robolearn.robot.driver import Driver

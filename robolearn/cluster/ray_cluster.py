@@ -53,10 +53,10 @@ def connected(address: str) -> Iterator[Any]:
 
 
 def _found(ray: Any) -> str:
+    if given := os.environ.get("RAY_ADDRESS"):
+        return given
     try:
-        return os.environ.get(
-            "RAY_ADDRESS"
-        ) or ray._private.services.canonicalize_bootstrap_address("auto")
+        return ray._private.services.canonicalize_bootstrap_address("auto")
     except ConnectionError as error:
         raise InputError("This machine is in no Ray cluster", _REMEDY) from error
 

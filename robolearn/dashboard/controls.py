@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from typing import Any
 
 from robolearn.core.errors import InputError, RobolearnError
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.wire import control
 
 _FOR_ALL_ROBOTS = ("arm", "pause", "stop", "estop")

@@ -17,9 +17,10 @@ from robolearn.dashboard.access import Access, Forbidden
 from robolearn.dashboard.controls import press
 from robolearn.dashboard.history import History
 from robolearn.dashboard.settings import DashboardSettings
+from robolearn.data.announcement import announcing
 from robolearn.data.episodes import stored_spec
 from robolearn.data.run import Run
-from robolearn.data.status import announcing, read_status
+from robolearn.data.status import read_status
 from robolearn.data.store import Store
 from robolearn.telemetry.meters import LATENCY_EDGES
 

@@ -1,4 +1,4 @@
-"""A run directory: where things are in it, who is using it, and what a REF means."""
+"""A run directory: where things are in it, and who is using it."""
 
 from __future__ import annotations
 
@@ -13,16 +13,11 @@ from typing import Any
 
 from robolearn.core.errors import InputError, NewerFormatError
 from robolearn.core.files import Lock, remove_partials, write_atomically
-from robolearn.core.plugins import suggestion
 from robolearn.data import journal
 from robolearn.data.checkpoint import SUFFIX, read_manifest
-from robolearn.data.store import Store
 
 FORMAT = 1
 ROLES = ("train", "serve", "learn")
-REF_HELP = (
-    "A checkpoint's or an export's path, a run, RUN@STEP, RUN@best or a stored policy's name."
-)
 
 _NUMBERED = re.compile(rf"step-([0-9]+){re.escape(SUFFIX)}")
 
@@ -176,24 +171,3 @@ def _training_return(checkpoint: Path) -> float | None:
     with suppress(InputError):
         return read_manifest(checkpoint).score
     return None
-
-
-def resolve(ref: str) -> Path:
-    """Return the file that a REF names: a path, a run, RUN@WHICH, or else a stored policy."""
-    path, store = Path(ref).expanduser().absolute(), Store()
-    if path.is_file():
-        return path
-    if ref in store and not Run(path).has_data:
-        return store.path(ref)
-    if path.is_dir():
-        return Run(path).find_checkpoint("")
-    if path.exists():
-        return path
-    run, _, which = ref.rpartition("@")
-    if run and Run(run).path.is_dir():
-        return Run(run).find_checkpoint(which)
-    raise InputError(
-        f"There is no checkpoint or run at {path}, and no stored policy of that name"
-        + suggestion(ref, store.names()),
-        "Give a checkpoint's path, a run, RUN@STEP, RUN@best or a name in `robolearn policy list`",
-    )

@@ -9,17 +9,16 @@ import json
 import threading
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
+from contextlib import contextmanager, suppress
 from typing import Any
 
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.files import write_atomically
 from robolearn.core.process import Shutdown
 from robolearn.data import experience
+from robolearn.data.announcement import dashboard_url
 from robolearn.data.checkpoint import read_manifest
 from robolearn.data.run import ROLES, Run
-from robolearn.wire.endpoint import runtime_folder
 
 Status = dict[str, Any]
 
@@ -49,39 +48,6 @@ def reporting(
         done.set()
         thread.join()
         write()
-
-
-@contextmanager
-def announcing(run: Run, url: str, token: str) -> Iterator[str]:
-    """Tell where the run's dashboard is, unless another one does. Yield the link with its token.
-
-    That link is kept with the user's sockets, and not in the run, which others may read.
-    """
-    link, lock = f"{url}#token={token}", run.lock("watch")
-    with ExitStack() as stack:
-        with suppress(OSError, RobolearnError):  # a run that is read-only can be watched too
-            run.live.mkdir(exist_ok=True)
-            if lock.acquire():
-                stack.callback(lock.release)
-                for path, text in ((run.live / "watch.url", url), (_link_file(run), link)):
-                    write_atomically(path, text.encode(), durable=False)
-                    stack.callback(path.unlink, missing_ok=True)
-        yield link
-
-
-def dashboard_link(run: Run) -> str | None:
-    return _announced(run, _link_file(run))
-
-
-def _link_file(run: Run) -> Path:
-    return runtime_folder() / f"dashboard-{run.id}.link"
-
-
-def _announced(run: Run, path: Path) -> str | None:
-    with suppress(OSError):
-        if run.lock("watch").holder() is not None:
-            return path.read_text()
-    return None
 
 
 def leave_report(run: Run, role: str, report: Status) -> None:
@@ -129,7 +95,7 @@ def read_status(run: Run, exact: bool = True) -> Status:
         "pinned": serving.get("pinned", False),
         "missed_deadlines": serve.get("missed_deadlines", 0),
         "checkpoint": str(checkpoint) if checkpoint else None,
-        "dashboard": _announced(run, run.live / "watch.url"),
+        "dashboard": dashboard_url(run),
         "pids": {
             "robot": robot_pids,
             "serve": [pids["serve"]] if pids["serve"] else [],

@@ -15,7 +15,8 @@ from robolearn.core.spec import Spec
 from robolearn.data import experience
 from robolearn.data.checkpoint import read_manifest
 from robolearn.data.episodes import Episode, EpisodeWriter, read_episodes, stored_spec
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.data.status import leave_report
 from robolearn.datasets import lerobot_in, minari
 from robolearn.datasets.convert import Converter

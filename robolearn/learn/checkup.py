@@ -9,7 +9,7 @@ from robolearn.algos.base import Algorithm
 from robolearn.data.batch import Transitions
 from robolearn.learn.feeds import Feed
 from robolearn.learn.trainer import Trainer
-from robolearn.telemetry.symptoms import Finding
+from robolearn.telemetry.symptoms import Symptom
 
 _WINDOW = 20.0  # seconds
 _STARVED = 0.9  # of the time spent waiting
@@ -23,13 +23,13 @@ class Checkup:
         self._first_update = trainer.updates
         self._busy: deque[tuple[float, float]] = deque()
 
-    def findings(self) -> list[Finding]:
+    def findings(self) -> list[Symptom]:
         texts = {
             "starved_learner": self._starved(),
             "learner_behind": self._behind(),
             "diverging_values": self._diverging(),
         }
-        return [Finding(kind=kind, text=text) for kind, text in texts.items() if text]
+        return [Symptom(kind=kind, text=text) for kind, text in texts.items() if text]
 
     def _starved(self) -> str | None:
         now, busy = time.monotonic(), self._trainer.busy_seconds

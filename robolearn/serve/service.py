@@ -11,7 +11,8 @@ from pathlib import Path
 
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
-from robolearn.data.run import Run, resolve
+from robolearn.data.ref import resolve
+from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.nets.loading import read_policy
 from robolearn.nets.policy import use_one_thread

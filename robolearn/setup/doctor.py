@@ -91,7 +91,7 @@ class Doctor:
         return f"{median:g} ms, p99 {high:g}"
 
     def _camera(self, camera: Camera, rate: float) -> Finding:
-        claimed = camera.source.claimed_rate
+        claimed = camera.capture.claimed_rate
         self.figures["cameras"][camera.name] = {"rate": round(rate, 1), "claimed_rate": claimed}
         text = f"The camera '{camera.name}' gives {rate:.0f} new frames a second"
         if claimed and rate < 0.85 * claimed:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from serial.tools.list_ports import comports
 
 from robolearn.core.errors import RobolearnError
-from robolearn.robot.cameras.source import Source
+from robolearn.robot.cameras.capture import Capture
 from robolearn.robot.drivers.calibration import lerobot_files
 from robolearn.robot.drivers.so101 import So101
 from robolearn.robot.settings import DriverSettings
@@ -53,8 +53,8 @@ def find_cameras() -> Iterator[Found]:
             continue
         path, name = _lasting_name(DEVICES / folder.name, "v4l"), (folder / "name").read_text()
         try:
-            with closing(Source(folder.name, path)) as source:
-                height, width, _ = source.open().shape
+            with closing(Capture(folder.name, path)) as capture:
+                height, width, _ = capture.open().shape
             yield Found(path, f"{name.strip()}, {width}x{height}", camera=path)
         except RobolearnError as error:
             yield Found(path, f"{name.strip()}: {error}")

@@ -19,7 +19,7 @@ _FROZEN_STEPS, _PIXELS = 50, 4096
 _ROBOTS_WATCHED = 512
 
 
-class Finding(TypedDict):
+class Symptom(TypedDict):
     kind: str
     text: str
 
@@ -62,14 +62,14 @@ class Symptoms:
         if len(self._pictures) > _ROBOTS_WATCHED:
             del self._pictures[next(iter(self._pictures))]
 
-    def findings(self, spec: Spec) -> list[Finding]:
+    def findings(self, spec: Spec) -> list[Symptom]:
         found = []
         if not self._has_varied and (self._endings >= _SAME_EPISODES or self._steps >= _SAME_STEPS):
             text = (
                 f"The reward never changes: it has been {self._reward:g} for {self._steps:,} steps."
                 " Check the task; if success is rare, give --demos or take over"
             )
-            found.append(Finding(kind="constant_reward", text=text))
+            found.append(Symptom(kind="constant_reward", text=text))
         if len(actions := self._actions.copy()) == _ACTIONS_KEPT and (
             names := [
                 n for n, share in saturation(spec, actions).items() if share > SATURATED_SHARE
@@ -79,14 +79,14 @@ class Symptoms:
                 f"Actions sit at their limits: {', '.join(names)}. Unless that is the skill, widen "
                 "the limits, or try --action-penalty or a higher --target-entropy"
             )
-            found.append(Finding(kind="saturated_actions", text=text))
+            found.append(Symptom(kind="saturated_actions", text=text))
         pictures = self._pictures.copy().items()
         for name in sorted({name for (_, name), (_, n) in pictures if n >= _FROZEN_STEPS}):
             text = (
                 f"The camera '{name}' is frozen: its picture stays exactly the same while the "
                 "actions change. Check its cable, and that it sees the scene"
             )
-            found.append(Finding(kind="frozen_camera", text=text))
+            found.append(Symptom(kind="frozen_camera", text=text))
         return found
 
 

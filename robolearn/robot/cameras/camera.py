@@ -13,8 +13,8 @@ from robolearn.core.errors import Fault, InputError
 from robolearn.core.plugins import suggestion
 from robolearn.core.settings import plain_key, read_assignments
 from robolearn.core.spec import MAX_CAMERAS, Array, Image
+from robolearn.robot.cameras.capture import Capture, opencv
 from robolearn.robot.cameras.settings import CameraSettings
-from robolearn.robot.cameras.source import Source, opencv
 
 _USUAL_WIDTH = 160
 _LEAST_PATIENCE, _MISSED_FRAMES = 0.12, 3  # a frame is stale once it is older than both
@@ -33,13 +33,13 @@ class Frame(NamedTuple):
 
 class Camera:
     def __init__(self, name: str, where: str, crop: Any, settings: CameraSettings) -> None:
-        self.name, self.source, self._cv2 = name, Source(name, where), opencv()
-        self._may_repeat = settings.camera_repeats or self.source.is_file
-        self._raw = self.source.open()
+        self.name, self.capture, self._cv2 = name, Capture(name, where), opencv()
+        self._may_repeat = settings.camera_repeats or self.capture.is_file
+        self._raw = self.capture.open()
         try:
             self._window = _window(name, crop, self._raw)
         except InputError:
-            self.source.close()
+            self.capture.close()
             raise
         height, width, _ = self._raw[self._window].shape
         usual = min(_USUAL_WIDTH, width)
@@ -63,18 +63,18 @@ class Camera:
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
-        self.source.close()
+        self.capture.close()
 
     def _capture(self) -> None:
         opened = time.monotonic()
         while not self._closed.is_set():
-            if (raw := self.source.read()) is not None:
+            if (raw := self.capture.read()) is not None:
                 self._take(raw)
             if raw is None or min(self.newest.age, time.monotonic() - opened) > _REOPEN_AFTER:
                 self._trouble = "is lost" if raw is None else self._trouble
                 with suppress(InputError):
                     if not self._closed.wait(_RETRY):
-                        self.source.open()
+                        self.capture.open()
                 opened = time.monotonic()
 
     def _take(self, raw: Array) -> None:

@@ -17,12 +17,12 @@ _TIP_TOLERANCE, _JOINT_TOLERANCE = 0.02, 0.02  # metres; of the widest range
 _REACH = 10  # tolerances, over which the reward falls to a quarter
 
 
-class Progress(NamedTuple):
+class Nearness(NamedTuple):
     reward: float
     is_reached: bool
 
 
-Goal = Callable[[Observation], Progress]
+Goal = Callable[[Observation], Nearness]
 
 
 class ColourGoal:
@@ -49,9 +49,9 @@ class ColourGoal:
         apart = abs(planes - self._shares * light).max(0)
         return (apart <= self._tolerance * light) & (light >= _DARKEST)
 
-    def __call__(self, observation: Observation) -> Progress:
+    def __call__(self, observation: Observation) -> Nearness:
         worth = float(self._worth[self.mask(observation[self.camera])].sum())
-        return Progress(min(worth, 1.0), worth >= 1)
+        return Nearness(min(worth, 1.0), worth >= 1)
 
 
 class PlaceGoal:
@@ -73,9 +73,9 @@ class PlaceGoal:
         if not 0 < self._tolerance < np.inf:
             raise InputError(f"The robot's '{name}' has no range", "Give --goal-tolerance")
 
-    def __call__(self, observation: Observation) -> Progress:
+    def __call__(self, observation: Observation) -> Nearness:
         distance = float(np.linalg.norm(observation[self._name] - self._place)) / self._tolerance
-        return Progress(1 - float(np.tanh(distance / _REACH)), distance <= 1)
+        return Nearness(1 - float(np.tanh(distance / _REACH)), distance <= 1)
 
 
 def make_goals(spec: Spec, positions: str | None, settings: TaskSettings) -> list[Goal]:

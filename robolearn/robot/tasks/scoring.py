@@ -44,9 +44,9 @@ class Scoring:
         self._before: Array | None = None
 
     def score(self, reading: Reading, observation: Observation, action: Array) -> Reading:
-        progress = [goal(observation) for goal in self.goals]
-        reward = reading.reward + sum(each.reward for each in progress) - self._cost(action)
-        success = all(each.is_reached for each in progress) if progress else reading.success
+        nearness = [goal(observation) for goal in self.goals]
+        reward = reading.reward + sum(each.reward for each in nearness) - self._cost(action)
+        success = all(each.is_reached for each in nearness) if nearness else reading.success
         self._steps, self._before = self._steps + 1, action
         if self._success:
             success = bool(self._success(observation))

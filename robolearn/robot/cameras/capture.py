@@ -24,7 +24,7 @@ def opencv() -> Any:
     return cv2
 
 
-class Source:
+class Capture:
     """A file plays at its own rate, over and over, as a camera would show it."""
 
     def __init__(self, name: str, where: str) -> None:
