@@ -11,9 +11,13 @@ import robolearn
 from robolearn import kit
 from robolearn.algos.recipe import BUILT_IN, find_algorithm
 from robolearn.cli.main import COMMANDS, main
+from robolearn.cluster.layout import Placement, RaySettings
+from robolearn.dashboard.metrics import exposition
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
+from robolearn.data.store import STORE_VARIABLE
 from robolearn.robot import driver
+from robolearn.wire.endpoint import RUNTIME_VARIABLE
 from robolearn.wire.v1 import control_pb2, learner_pb2, robot_pb2
 
 FILE = Path(__file__).parent / "golden" / "surface.txt"
@@ -73,10 +77,25 @@ def wire():
             yield from (f"wire {enum.full_name}.{v.name} {v.number}" for v in enum.values)
 
 
-def surface():
+def files_and_variables():
+    yield from (f"topology [ray] {key}" for key in RaySettings.model_fields)
+    yield from (f"topology on Ray {key}" for key in Placement.model_fields)
+    presets = Path(robolearn.__file__).parent.glob("presets/*.toml")
+    yield from (f"preset {path.stem}" for path in presets)
+    yield from (f"variable {name}" for name in (STORE_VARIABLE, RUNTIME_VARIABLE))
+
+
+def reports():
     with tempfile.TemporaryDirectory() as folder:
-        keys = [f"status {key}" for key in read_status(Run(folder))]
-    return {*python(), *flags(), *wire(), *keys}
+        status = read_status(Run(folder))
+    yield from (f"status {key}" for key in status)
+    unknown = ("policy_age", "mean_return", "unassisted_success")  # and so left out of the metrics
+    metrics = exposition(status | dict.fromkeys(unknown, 0)).decode()
+    yield from (f"metric {name}" for name in re.findall(r"# TYPE (.*)", metrics))
+
+
+def surface():
+    return {*python(), *flags(), *wire(), *files_and_variables(), *reports()}
 
 
 def promised():

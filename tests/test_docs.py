@@ -41,7 +41,7 @@ def test_the_commands_run_as_typed(tmp_path, name):
     """Except that installing has its own tests, runs are short, and the port is a free one."""
     endpoint = free_endpoint()
     more = {"demo": "--seconds 1", "serve": f"--listen {endpoint}", "robot": f"--server {endpoint}"}
-    with typing(name, tmp_path, more) as shell:
+    with typing(name, tmp_path, more | {"sweep": "--seeds 0"}) as shell:
         assert shell.wait(600) == 0
 
 
@@ -74,11 +74,11 @@ def press_a():
 
 @contextmanager
 def typing(page, folder, more):
-    """Yield a shell that runs a page's commands, with a tenth of the steps, and `more` flags."""
+    """Yield a shell that runs a page's commands, with 300 steps for each run, and `more` flags."""
     blocks = re.findall(r"```sh\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     script = "".join(block for block in blocks if "pip install" not in block).replace("\\\n", "")
     assert script
-    script = re.sub(r"(--steps |@)(\d+)000\b", r"\g<1>\g<2>00", script)
+    script = re.sub(r"(--steps |@)\d+", r"\g<1>300", script)
     for command, flags in more.items():
         script = re.sub(rf"(?m)^(robolearn {command}\b.*?)( &)?$", rf"\1 {flags}\2", script)
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"

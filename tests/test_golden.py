@@ -1,11 +1,13 @@
 """What format 1 stored must open whole for ever. Never regenerate anything in tests/golden.
 
 run-1 took 40 steps of robots:Dot, the last 15 while its learner was away. run-1-rollouts stopped
-10 steps into PPO's third rollout of 25, and was then evaluated and saved into store-1.
+10 steps into PPO's third rollout of 25, and was then evaluated and saved into store-1. fleet-1 is
+what fleet-1.toml left.
 """
 
 import json
 import shutil
+import tomllib
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +16,8 @@ from practice import CPU, mean_return, open_robot
 from support import status, stored_steps
 
 from robolearn.algos.recipe import configure, find_algorithm
+from robolearn.cluster.layout import lay_out
+from robolearn.cluster.topology import Topology
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.ref import resolve
 from robolearn.data.run import Run
@@ -47,6 +51,17 @@ def test_a_rollout_that_was_under_way_is_completed(processes, tmp_path):
         "train", run, "--resume", "--steps", 15
     )
     assert (status(run)["updates"], status(run)["dropped_share"]) == (3, 0)
+
+
+def test_a_fleet_finds_each_shard_and_station_where_it_was_left(monkeypatch):
+    monkeypatch.chdir(FOLDER)
+    _, parts = lay_out(Topology("it", tomllib.loads(Path("fleet-1.toml").read_text())))
+    first, second, *stations = (part.run.require() for part in parts)
+    assert len(stations) == 2 and status(first.path)["stored_steps"] == 60
+    for shard in (first, second):
+        saved = Checkpoint.load(shard.newest_checkpoint()).manifest
+        assert (saved.steps, saved.updates) == (30, 20)
+        assert sum(step.index > 0 for step in stored_steps(shard.path)) == 30
 
 
 def test_evaluations_still_decide_the_best():

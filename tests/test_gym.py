@@ -1,3 +1,5 @@
+import sys
+
 import numpy as np
 import pytest
 import robots
@@ -125,3 +127,10 @@ def test_the_rendered_frame_as_a_camera(render, names):
     seen = robot.reset(0).observation
     assert list(seen) == names
     assert seen["render"].shape == (40, 40, 3) and seen["render"].std() > 5
+
+
+@pytest.mark.parametrize("render", ["off", "add"])
+def test_a_missing_renderer_is_named_for_a_video_and_for_a_camera(monkeypatch, render):
+    monkeypatch.setitem(sys.modules, "pygame", None)
+    with pytest.raises(InputError, match="pip install pygame-ce"):
+        Driver.open(DriverSettings(robot="gym:CartPole-v1", render=render), filmed=True).render()

@@ -6,8 +6,9 @@ import pytest
 from robots import Dot
 from support import make_checkpoint
 
+from robolearn import Box, Discrete, Image, Spec
 from robolearn.core.errors import InputError
-from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.ref import resolve
 from robolearn.data.run import Run
 from robolearn.data.store import Store
@@ -18,6 +19,20 @@ def run(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     make_checkpoint(Dot.spec).save(Run("run").checkpoint_path(0))
     return "run"
+
+
+@pytest.mark.parametrize(
+    ("action", "words"),
+    [
+        (Box([-1, 0], [1, 2.5], "rad", ["pan", "lift"]), "pan -1 to 1 rad, lift 0 to 2.5 rad"),
+        (Discrete([3, 2]), "one of 3, one of 2"),
+    ],
+)
+def test_a_spec_is_shown_in_words(cli, action, words):
+    spec = Spec({"eye": Image(9, 16), "q": Box([0, 0], [1, 1])}, action, 0.04)
+    Store().save("it", Checkpoint(Manifest(spec, "ppo", {}, {}), {}), "here")
+    rows = [" ".join(row.split()) for row in cli("policy", "show", "it")[1].splitlines()]
+    assert {"observations eye 9x16x3, q 2", f"action {words}", "period 0.04 s"} < set(rows)
 
 
 def test_a_policy_is_saved_listed_shown_renamed_described_and_removed(cli, run):

@@ -14,6 +14,7 @@ from pydantic import Field
 from robolearn.cli.flags import Parser, Verb
 from robolearn.cli.table import table
 from robolearn.core.errors import InputError
+from robolearn.core.spec import Box, Spec
 from robolearn.data.checkpoint import SUFFIX, Checkpoint, read_manifest
 from robolearn.data.ref import REF_HELP, resolve
 from robolearn.data.store import Store
@@ -97,7 +98,8 @@ def _show(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
     parsed = _parse(parser, arguments, "NAME")
     facts = _facts(Store(), parsed.name)
-    rows = ((key.replace("_", " "), _printable(value)) for key, value in facts.items())
+    in_words = facts | _spec_in_words(read_manifest(Path(facts["path"])).spec)
+    rows = ((key.replace("_", " "), _printable(value)) for key, value in in_words.items())
     print(json.dumps(facts) if parsed.json else table(rows))
 
 
@@ -113,6 +115,19 @@ def _facts(store: Store, name: str) -> dict[str, Any]:
         "period": manifest.spec.period,
         "path": str(path),
     }
+
+
+def _spec_in_words(spec: Spec) -> dict[str, str]:
+    seen = (f"{name} {'x'.join(map(str, each.shape))}" for name, each in spec.observations.items())
+    if isinstance(space := spec.action, Box):
+        ranges = zip(space.low, space.high, strict=True)
+        parts = [f"{low:g} to {high:g} {space.units}".rstrip() for low, high in ranges]
+    else:
+        parts = [f"one of {count}" for count in space.counts]
+    if space.names:
+        parts = [f"{name} {part}" for name, part in zip(space.names, parts, strict=True)]
+    period = f"{spec.period:g} s"
+    return {"observations": ", ".join(seen), "action": ", ".join(parts), "period": period}
 
 
 def _printable(value: object) -> str:

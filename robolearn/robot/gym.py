@@ -20,6 +20,7 @@ from robolearn.robot.gym_spaces import action_adapter, observation_parts
 from robolearn.robot.settings import DriverSettings
 
 _RENDER = "render"
+_TO_RENDER = "Classic control needs `pip install pygame-ce`, and headless MuJoCo MUJOCO_GL=egl"
 _NOMINAL_PERIOD = 1.0  # for lockstep, where nothing waits for it
 
 
@@ -105,22 +106,27 @@ class GymRobot(Robot):
     def _observe(self, observation: Any) -> dict[str, Array]:
         observed = {part.name: part.take(observation) for part in self._parts}
         if self._camera is not None:
-            observed[_RENDER] = shrink(as_frame(self.render()), self._camera)
+            observed[_RENDER] = shrink(as_frame(self._env.render()), self._camera)
         return observed
 
     def render(self) -> Any:
-        return self._env.render()
+        with _rendering():
+            return self._env.render()
 
     def _probe_camera(self, size: int) -> Image:
         """Only rendering a frame tells its size."""
-        try:
+        with _rendering():
             self._env.reset()
-            return fit(Image(*as_frame(self.render()).shape), size)
-        except Exception as error:
-            raise InputError(
-                f"The environment cannot render an RGB frame ({describe(error)})",
-                "Classic control needs `pip install pygame-ce`, and headless MuJoCo MUJOCO_GL=egl",
-            ) from error
+            return fit(Image(*as_frame(self._env.render()).shape), size)
+
+
+@contextmanager
+def _rendering() -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        cause = f"The environment cannot render an RGB frame ({describe(error)})"
+        raise InputError(cause, _TO_RENDER) from error
 
 
 @contextmanager
