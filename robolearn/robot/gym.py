@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -71,6 +72,7 @@ class GymRobot(Robot):
         options = read_assignments(settings.env_arg)
         if filmed or settings.render != "off":
             options["render_mode"] = "rgb_array"
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame asks for a display
         with making(name, settings):
             env = gymnasium.make(name, disable_env_checker=True, **options)
         try:
