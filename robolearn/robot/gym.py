@@ -108,18 +108,22 @@ class GymRobot(Robot):
     def _observe(self, observation: Any) -> dict[str, Array]:
         observed = {part.name: part.take(observation) for part in self._parts}
         if self._camera is not None:
-            observed[_RENDER] = shrink(as_frame(self._env.render()), self._camera)
+            observed[_RENDER] = shrink(self._frame(), self._camera)
         return observed
 
     def render(self) -> Any:
         with _rendering():
             return self._env.render()
 
+    def _frame(self) -> Array:
+        picture: Any = self._env.render()
+        return as_frame(picture)
+
     def _probe_camera(self, size: int) -> Image:
         """Only rendering a frame tells its size."""
         with _rendering():
             self._env.reset()
-            return fit(Image(*as_frame(self._env.render()).shape), size)
+            return fit(Image(*self._frame().shape), size)
 
 
 @contextmanager
