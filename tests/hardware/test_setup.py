@@ -121,7 +121,8 @@ def test_from_plugging_in_to_training_with_the_keys(processes, cli, stack, tmp_p
     emulator = processes.start("emulate", "so101", "--scene", "--camera-port", 0, "--uncalibrated")
     assert emulator.says("watch at") and emulator.output.startswith("/dev/pts/")
     for command in (["init"], ["calibrate", *CONFIG]):
-        assert cli(*command)[0] == 0
+        code, _, error = cli(*command)
+        assert code == 0, error
     cli("doctor", *CONFIG, "--picture", "view.png")
     assert Path("view.png").exists()
     flags = ("--key-reward", "--warmup-steps", 30)
