@@ -35,19 +35,23 @@ class Studio:
         self._news, self._closed = threading.Condition(), threading.Event()
         self._rng = np.random.default_rng(0)
         self.site = LocalSite(port, self._answer, "--camera-port")
-        self._thread = threading.Thread(target=self._film, daemon=True)
+        ready = threading.Event()
+        self._thread = threading.Thread(target=self._film, args=(ready,), daemon=True)
         self._thread.start()
+        while self._thread.is_alive() and not ready.wait(0.05):
+            pass  # making renderers holds the interpreter, which would silence the servos
 
     def close(self) -> None:
         self._closed.set()
         self._thread.join()
         self.site.close()
 
-    def _film(self) -> None:
+    def _film(self, ready: threading.Event) -> None:
         mujoco, model = engine(), self._world.model
         data, due = mujoco.MjData(model), time.monotonic()
         with ExitStack() as stack:
             lenses = {v: stack.enter_context(mujoco.Renderer(model, *_VIEWS[v])) for v in _VIEWS}
+            ready.set()
             while not self._closed.wait(due - time.monotonic()):
                 due = max(due + 1 / self._switches().camera_rate, time.monotonic())
                 data.qpos[:] = self._world.pose
