@@ -23,15 +23,15 @@ GPU_RUN = PYTHONPATH="$(CURDIR)$${PYTHONPATH:+:$$PYTHONPATH}" $(or $(GPU_PYTHON)
 ROUNDS ?= 3
 gpu: $(if $(GPU_PYTHON),,.venv/baseline)
 	$(GPU_RUN) -m robolearn bench update --device cuda --seconds 2
-	$(GPU_RUN) -m pytest -n auto --maxprocesses 8 -m cuda $$(grep -l ON_GPU tests/test_*.py)
+	$(GPU_RUN) -m pytest -n auto --maxprocesses 8 -m cuda $$(grep -l ON_GPU tests/*/test_*.py)
 	$(GPU_RUN) benchmarks/updates.py --device cuda --rounds $(ROUNDS)
 
 # LeRobot caps torch and brings gigabytes with it, so it gets an environment of its own.
 lerobot: .venv/installed .lerobot/installed
-	LEROBOT_PYTHON=.lerobot/bin/python $(BIN)/pytest tests/test_datasets.py -k lerobot
+	LEROBOT_PYTHON=.lerobot/bin/python $(BIN)/pytest tests/tools/test_datasets.py -k lerobot
 
 extras: .venv/installed
-	ROBOLEARN_TEST_EXTRAS=1 $(BIN)/pytest tests/test_extras.py
+	ROBOLEARN_TEST_EXTRAS=1 $(BIN)/pytest tests/package/test_extras.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -15,8 +15,8 @@ from typing import Any
 
 from bench import REACH, report, scratch
 
-from robolearn.bench.skill import train_to_skill
 from robolearn.core.process import usable_cores
+from robolearn.tools.bench.skill import train_to_skill
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},

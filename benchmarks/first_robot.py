@@ -16,8 +16,8 @@ from bench import report, scratch, support
 
 from robolearn.data.run import Run
 from robolearn.telemetry.events import Event, Tail
-from robolearn.telemetry.meters import first_skilled
-from robolearn.telemetry.pictures import draw_curves
+from robolearn.telemetry.metrics import first_skilled
+from robolearn.telemetry.plots import draw_curves
 
 CONFIG = ("--config", "robot.toml")
 GOAL = 80.0  # of at most 100, which would take being at the cube from the first step

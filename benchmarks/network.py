@@ -21,7 +21,7 @@ from bench import REACH, report, scratch, support
 
 from robolearn.data import experience
 from robolearn.telemetry.events import Tail
-from robolearn.telemetry.meters import first_skilled
+from robolearn.telemetry.metrics import first_skilled
 
 ROBOT, LEARNER = (f"robolearn-{name}-{os.getpid()}" for name in ("robot", "learner"))
 ADDRESSES = {ROBOT: "192.0.2.1", LEARNER: "192.0.2.2"}

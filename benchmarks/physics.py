@@ -19,9 +19,9 @@ from pathlib import Path
 
 from bench import report, scratch
 
-from robolearn.bench.skill import train_to_skill
 from robolearn.telemetry.events import Event
-from robolearn.telemetry.pictures import draw_curves
+from robolearn.telemetry.plots import draw_curves
+from robolearn.tools.bench.skill import train_to_skill
 
 # Each with its goal, and the frames that robolearn stacks for it. Reacher's goal is Gymnasium's.
 TASKS = {

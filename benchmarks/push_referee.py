@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from scripted_push import look
 
-from robolearn.testing.scene.build import TARGET_RADIUS
+from robolearn.testing.scene.model import TARGET_RADIUS
 
 
 def watch(observation, steps):

@@ -21,11 +21,11 @@ import torch
 from bench import report
 
 from robolearn import Box, Image, Spec
-from robolearn.algos.recipe import configure
+from robolearn.algos.registry import configure
 from robolearn.algos.sac_rad import SacRad
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
-from robolearn.data.replay import Replay
+from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.device import prepare_process, tune_allocator
 from robolearn.nets.policy import NumpyPolicy, use_one_thread
 
@@ -56,7 +56,7 @@ def measure(replay: int = 1, camera: int = 1, network: int = 1, episode: int = 1
     agent = SacRad(spec, configure("sac-rad", spec, cpu, None, tuning), cpu)
     seen = {"image": rng.integers(0, 256, image.shape, np.uint8), "state": rng.random(10, "f")}
     applied, length, rows = rng.random(5, "f"), 100 * episode, agent.needs.replay_size * replay
-    store = Replay(agent.policy.view, rows)
+    store = ReplayBuffer(agent.policy.preprocessor, rows)
 
     def step(count: int) -> Step:
         number, index = divmod(count, length + 1)

@@ -13,9 +13,9 @@ from typing import Any, get_args
 
 from bench import REACH, report, scratch
 
-from robolearn.bench.skill import train_to_skill
 from robolearn.learn.settings import Schedule
-from robolearn.telemetry.pictures import draw_curves
+from robolearn.telemetry.plots import draw_curves
+from robolearn.tools.bench.skill import train_to_skill
 
 # The expensive update is the paper's high-resolution case: the camera's own 160x90.
 COSTS: dict[str, dict[str, Any]] = {"cheap": {}, "expensive": {"image_size": 120, "channels": 32}}

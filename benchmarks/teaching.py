@@ -24,8 +24,8 @@ from bench import HERE, report, scratch, support
 
 from robolearn.data.run import Run
 from robolearn.telemetry.events import Event, Tail
-from robolearn.telemetry.meters import moving_mean
-from robolearn.telemetry.pictures import draw_curves
+from robolearn.telemetry.metrics import moving_mean
+from robolearn.telemetry.plots import draw_curves
 
 EXAMPLES = HERE.parent / "examples"
 CONFIG = ("--config", "push.toml")

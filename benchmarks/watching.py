@@ -17,8 +17,8 @@ from urllib.request import ProxyHandler, Request, build_opener
 from bench import REACH, report, scratch, support
 from browser import chromium, visiting
 
-from robolearn.data.announcement import dashboard_link
 from robolearn.data.run import Run
+from robolearn.data.status import dashboard_link
 
 
 def measure(run: Run, seconds: float, asks: bool = False) -> dict[str, float]:

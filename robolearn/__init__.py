@@ -7,9 +7,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from robolearn.core.errors import Fault, InputError, RobolearnError
-from robolearn.core.limits import Limits
-from robolearn.core.robot import Reading, Robot
-from robolearn.core.spec import Box, Discrete, Image, Spec
+from robolearn.core.interfaces import Reading, Robot
+from robolearn.core.spec import Box, Discrete, Image, Limits, Spec
 
 if TYPE_CHECKING:
     from robolearn.api import evaluate, train, tune

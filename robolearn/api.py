@@ -11,15 +11,15 @@ from robolearn.cluster import train as training
 from robolearn.cluster import tune as tuning
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
-from robolearn.data.ref import resolve
+from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
-from robolearn.evaluation import episodes
-from robolearn.evaluation.settings import EvalSettings
 from robolearn.learn.settings import validated
 from robolearn.nets.loading import read_policy
-from robolearn.telemetry.display import Display
+from robolearn.robot.eval_settings import EvalSettings
 from robolearn.telemetry.events import Tail
+from robolearn.telemetry.terminal import Display
+from robolearn.tools import evaluate as episodes
 
 Callback = Callable[[dict[str, Any]], object]
 Place = str | os.PathLike[str]

@@ -6,20 +6,20 @@ from pathlib import Path
 
 from pydantic.fields import FieldInfo
 
-from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
-from robolearn.cli.demo import DemoSettings
+from robolearn.algos.registry import BUILT_IN, find_algorithm, read_preset
 from robolearn.cli.flags import show
-from robolearn.cli.watch import WatchSettings
+from robolearn.cli.monitor import WatchSettings
+from robolearn.cli.train import DemoSettings
 from robolearn.cluster.sweep import SweepSettings
 from robolearn.cluster.train import TrainSettings
 from robolearn.core.settings import LIVE, flag
-from robolearn.datasets.settings import MappingSettings
-from robolearn.evaluation.settings import EvalSettings
 from robolearn.learn.settings import LearnSettings
+from robolearn.robot.eval_settings import EvalSettings
 from robolearn.robot.settings import RobotSettings
 from robolearn.serve.settings import ServeSettings
-from robolearn.teach.record import RecordSettings
-from robolearn.teach.settings import FitSettings
+from robolearn.tools.datasets.fields import MappingSettings
+from robolearn.tools.record import RecordSettings
+from robolearn.tools.reward_classifier import FitSettings
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"
 MARK = "<!-- `make docs` writes the rest of this page. -->\n"

@@ -4,9 +4,9 @@ import numpy as np
 import torch
 
 from robolearn import Box, Image, Spec
-from robolearn.algos.recipe import configure, find_algorithm
-from robolearn.data.batch import Batch, Fresh
-from robolearn.data.view import Inputs
+from robolearn.algos.registry import configure, find_algorithm
+from robolearn.data.batch import Batch, NewData
+from robolearn.data.preprocessing import Inputs
 
 CPU = torch.device("cpu")
 ACTION, STATE = Box([-1, -1], [1, 1]), Box([0] * 3, [1] * 3)
@@ -20,7 +20,7 @@ def agent_for(spec, preset=None, device=CPU, algo="sac-rad", **tuning):
 
 
 def random_batch(agent, seed):
-    rng, view, size = np.random.default_rng(seed), agent.policy.view, agent.needs.batch_size
+    rng, view, size = np.random.default_rng(seed), agent.policy.preprocessor, agent.needs.batch_size
 
     def inputs():
         shapes = [(size, view.frame_stack, *image.shape) for image in view.cameras.values()]
@@ -39,4 +39,4 @@ def tensors(agent, seed):
 
 def fresh(agent):
     batch = tensors(agent, 99)
-    return Fresh(batch.before, 3 * batch.reward, batch.discount == 0)
+    return NewData(batch.before, 3 * batch.reward, batch.discount == 0)

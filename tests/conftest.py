@@ -2,13 +2,20 @@ import os
 import shutil
 import signal
 import tempfile
+from contextlib import ExitStack, closing
 from pathlib import Path
 
+import cv2
 import pytest
 from hypothesis import settings
+from rigs import Rig, Webcam
 from support import Processes
 
-from robolearn.data.store import STORE_VARIABLE
+from robolearn.core.process import Shutdown
+from robolearn.data.policy_store import STORE_VARIABLE
+from robolearn.robot.driver import Driver
+from robolearn.robot.settings import DriverSettings
+from robolearn.testing.emulator import Emulator, EmulatorSettings
 from robolearn.wire.endpoint import RUNTIME_VARIABLE
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and its threads spin
@@ -18,11 +25,12 @@ settings.load_profile("quick")
 
 
 @pytest.fixture(autouse=True)
-def private_sockets(monkeypatch):
+def private_sockets(monkeypatch, request):
     """A test must never reach a real robot, or a stored policy, of the person running it."""
     folder = tempfile.mkdtemp(prefix="rl-", dir="/tmp")
     monkeypatch.setenv(RUNTIME_VARIABLE, folder)
-    monkeypatch.setenv("PYTHONPATH", str(Path(__file__).parent), prepend=os.pathsep)
+    for importable in (Path(__file__).parent, request.path.parent):  # for the processes it starts
+        monkeypatch.setenv("PYTHONPATH", str(importable), prepend=os.pathsep)
     monkeypatch.setenv(STORE_VARIABLE, f"{folder}/policies")
     monkeypatch.setenv("SDL_VIDEODRIVER", "dummy")
     yield Path(folder)
@@ -50,3 +58,70 @@ def cli(capsys, monkeypatch):
         return code, *capsys.readouterr()
 
     return run
+
+
+@pytest.fixture
+def stack():
+    with ExitStack() as stack:
+        yield stack
+
+
+@pytest.fixture
+def emulate(stack):
+    """Start an emulator in a thread. Its `device` is the truth that a test compares with."""
+
+    def start(name, **settings):
+        shutdown = Shutdown()
+        emulator = Emulator(name, EmulatorSettings.parse({"seed": 0, **settings}), shutdown)
+        stack.enter_context(closing(emulator))
+        stack.callback(shutdown.check)
+        stack.callback(shutdown.spawn(emulator.run).join)
+        stack.callback(shutdown.request)
+        emulator.settings = {"robot": name, "port": str(emulator.port)}
+        return emulator
+
+    return start
+
+
+@pytest.fixture
+def open_robot(stack):
+    def start(emulator=None, **settings):
+        values = (emulator.settings if emulator else {}) | settings
+        return stack.enter_context(closing(Driver.open(DriverSettings.parse(values))))
+
+    return start
+
+
+@pytest.fixture
+def rig(stack):
+    """Start the real control loop on a robot. It is not armed yet."""
+
+    def start(emulator=None, policy=0.0, **settings):
+        values = (emulator.settings if emulator else {}) | settings
+        return stack.enter_context(closing(Rig(DriverSettings.parse(values), policy)))
+
+    return start
+
+
+@pytest.fixture
+def video(tmp_path):
+    """Write RGB frames into a lossless video file, and return its path."""
+
+    def write(*frames, rate=30):
+        path = tmp_path / f"video {len(list(tmp_path.glob('*.avi')))}.avi"
+        size = frames[0].shape[1::-1]
+        writer = cv2.VideoWriter(str(path), cv2.VideoWriter.fourcc(*"FFV1"), rate, size)
+        for frame in frames:
+            writer.write(frame[..., ::-1].copy())
+        writer.release()
+        return str(path)
+
+    return write
+
+
+@pytest.fixture
+def webcam(monkeypatch):
+    """What OpenCV opens for any device."""
+    webcam = Webcam()
+    monkeypatch.setattr(cv2, "VideoCapture", webcam.open)
+    return webcam

@@ -53,7 +53,7 @@ def perceptron(tuned, which, layer_norm):
 class PlainSac:
     def __init__(self, agent, fresh):
         self.config = config = agent.policy.settings
-        self.view, self.seen, self.updates = agent.policy.view, fresh.readings, 0
+        self.view, self.seen, self.updates = agent.policy.preprocessor, fresh.readings, 0
         spread = (fresh.rewards.var() + (0.1 * fresh.rewards.mean()) ** 2).sqrt()
         self.reward_unit = spread if config.scale_rewards else 1
         self.encoder = nn.ModuleList(Camera(each, config) for each in agent.policy.encoder.cameras)

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from robolearn.algos.recipe import configure, find_algorithm
+from robolearn.algos.registry import configure, find_algorithm
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
-from robolearn.data.replay import Replay
+from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.capacity import rows_needed
-from robolearn.learn.feeds import make_feed
+from robolearn.learn.samplers import make_sampler
 from robolearn.learn.transfer import Transfer
 from robolearn.nets.policy import NumpyPolicy
 from robolearn.robot.driver import Driver
@@ -51,8 +51,8 @@ class Practice:
         self.algo, self.robot, self.rng = algo, open_robot(robot), np.random.default_rng(seed)
         config = configure(algo, self.robot.spec, device, None, tuning)
         self.agent = find_algorithm(algo)(self.robot.spec, config, device)
-        replay = Replay(self.agent.policy.view, rows_needed(self.agent.needs))
-        self.feed, self.send = make_feed(self.agent, replay, self.rng), Transfer(device).send
+        replay = ReplayBuffer(self.agent.policy.preprocessor, rows_needed(self.agent.needs))
+        self.feed, self.send = make_sampler(self.agent, replay, self.rng), Transfer(device).send
         self.policies = [self.policy()] * (lag + 1)
         self.steps = self.episodes = self._rows = 0
         self._round_end, self._seed, self.metrics = self.feed.round_end(0), seed, {}

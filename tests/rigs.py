@@ -8,8 +8,8 @@ from support import wait_for
 
 from robolearn.core.process import Shutdown
 from robolearn.robot.driver import Driver
+from robolearn.robot.intervention import Takeover
 from robolearn.robot.loop import Budget, ControlLoop
-from robolearn.robot.teleop.takeover import Takeover
 
 
 class Rig:

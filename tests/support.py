@@ -8,6 +8,7 @@ import sys
 import termios
 import time
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
@@ -15,6 +16,9 @@ from robolearn.core.step import Step
 from robolearn.data import experience
 from robolearn.data.run import ROLES, Run
 from robolearn.data.status import read_status
+
+ROOT = Path(__file__).parents[1]
+GOLDEN = ROOT / "tests/golden"
 
 
 def wait_for(condition, seconds=60):

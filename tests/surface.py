@@ -9,14 +9,14 @@ from pathlib import Path
 
 import robolearn
 from robolearn import kit
-from robolearn.algos.recipe import BUILT_IN, find_algorithm
+from robolearn.algos.registry import BUILT_IN, find_algorithm
 from robolearn.cli.main import COMMANDS, main
-from robolearn.cluster.layout import Placement, RaySettings
-from robolearn.dashboard.metrics import exposition
+from robolearn.cluster.placement import Placement, RaySettings
+from robolearn.data.policy_store import STORE_VARIABLE
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
-from robolearn.data.store import STORE_VARIABLE
 from robolearn.robot import driver
+from robolearn.telemetry.dashboard.prometheus import exposition
 from robolearn.wire.endpoint import RUNTIME_VARIABLE
 from robolearn.wire.v1 import control_pb2, learner_pb2, robot_pb2
 

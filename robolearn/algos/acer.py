@@ -19,7 +19,7 @@ from robolearn.algos.on_policy import (
     rescale_keypoints,
     summary,
 )
-from robolearn.algos.optim import initialise, minimise, track
+from robolearn.algos.optim import initialise, minimise, soft_update
 from robolearn.algos.returns import retrace
 from robolearn.core.settings import LIVE, Natural, Positive, Rate, Share, Weight
 from robolearn.core.spec import Discrete, Spec
@@ -98,8 +98,8 @@ class Acer(Algorithm):
         actor_loss = -(direction * probs).sum(1)[batch.moved].mean()
         critic_loss = functional.huber_loss(taken[batch.moved], target[batch.moved])
         minimise([actor_loss, critic_loss], self.actor_optimiser, self.critic_optimiser)
-        track(self.average_encoder, self.policy.encoder, config.average_tau)
-        track(self.average_actor, self.policy.actor, config.average_tau)
+        soft_update(self.average_encoder, self.policy.encoder, config.average_tau)
+        soft_update(self.average_actor, self.policy.actor, config.average_tau)
         if isinstance(batch, Replayed):
             return {"critic_loss": critic_loss.detach()}
         rescale_keypoints(self, self.critic, batch.seen)

@@ -11,11 +11,11 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from robolearn.algos.optim import Adam, Pool
-from robolearn.algos.rewards import RewardSettings, RewardSource
+from robolearn.algos.image_reward import RewardSettings, RewardSource
+from robolearn.algos.optim import Adam, AllReduce
 from robolearn.core.settings import LIVE, Natural, Rate, Share
 from robolearn.core.spec import Spec
-from robolearn.data.batch import Fresh, Needs
+from robolearn.data.batch import Needs, NewData
 from robolearn.nets.actors import Actor
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.normaliser import Moments
@@ -81,7 +81,7 @@ class Algorithm(nn.Module, ABC):
     # Whether several learners stay in step if they call `learn` together on different batches.
     # Whatever steers it, besides gradients, must then come from `pool`.
     shares_updates: ClassVar[bool] = False
-    pool = Pool()
+    pool = AllReduce()
     updates: int = 0
 
     def __init__(
@@ -96,7 +96,7 @@ class Algorithm(nn.Module, ABC):
         self.config, self.policy = config, PolicyNetwork(spec, config, actor)
         self.rewards = Moments(1)
         is_judged = config.reward != "robot"
-        self.reward_source = RewardSource(self.policy.view, config) if is_judged else None
+        self.reward_source = RewardSource(self.policy.preprocessor, config) if is_judged else None
 
     @staticmethod
     def fits(spec: Spec) -> bool:
@@ -111,7 +111,7 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def needs(self) -> Needs: ...
 
-    def join(self, pool: Pool) -> None:
+    def join(self, pool: AllReduce) -> None:
         self.pool = pool
         for part in self.modules():
             if isinstance(part, Adam):
@@ -132,7 +132,7 @@ class Algorithm(nn.Module, ABC):
         self.updates += 1
         return metrics
 
-    def observe(self, fresh: Fresh[Tensor]) -> Metrics:
+    def observe(self, fresh: NewData[Tensor]) -> Metrics:
         """See each new step once, for running statistics."""
         if not self.config.freeze_actor:
             # Colours freeze when training starts. A target grows in the frame as the robot

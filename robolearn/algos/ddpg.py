@@ -11,12 +11,12 @@ from pydantic import Field
 from torch import Tensor
 
 from robolearn.algos.base import Algorithm, BatchSize, Metrics, ReplaySettings
-from robolearn.algos.optim import Adam, initialise, minimise, track
+from robolearn.algos.optim import Adam, initialise, minimise, soft_update
 from robolearn.core.settings import LIVE, Count, Natural, Rate, Share, Weight
 from robolearn.core.spec import Box, Spec
 from robolearn.data.batch import Batch, Transitions
 from robolearn.nets.actors import DeterministicActor
-from robolearn.nets.heads import Critics
+from robolearn.nets.mlp import Critics
 from robolearn.nets.settings import DeterministicSettings
 
 ActorUpdate = Literal["inject", "backpropagate", "regress"]
@@ -66,7 +66,7 @@ class Ddpg(Algorithm):
     def __init__(self, spec: Spec, config: DdpgConfig, device: torch.device) -> None:
         super().__init__(spec, config, device, DeterministicActor)
         encoder, actor = self.policy.encoder, self.policy.actor
-        self.critic = Critics(1, encoder.size, self.policy.view.action_size, config)
+        self.critic = Critics(1, encoder.size, self.policy.preprocessor.action_size, config)
         initialise(self)
         self.target_encoder, self.target_actor, self.target_critic = map(
             copy.deepcopy, (encoder, actor, self.critic)
@@ -107,9 +107,9 @@ class Ddpg(Algorithm):
             minimise([loss], self.actor_optimiser)
             metrics["actor_loss"] = loss.detach()
         if targets_turn:
-            track(self.target_encoder, policy.encoder, config.target_tau)
-            track(self.target_actor, policy.actor, config.target_tau)
-            track(self.target_critic, self.critic, config.target_tau)
+            soft_update(self.target_encoder, policy.encoder, config.target_tau)
+            soft_update(self.target_actor, policy.actor, config.target_tau)
+            soft_update(self.target_critic, self.critic, config.target_tau)
         return metrics
 
     def _set_rates(self) -> None:

@@ -18,7 +18,7 @@ from robolearn.algos.on_policy import (
 from robolearn.algos.optim import initialise, minimise
 from robolearn.core.settings import Count, Positive, Rate, Weight
 from robolearn.core.spec import Spec
-from robolearn.data.batch import Fresh, Rollout, Rollouts
+from robolearn.data.batch import NewData, Rollout, Rollouts
 
 _KL_WEIGHTS = (1e-3, 1e3)  # so that it can always come back within a few dozen updates
 
@@ -61,7 +61,7 @@ class Dppo(Algorithm):
         config = self.config
         return Rollouts(config.rollout_steps, config.warmup_steps, max_lag=config.max_lag)
 
-    def observe(self, fresh: Fresh[Tensor]) -> Metrics:
+    def observe(self, fresh: NewData[Tensor]) -> Metrics:
         return super().observe(replace(fresh, rewards=self._clipped(fresh.rewards)))
 
     def learn(self, batch: Rollout[Tensor], plan: None) -> Metrics:

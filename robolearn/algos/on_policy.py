@@ -11,13 +11,13 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from robolearn.algos.base import Algorithm, AlgorithmSettings, BatchSize, Metrics
-from robolearn.algos.optim import Adam, Pool, initialise, minimise
+from robolearn.algos.optim import Adam, AllReduce, initialise, minimise
 from robolearn.algos.returns import effective_share, vtrace
 from robolearn.core.settings import Natural, Weight
 from robolearn.data.batch import Rollout
-from robolearn.data.view import Inputs
+from robolearn.data.preprocessing import Inputs
 from robolearn.nets.distributions import Distribution
-from robolearn.nets.heads import Mlps
+from robolearn.nets.mlp import MlpEnsemble
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import Width
 
@@ -53,7 +53,7 @@ class Critic(nn.Module):
         super().__init__()
         self._normalise = policy.normaliser.forward
         self.encoder = copy.deepcopy(policy.encoder)
-        self.layers = Mlps(1, self.encoder.size, outputs, policy.settings)
+        self.layers = MlpEnsemble(1, self.encoder.size, outputs, policy.settings)
         initialise(self)
 
     def forward(self, inputs: Inputs[Tensor], learning: bool = False) -> Tensor:
@@ -76,7 +76,7 @@ class Lesson(NamedTuple):
         seen, rest = self.seen.map(lambda part: part[chosen]), (p[chosen] for p in self[3:])
         return Lesson(seen, self.sample[chosen], self.start.rows(chosen), *rest)
 
-    def shuffled(self, size: int, pool: Pool) -> list[Lesson]:
+    def shuffled(self, size: int, pool: AllReduce) -> list[Lesson]:
         """Split into parts of about `size` steps."""
         order = torch.randperm(len(self.sample), device=self.sample.device)
         count = pool.least(max(1, len(order) // size))

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.optim.adam import adam
 
 
-class Pool:
+class AllReduce:
     """The learners that make an update together. This is the pool of one that is alone."""
 
     def mean(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
@@ -35,7 +35,7 @@ class Adam(nn.Module):
     """
 
     rate: float | Tensor
-    pool = Pool()
+    pool = AllReduce()
 
     def __init__(
         self,
@@ -106,7 +106,7 @@ def conjugate_gradient(times: Callable[[Tensor], Tensor], target: Tensor, steps:
 
 
 @torch.no_grad()
-def track(target: nn.Module, online: nn.Module, tau: float) -> None:
+def soft_update(target: nn.Module, online: nn.Module, tau: float) -> None:
     """Move `target`'s weights and running statistics a share `tau` of the way to `online`'s."""
     tensors = [*target.parameters(), *target.buffers()]
     if tensors:

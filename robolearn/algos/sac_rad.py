@@ -12,13 +12,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robolearn.algos.base import Algorithm, Metrics, ReplaySettings
-from robolearn.algos.optim import Adam, initialise, minimise, track
+from robolearn.algos.optim import Adam, initialise, minimise, soft_update
 from robolearn.core.settings import LIVE, Count, Natural, Positive, Rate, Share, Weight
 from robolearn.core.spec import Box, Spec
 from robolearn.data.batch import Batch, Transitions
 from robolearn.nets.actors import SquashedActor
 from robolearn.nets.distributions import squashed_gaussian
-from robolearn.nets.heads import Critics, Forecast
+from robolearn.nets.mlp import Critics, LatentDynamics
 from robolearn.nets.settings import SquashedSettings
 
 # A bold start: quick rates and targets, with weights kept small so that they cannot memorise the
@@ -88,9 +88,9 @@ class SacRad(Algorithm):
 
     def __init__(self, spec: Spec, config: SacRadConfig, device: torch.device) -> None:
         super().__init__(spec, config, device, SquashedActor)
-        encoder, actions = self.policy.encoder, self.policy.view.action_size
+        encoder, actions = self.policy.encoder, self.policy.preprocessor.action_size
         features, width = encoder.size, config.forecast_width
-        self.forecast = Forecast(features, actions, width) if width else None
+        self.forecast = LatentDynamics(features, actions, width) if width else None
         self.critics = Critics(2, 2 * features if width else features, actions, config)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
         self._target_entropy = config.target_entropy * actions
@@ -132,9 +132,9 @@ class SacRad(Algorithm):
         metrics = self._update_critics(batch, features, temperature)
         if plan.actors_turn:
             metrics |= self._update_actor(batch, features.detach(), temperature)
-            track(self.target_critics, self.critics, critic_tau)
+            soft_update(self.target_critics, self.critics, critic_tau)
             if self.target_encoder is not None:
-                track(self.target_encoder, self.policy.encoder, self.config.encoder_tau)
+                soft_update(self.target_encoder, self.policy.encoder, self.config.encoder_tau)
         return metrics
 
     def _set_rates(self, boldness: float) -> float:

@@ -9,6 +9,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from robolearn.algos.base import Algorithm, BatchSize, Metrics
+from robolearn.algos.image_reward import Source
 from robolearn.algos.on_policy import (
     OnPolicySettings,
     actor_critic_loss,
@@ -19,7 +20,6 @@ from robolearn.algos.on_policy import (
 )
 from robolearn.algos.optim import initialise, minimise
 from robolearn.algos.returns import vtrace
-from robolearn.algos.rewards import Source
 from robolearn.core.settings import Natural, Rate, Share, Weight
 from robolearn.core.spec import Discrete, Spec
 from robolearn.data.batch import Rollout, Rollouts

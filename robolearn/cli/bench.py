@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from robolearn.bench.settings import LatencyBench, SkillBench, UpdateBench
 from robolearn.cli.flags import Parser, Values
-from robolearn.cli.table import table
+from robolearn.cli.output import table
 from robolearn.core.files import output_path
 from robolearn.learn.settings import ComputeSettings
-from robolearn.telemetry.pictures import draw_curves
+from robolearn.telemetry.plots import draw_curves
+from robolearn.tools.bench.settings import LatencyBench, SkillBench, UpdateBench
 
 log = logging.getLogger(__name__)
 
@@ -21,20 +21,20 @@ Figures = dict[str, Any]
 
 
 def _update(values: Values) -> Figures:
-    from robolearn.bench.update import measure
+    from robolearn.tools.bench.update import measure
 
     return measure(UpdateBench.parse(UpdateBench.pick(values)), UpdateBench.others(values))
 
 
 def _latency(values: Values) -> Figures:
-    from robolearn.bench.latency import measure
+    from robolearn.tools.bench.latency import measure
 
     settings = LatencyBench.parse(LatencyBench.pick(values))
     return measure(settings, {key: value for key, value in values.items() if key != "seconds"})
 
 
 def _skill(values: Values) -> Figures:
-    from robolearn.bench.skill import train_to_skill
+    from robolearn.tools.bench.skill import train_to_skill
 
     settings = SkillBench.parse(SkillBench.pick(values))
     picture = Path(settings.picture) if settings.picture else None
@@ -63,7 +63,7 @@ _BENCHMARKS: dict[str, tuple[type[ComputeSettings], Callable[[Values], Figures],
 }
 
 
-def main(parser: Parser, arguments: list[str]) -> None:
+def bench_command(parser: Parser, arguments: list[str]) -> None:
     about = " ".join(f"{name}: {text}." for name, (*_, text) in _BENCHMARKS.items())
     parser.add_argument("what", choices=_BENCHMARKS, metavar="|".join(_BENCHMARKS), help=about)
     model, measure, about = _BENCHMARKS[what := parser.parse_args(arguments[:1]).what]

@@ -1,20 +1,34 @@
-"""`robolearn data`: a run's experience, listed, dropped, checked, imported and exported."""
+"""The commands `data`, `record`, `reward`."""
 
 from __future__ import annotations
 
 import json
+import logging
+import shlex
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 from robolearn.cli.flags import Parser
-from robolearn.cli.table import table
+from robolearn.cli.hotkeys import hotkeys
+from robolearn.cli.output import table
+from robolearn.cluster.child import Child
 from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
-from robolearn.datasets.check import check_data
-from robolearn.datasets.exchange import FORMATS, export_run, import_dataset
-from robolearn.datasets.settings import ImportSettings
-from robolearn.teach.review import drop_episodes, list_episodes
+from robolearn.data.status import dashboard_link
+from robolearn.telemetry.dashboard.access import DashboardSettings
+from robolearn.tools.datasets.check import check_data
+from robolearn.tools.datasets.exchange import FORMATS, export_run, import_dataset
+from robolearn.tools.datasets.fields import ImportSettings
+from robolearn.tools.record import RecordSettings, record
+from robolearn.tools.review import drop_episodes, list_episodes
+from robolearn.tools.reward_classifier import FitSettings, fit_reward
+
+log = logging.getLogger(__name__)
 
 
 def _check(parser: Parser, arguments: list[str]) -> None:
@@ -100,7 +114,7 @@ def _export(parser: Parser, arguments: list[str]) -> None:
     print(f"wrote {parsed.output}")
 
 
-def main(parser: Parser, arguments: list[str]) -> None:
+def data_command(parser: Parser, arguments: list[str]) -> None:
     parser.run_verb(
         arguments,
         {
@@ -112,3 +126,59 @@ def main(parser: Parser, arguments: list[str]) -> None:
             "export": (_export, "Write a run as a LeRobot v3 or Minari dataset, or as MCAP"),
         },
     )
+
+
+def record_command(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("directory", metavar="RUN", help="The directory to add episodes to.")
+    parser.add_settings(RecordSettings)
+    parsed = parser.parse_args(arguments)
+    run, settings = Run(parsed.directory), RecordSettings.parse(parser.values(parsed))
+    shutdown = Shutdown().on_signals()
+    with hotkeys(more="r redoes the episode"), run.ending_if_deleted(shutdown):
+        record(run, settings, shutdown, _dashboard_apart(run, settings))
+    print(f"Learn from it with: robolearn train RUN --demos {shlex.quote(parsed.directory)}")
+
+
+@contextmanager
+def _dashboard_apart(run: Run, settings: DashboardSettings) -> Iterator[None]:
+    """In a process of its own, because this one keeps the robot's time."""
+    if settings.dashboard == "off":
+        yield
+        return
+    chosen = {"dashboard": settings.dashboard, "quiet": True}
+    child = Child(["watch", str(run)], chosen, run.logs / "watch.log")
+    try:
+        while not (link := dashboard_link(run)) and child.exit_code is None:
+            time.sleep(0.02)
+        child.check()
+        log.info("dashboard at %s", link)
+        yield
+    finally:
+        child.ask_to_end()
+        child.wait()
+
+
+def reward_command(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("verb", choices=["fit"], metavar="fit", help="The only verb.")
+    parser.add_argument("directories", nargs="+", metavar="RUN", help="Runs with marked episodes.")
+    parser.add_json()
+    parser.add_settings(FitSettings)
+    parsed = parser.parse_args(arguments)
+    settings = FitSettings.parse(parser.values(parsed))
+    result = fit_reward(list(map(Run, parsed.directories)), settings)
+    print(json.dumps(result) if parsed.json else _fit_summary(result, settings.output))
+
+
+def _fit_summary(result: dict[str, Any], output: str) -> str:
+    rows = {
+        "episodes": "{fitted_episodes} fitted, {held_out_episodes} held out",
+        "threshold": "{threshold:.4%}",
+        "false positives": "{false_positives} of {negative_frames} held-out frames with no success",
+        "successes seen": "{recognised_successes} of {held_out_successes} held out",
+        "picture": "{picture}",
+    }
+    found = [(name, text.format_map(result)) for name, text in rows.items()]
+    lines = [table(found + [("would end wrongly", where) for where in result["wrongly_ended"]])]
+    if result["false_positives"]:
+        lines.append("\nA policy will find those. Record failures like them, and fit again.")
+    return "\n".join([*lines, f"\nUse it with: --classifier {shlex.quote(output)}"])

@@ -7,19 +7,17 @@ from contextlib import redirect_stdout
 
 from robolearn.cli.flags import Parser
 from robolearn.cli.hotkeys import hotkeys
-from robolearn.cli.table import table
+from robolearn.cli.output import table
 from robolearn.core.process import Shutdown, settle
-from robolearn.data.ref import REF_HELP, resolve
+from robolearn.data.policy_store import REF_HELP, resolve
 from robolearn.data.run import Run
-from robolearn.evaluation.episodes import Result, evaluate
-from robolearn.evaluation.figures import CONFIDENCE
-from robolearn.evaluation.follow import follow
-from robolearn.evaluation.settings import EvalSettings
 from robolearn.nets.loading import read_policy
 from robolearn.nets.policy import use_one_thread
+from robolearn.robot.eval_settings import EvalSettings
+from robolearn.tools.evaluate import CONFIDENCE, Result, evaluate, follow
 
 
-def main(parser: Parser, arguments: list[str]) -> None:
+def evaluate_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("ref", metavar="REF", help=REF_HELP)
     parser.add_json()
     parser.add_settings(EvalSettings)

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import importlib
 import json
 import logging
 import os
+import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -24,35 +24,50 @@ _SERVICE_VARIABLE = "ROBOLEARN_SERVICE"
 _ARGUMENTS_VARIABLE = "ROBOLEARN_ARGUMENTS"
 
 COMMANDS = {
-    "demo": ("demo", "Watch a simulated arm learn from its camera"),
-    "init": ("init", "Find the robot and its cameras, and write a config"),
-    "calibrate": ("calibrate", "Record an arm's ranges and home pose, with its torque off"),
-    "doctor": ("doctor", "Measure bus, cameras and policy, and recommend a control rate"),
-    "record": ("record", "Store demonstrations, as you steer the robot"),
-    "reward": ("reward", "Fit a success classifier to marked episodes"),
-    "train": ("train", "Train a robot: runs robot, serve and learn together"),
-    "eval": ("evaluate", "Measure a checkpoint on a robot"),
-    "status": ("status", "Show how a run is doing, live or finished"),
-    "watch": ("watch", "Serve the dashboard of a run, live or finished"),
-    "export": ("export", "Write a policy as one ONNX file, with its preprocessing"),
-    "data": ("data", "List, drop, check, import and export a run's experience"),
-    "policy": ("policy", "Change the policy of a running server, or keep policies by name"),
-    "set": ("set", "Change the rates, freezes or update cap of a running learner"),
-    "plot": ("plot", "Draw the curves of runs together"),
-    "arm": ("safety", "Let robots move"),
-    "pause": ("safety", "Hold robots still; when armed they go on from where they are"),
-    "stop": ("safety", "Stop robots; when armed they start with a reset"),
-    "estop": ("safety", "Stop robots at once, even in the middle of a reset"),
-    "mark": ("safety", "End the episode as a success or a failure"),
-    "emulate": ("emulate", "Be a robot on a pseudo-terminal, to rehearse on"),
-    "check": ("check", "Test a Robot class or a client of your own"),
-    "robot": ("robot", "Run a robot's control loop"),
-    "serve": ("serve", "Run a policy server"),
-    "learn": ("learn", "Run a learner"),
-    "up": ("up", "Run a topology file: this machine's part, or all of it on Ray"),
-    "sweep": ("sweep", "Train with several seeds and settings on Ray, and plot them together"),
-    "keys": ("keys", "Make keys for services on several machines"),
-    "bench": ("bench", "Measure this machine: update, latency, skill"),
+    "demo": ("train:demo_command", "Watch a simulated arm learn from its camera"),
+    "init": ("setup:init_command", "Find the robot and its cameras, and write a config"),
+    "calibrate": (
+        "setup:calibrate_command",
+        "Record an arm's ranges and home pose, with its torque off",
+    ),
+    "doctor": (
+        "setup:doctor_command",
+        "Measure bus, cameras and policy, and recommend a control rate",
+    ),
+    "record": ("data:record_command", "Store demonstrations, as you steer the robot"),
+    "reward": ("data:reward_command", "Fit a success classifier to marked episodes"),
+    "train": ("train:train_command", "Train a robot: runs robot, serve and learn together"),
+    "eval": ("evaluate:evaluate_command", "Measure a checkpoint on a robot"),
+    "status": ("monitor:status_command", "Show how a run is doing, live or finished"),
+    "watch": ("monitor:watch_command", "Serve the dashboard of a run, live or finished"),
+    "export": ("policy:export_command", "Write a policy as one ONNX file, with its preprocessing"),
+    "data": ("data:data_command", "List, drop, check, import and export a run's experience"),
+    "policy": (
+        "policy:policy_command",
+        "Change the policy of a running server, or keep policies by name",
+    ),
+    "set": ("control:set_command", "Change the rates, freezes or update cap of a running learner"),
+    "plot": ("monitor:plot_command", "Draw the curves of runs together"),
+    "arm": ("control:safety_command", "Let robots move"),
+    "pause": (
+        "control:safety_command",
+        "Hold robots still; when armed they go on from where they are",
+    ),
+    "stop": ("control:safety_command", "Stop robots; when armed they start with a reset"),
+    "estop": ("control:safety_command", "Stop robots at once, even in the middle of a reset"),
+    "mark": ("control:safety_command", "End the episode as a success or a failure"),
+    "emulate": ("setup:emulate_command", "Be a robot on a pseudo-terminal, to rehearse on"),
+    "check": ("setup:check_command", "Test a Robot class or a client of your own"),
+    "robot": ("services:robot_command", "Run a robot's control loop"),
+    "serve": ("services:serve_command", "Run a policy server"),
+    "learn": ("services:learn_command", "Run a learner"),
+    "up": ("cluster:up_command", "Run a topology file: this machine's part, or all of it on Ray"),
+    "sweep": (
+        "cluster:sweep_command",
+        "Train with several seeds and settings on Ray, and plot them together",
+    ),
+    "keys": ("services:keys_command", "Make keys for services on several machines"),
+    "bench": ("bench:bench_command", "Measure this machine: update, latency, skill"),
 }
 
 
@@ -105,7 +120,7 @@ def _run(command: str, arguments: list[str]) -> None:
             f"There is no command '{command}'{suggestion(command, COMMANDS)}",
             "See `robolearn --help`",
         )
-    module, about = COMMANDS[command]
+    entry, about = COMMANDS[command]
     handler = logging.StreamHandler()
     handler.setFormatter(logging.Formatter(f"{command}: %(message)s"))
     logger = logging.getLogger("robolearn")
@@ -115,7 +130,7 @@ def _run(command: str, arguments: list[str]) -> None:
         from robolearn.cli.flags import Parser
 
         parser = Parser(command, about)
-        importlib.import_module(f"robolearn.cli.{module}").main(parser, arguments)
+        pkgutil.resolve_name(f"robolearn.cli.{entry}")(parser, arguments)
     except ModuleNotFoundError as error:
         if (error.name or "").partition(".")[0] != "torch":
             raise

@@ -1,14 +1,29 @@
-"""`robolearn policy`: what a running server drives with. store.py has the other verbs."""
+"""The commands `policy`, `store`, `export`."""
 
 from __future__ import annotations
 
+import json
+import sys
+from contextlib import closing, redirect_stdout
+from dataclasses import asdict
 from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
 
-from robolearn.cli import store
-from robolearn.cli.flags import Parser
+from pydantic import Field
+
+from robolearn.cli.flags import Parser, Verb
+from robolearn.cli.output import table
 from robolearn.core.errors import InputError
-from robolearn.data.ref import REF_HELP, resolve
+from robolearn.core.files import output_path
+from robolearn.core.spec import Box, Spec
+from robolearn.data.checkpoint import SUFFIX, Checkpoint, read_manifest
+from robolearn.data.policy_store import REF_HELP, PolicyStore, resolve
 from robolearn.data.run import Run
+from robolearn.nets.export import export
+from robolearn.nets.loading import build_policy
+from robolearn.robot.driver import Driver
+from robolearn.robot.settings import DriverSettings
 from robolearn.wire import control
 
 _SECONDS_TO_LOAD = 60.0
@@ -20,9 +35,9 @@ _VERBS = {
 }
 
 
-def main(parser: Parser, arguments: list[str]) -> None:
+def policy_command(parser: Parser, arguments: list[str]) -> None:
     own = {verb: (partial(_tell_server, verb), about) for verb, about in _VERBS.items()}
-    parser.run_verb(arguments, {**own, **store.VERBS})
+    parser.run_verb(arguments, {**own, **VERBS})
 
 
 def _tell_server(verb: str, parser: Parser, arguments: list[str]) -> None:
@@ -37,3 +52,154 @@ def _tell_server(verb: str, parser: Parser, arguments: list[str]) -> None:
             f"No policy server is running in {run}", "Start one with `robolearn train` or `serve`"
         )
     print(control.ask_one(control.server_socket(run.id), verb, path, _SECONDS_TO_LOAD))
+
+
+_OPERANDS = {
+    "REF": REF_HELP,
+    "NAME": "The policy's name in the store.",
+    "NEW_NAME": "What to call it from now on.",
+    "TEXT": "Its new description.",
+}
+
+
+class Ur5ImportSettings(DriverSettings):
+    crop: Annotated[float, Field(ge=0, le=0.25)] = 0.01
+    """The rad_offset that the network was trained with."""
+    bgr: bool = False
+    """The network was trained on OpenCV's blue, green and red, and the robot gives RGB."""
+
+
+def _parse(parser: Parser, arguments: list[str], *operands: str) -> Any:
+    for operand in operands:
+        parser.add_argument(operand.lower(), metavar=operand, help=_OPERANDS[operand])
+    return parser.parse_args(arguments)
+
+
+def _save(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("--description", default="", help="What to remember it by.")
+    parsed = _parse(parser, arguments, "REF", "NAME")
+    path = resolve(parsed.ref)
+    _keep(parsed.name, Checkpoint.load(path).policy_alone(), path, parsed.description)
+
+
+def _import(parser: Parser, arguments: list[str]) -> None:
+    about = "A checkpoint, or ur5_async_rl's actor_STEP.pt and critic_STEP.pt."
+    parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help=about)
+    parser.add_argument("--description", default="", help="What to remember it by.")
+    parser.add_settings(Ur5ImportSettings)
+    parsed = _parse(parser, arguments, "NAME")
+    if [path.suffix.lower() for path in parsed.files] == [SUFFIX]:
+        policy = Checkpoint.load(parsed.files[0]).policy_alone()
+    else:
+        from robolearn.nets.ur5_import import convert
+
+        settings = Ur5ImportSettings.parse(parser.values(parsed))
+        with redirect_stdout(sys.stderr), closing(Driver.open(settings)) as robot:
+            policy = convert(parsed.files, robot.spec, settings.crop, settings.bgr)
+    _keep(parsed.name, policy, parsed.files[0].absolute(), parsed.description)
+
+
+def _keep(name: str, policy: Checkpoint, source: Path, description: str) -> None:
+    if broken := policy.non_finite():
+        raise InputError(f"{source} holds NaN or infinity in '{broken}'", "Use an earlier one")
+    build_policy(policy, str(source))
+    PolicyStore().save(name, policy, str(source), description)
+    print(f"saved as {name}")
+
+
+def _list(parser: Parser, arguments: list[str]) -> None:
+    parser.add_json()
+    parsed, store, entries = _parse(parser, arguments), PolicyStore(), []
+    for name in store.names():
+        try:
+            entries.append(_facts(store, name))
+        except InputError as error:  # which must not hide the others
+            print(f"{name}: {error}", file=sys.stderr)
+    if parsed.json:
+        print(json.dumps(entries))
+        return
+    width = max((len(entry["name"]) for entry in entries), default=0)
+    for entry in entries:
+        trained = f"{entry['algorithm']:8} {entry['steps']:>10,} steps  {entry['saved'][:10]}"
+        print(f"{entry['name']:{width}}  {trained}  {_printable(entry['description'])}".rstrip())
+    if not entries:
+        print(f"{store.folder} holds no policies; add one with `robolearn policy save`")
+
+
+def _show(parser: Parser, arguments: list[str]) -> None:
+    parser.add_json()
+    parsed = _parse(parser, arguments, "NAME")
+    facts = _facts(PolicyStore(), parsed.name)
+    in_words = facts | _spec_in_words(read_manifest(Path(facts["path"])).spec)
+    rows = ((key.replace("_", " "), _printable(value)) for key, value in in_words.items())
+    print(json.dumps(facts) if parsed.json else table(rows))
+
+
+def _facts(store: PolicyStore, name: str) -> dict[str, Any]:
+    path = store.path(name)
+    manifest = read_manifest(path)
+    return asdict(store.label(name)) | {
+        "algorithm": manifest.algorithm,
+        "steps": manifest.steps,
+        "training_return": manifest.score,
+        "observations": {key: space.shape for key, space in manifest.spec.observations.items()},
+        "action": manifest.spec.to_json()["action"],
+        "period": manifest.spec.period,
+        "path": str(path),
+    }
+
+
+def _spec_in_words(spec: Spec) -> dict[str, str]:
+    seen = (f"{name} {'x'.join(map(str, each.shape))}" for name, each in spec.observations.items())
+    if isinstance(space := spec.action, Box):
+        ranges = zip(space.low, space.high, strict=True)
+        parts = [f"{low:g} to {high:g} {space.units}".rstrip() for low, high in ranges]
+    else:
+        parts = [f"one of {count}" for count in space.counts]
+    if space.names:
+        parts = [f"{name} {part}" for name, part in zip(space.names, parts, strict=True)]
+    period = f"{spec.period:g} s"
+    return {"observations": ", ".join(seen), "action": ", ".join(parts), "period": period}
+
+
+def _printable(value: object) -> str:
+    text = "-" if value is None else str(value)
+    return "".join(letter if letter.isprintable() else " " for letter in text)
+
+
+def _rename(parser: Parser, arguments: list[str]) -> None:
+    parsed = _parse(parser, arguments, "NAME", "NEW_NAME")
+    PolicyStore().rename(parsed.name, parsed.new_name)
+    print(f"renamed {parsed.name} to {parsed.new_name}")
+
+
+def _describe(parser: Parser, arguments: list[str]) -> None:
+    parsed = _parse(parser, arguments, "NAME", "TEXT")
+    PolicyStore().describe(parsed.name, parsed.text)
+    print(f"described {parsed.name}")
+
+
+def _remove(parser: Parser, arguments: list[str]) -> None:
+    parsed = _parse(parser, arguments, "NAME")
+    PolicyStore().remove(parsed.name)
+    print(f"removed {parsed.name}")
+
+
+VERBS: dict[str, Verb] = {
+    "save": (_save, "Keep REF in the store, under a name"),
+    "import": (_import, "Keep a file from elsewhere in the store"),
+    "list": (_list, "List the stored policies"),
+    "show": (_show, "Tell all about a stored policy"),
+    "rename": (_rename, "Give a stored policy another name"),
+    "describe": (_describe, "Replace a stored policy's description"),
+    "remove": (_remove, "Delete a stored policy"),
+}
+
+
+def export_command(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("ref", metavar="REF", help=REF_HELP)
+    parser.add_argument("--output", required=True, metavar="FILE.onnx", help="The file to write.")
+    parsed = parser.parse_args(arguments)
+    path, output = resolve(parsed.ref), output_path(parsed.output, ".onnx")
+    export(Checkpoint.load(path), str(path), output)
+    print(f"wrote {output}")

@@ -13,8 +13,12 @@ from typing import Any
 
 from robolearn.core.errors import ERROR_PREFIX, REMEDY_PREFIX, InputError, RobolearnError
 from robolearn.core.files import writing
-from robolearn.core.heartbeat import HEARTBEAT_VARIABLE, HeartbeatSender
-from robolearn.core.process import SETTINGS_VARIABLE, SUPERVISOR_VARIABLE
+from robolearn.core.process import (
+    HEARTBEAT_VARIABLE,
+    SETTINGS_VARIABLE,
+    SUPERVISOR_VARIABLE,
+    HeartbeatSender,
+)
 from robolearn.telemetry.events import Tail
 
 _THREAD_VARIABLES = ("OMP_NUM_THREADS", "MKL_NUM_THREADS", "OPENBLAS_NUM_THREADS")

@@ -13,19 +13,19 @@ from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import Any
 
-from robolearn.cluster.layout import Part
-from robolearn.cluster.outpost import TOKEN
+from robolearn.cluster.control_proxy import ControlProxy
 from robolearn.cluster.overview import Overview
+from robolearn.cluster.placement import Part
+from robolearn.cluster.ray_actor import TOKEN
 from robolearn.cluster.ray_cluster import Resources, check_room, listed
 from robolearn.cluster.remote import Remote
-from robolearn.cluster.switchboard import Switchboard
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.files import write_atomically
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import last_report, read_status, reporting
-from robolearn.telemetry.display import Display
 from robolearn.telemetry.events import EventWriter
+from robolearn.telemetry.terminal import Display
 from robolearn.wire.keys import Keys
 
 FAN_OUT = 4  # servers that a learner, or a server, sends its weights to
@@ -51,7 +51,7 @@ def run_fleet(
         overview = Overview(remotes, events, last_report(run, "serve"))
         fleet = Fleet(run, remotes, overview, display)
         stack.enter_context(reporting(run, "serve", overview.report, shutdown))
-        stack.enter_context(Switchboard(ray, run, fleet.stations, overview).listening(shutdown))
+        stack.enter_context(ControlProxy(ray, run, fleet.stations, overview).listening(shutdown))
         fleet.run(shutdown)
     shutdown.check()
 

@@ -7,10 +7,9 @@ from collections import deque
 from collections.abc import Sequence
 
 from robolearn.cluster.remote import Remote
-from robolearn.data.liveness import STALE_AFTER
-from robolearn.data.status import Status
+from robolearn.data.status import STALE_AFTER, Status
 from robolearn.telemetry.events import Event, EventWriter, last_episodes
-from robolearn.telemetry.meters import RECENT_EPISODES, RecentEpisodes
+from robolearn.telemetry.metrics import RECENT_EPISODES, RecentEpisodes
 
 
 class Overview:

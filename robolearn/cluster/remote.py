@@ -7,8 +7,8 @@ import time
 from collections.abc import Mapping
 from typing import Any
 
-from robolearn.cluster.layout import Part
-from robolearn.cluster.outpost import Outpost
+from robolearn.cluster.placement import Part
+from robolearn.cluster.ray_actor import NodeActor
 from robolearn.cluster.ray_cluster import Resources, as_options
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.data.status import Status
@@ -20,7 +20,7 @@ _CALLS_AT_ONCE = 4  # so that a stop never waits behind a report, a load or a pi
 class Remote:
     def __init__(self, ray: Any, part: Part, needs: Resources, orders: Mapping[str, Any]) -> None:
         self._ray, self.part, self.needs = ray, part, needs
-        kind = ray.remote(Outpost).options(
+        kind = ray.remote(NodeActor).options(
             **as_options(needs), max_restarts=-1, max_concurrency=_CALLS_AT_ONCE
         )
         self.actor = kind.remote(

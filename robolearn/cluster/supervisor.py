@@ -14,12 +14,11 @@ from typing import Any
 from robolearn.cluster.child import Child
 from robolearn.core.clock import Every
 from robolearn.core.errors import RobolearnError
-from robolearn.core.heartbeat import SUSPENDED
-from robolearn.core.process import Shutdown, on_ctrl_z
+from robolearn.core.process import SUSPENDED, Shutdown, on_ctrl_z
 from robolearn.data.run import Run
 from robolearn.data.status import last_report, read_status, reporting
 from robolearn.robot.settings import MOST_IN_A_PROCESS, RobotSettings
-from robolearn.telemetry.display import Display
+from robolearn.telemetry.terminal import Display
 from robolearn.wire.endpoint import runtime_folder
 
 Values = Mapping[str, Any]

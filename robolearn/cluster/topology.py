@@ -11,8 +11,8 @@ from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
 from robolearn.core.settings import Settings
 from robolearn.data.run import Run
-from robolearn.evaluation.settings import EvalSettings
 from robolearn.learn.settings import LearnSettings, validated
+from robolearn.robot.eval_settings import EvalSettings
 from robolearn.robot.settings import RobotSettings
 from robolearn.serve.settings import ServeSettings
 

@@ -13,15 +13,15 @@ from robolearn.cluster.supervisor import Plan, Supervisor
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.settings import Natural, Seed
-from robolearn.dashboard.settings import DashboardSettings
-from robolearn.dashboard.site import dashboard
 from robolearn.data.run import ROLES, Run
 from robolearn.data.status import last_report, read_status
 from robolearn.learn.settings import LearningSettings
 from robolearn.robot.settings import DriverSettings, FleetSettings
 from robolearn.serve.settings import ServingSettings
 from robolearn.telemetry import tensorboard
-from robolearn.telemetry.display import Display
+from robolearn.telemetry.dashboard.access import DashboardSettings
+from robolearn.telemetry.dashboard.server import dashboard
+from robolearn.telemetry.terminal import Display
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 
 _THIS_TIME_ONLY = ("seconds", "steps", "resume", "dashboard", "accept_changes")

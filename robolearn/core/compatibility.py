@@ -17,9 +17,8 @@ from pydantic import Field
 
 from robolearn.core.errors import InputError
 from robolearn.core.goals import GoalSettings
-from robolearn.core.provenance import Crop
 from robolearn.core.settings import AS_WORDS, Settings, flag
-from robolearn.core.spec import Box, Image, Space, Spec
+from robolearn.core.spec import Box, Crop, Image, Space, Spec
 
 _JOINT_PLAY = 3.0  # degrees: a hobby servo's backlash, and a hand's error in calibrating
 _CROP_PLAY = 0.01  # of a frame's height

@@ -1,4 +1,7 @@
-"""How a service shares its machine, and how it is told to end."""
+"""A service as a process: its share of the machine, its heartbeat, and how it ends.
+
+Each beat is a time on the machine's monotonic clock, so one that is read late proves nothing.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,14 @@ import gc
 import os
 import resource
 import signal
+import struct
 import sys
 import threading
 import time
+import weakref
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager, contextmanager, suppress
 from queue import SimpleQueue
-
-from robolearn.core.heartbeat import HEARTBEAT_VARIABLE, HeartbeatReceiver
 
 SUPERVISOR_VARIABLE = "ROBOLEARN_SUPERVISOR"
 SETTINGS_VARIABLE = "ROBOLEARN_SETTINGS"
@@ -158,3 +161,36 @@ def usable_cores() -> int:
     if hasattr(os, "sched_getaffinity"):
         return len(os.sched_getaffinity(0))
     return os.cpu_count() or 1
+
+
+HEARTBEAT_VARIABLE = "ROBOLEARN_HEARTBEAT"
+SUSPENDED = 0.0  # the beat of a supervisor that is about to be
+
+_BEAT = struct.Struct("d")
+
+
+class HeartbeatSender:
+    def __init__(self) -> None:
+        """Give `childs_end` to the child, and then close it."""
+        self.childs_end, self._pipe = os.pipe()
+        os.set_blocking(self._pipe, False)
+        weakref.finalize(self, os.close, self._pipe)
+
+    def beat(self, until: float) -> None:
+        with suppress(BlockingIOError, BrokenPipeError):  # it does not listen, or has ended
+            os.write(self._pipe, _BEAT.pack(until))
+
+
+class HeartbeatReceiver:
+    def __init__(self, pipe: int) -> None:
+        self._pipe, self._until = pipe, SUSPENDED
+        os.set_blocking(pipe, False)
+        os.set_inheritable(pipe, False)
+
+    def until(self) -> float:
+        """Return the newest beat. A suspension is returned once even if it is already over."""
+        beats = []
+        with suppress(BlockingIOError):
+            beats = [beat for (beat,) in _BEAT.iter_unpack(os.read(self._pipe, 2**16))]
+        self._until = beats[-1] if beats else self._until
+        return SUSPENDED if SUSPENDED in beats else self._until

@@ -1,17 +1,86 @@
-"""What a robot senses and accepts. Every process checks what it receives against this."""
+"""What a robot senses and accepts, its limits, and what its numbers mean.
+
+It is stored with experience and checkpoints, so that steps which only look alike are not mixed.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from robolearn.core.errors import InputError
-from robolearn.core.provenance import Provenance
+
+PerAction = float | Sequence[float]
+Control = Literal["velocity", "position", "delta"]
+
+
+@dataclass(frozen=True)
+class Limits:
+    """Limits in the robot's own units: one number for all actions, or one for each.
+
+    control: what an action is to its joint: a speed, a position to go to, or a move per tick.
+    positions: the observation whose first values are the joints' positions, one for each action.
+    min_position, max_position: the range that no command may take a joint out of.
+    max_speed: the fastest a joint may be told to move, per second.
+    max_change: the most an action may differ from the one before it.
+    max_sensor_age: the oldest a reading may be, in seconds, for the robot to act on it.
+    fallback: the action for when no answer comes. By default, the one that holds the robot still.
+    """
+
+    control: Control = "velocity"
+    positions: str | None = None
+    min_position: PerAction | None = None
+    max_position: PerAction | None = None
+    max_speed: PerAction | None = None
+    max_change: PerAction | None = None
+    max_sensor_age: float = 0.5
+    fallback: PerAction | None = None
+
+
+class JointFrame(NamedTuple):
+    """A joint at `value` has its bare encoder at `zero + scale * value` degrees."""
+
+    zero: float
+    scale: float
+
+
+class Crop(NamedTuple):
+    """The part of a camera's frame that is kept, in units of the whole frame's height."""
+
+    left: float
+    top: float
+    width: float
+    height: float
+
+
+@dataclass(frozen=True)
+class Provenance:
+    """Whatever is left out is unknown, and is not held against a robot.
+
+    reward: the settings that define the reward, each as JSON.
+    accepted: the parts whose changes the user has called harmless.
+    """
+
+    joints: Mapping[str, JointFrame] = field(default_factory=dict)
+    cameras: Mapping[str, Crop] = field(default_factory=dict)
+    reward: Mapping[str, str] = field(default_factory=dict)
+    accepted: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        for name, kind in (("joints", JointFrame), ("cameras", Crop)):
+            entries = sorted(getattr(self, name).items())
+            object.__setattr__(self, name, {k: kind(*map(float, v)) for k, v in entries})
+        object.__setattr__(self, "reward", dict(sorted(self.reward.items())))
+        object.__setattr__(self, "accepted", tuple(sorted(set(self.accepted))))
+
+    def to_json(self) -> dict[str, Any]:
+        return {name: part for name, part in vars(self).items() if part}
+
 
 Array = NDArray[Any]
 Observation = Mapping[str, Array]

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Generic
 
-from robolearn.data.view import A, Inputs
+from robolearn.data.preprocessing import A, Inputs
 
 WAITING_ROUNDS = 4  # of rollouts that may wait for the learner
 
@@ -50,7 +50,7 @@ class Rollouts:
 Needs = Transitions | Rollouts
 
 
-class Parcel(Generic[A]):
+class ArrayGroup(Generic[A]):
     """Arrays that travel together."""
 
     def map(self, convert: Callable[[A], Any]) -> Any:
@@ -65,7 +65,7 @@ class Parcel(Generic[A]):
 
 
 @dataclass(frozen=True)
-class Batch(Parcel[A]):
+class Batch(ArrayGroup[A]):
     """Transitions of up to n steps. The target of each is `reward + discount * value(after)`.
 
     action: the first of those steps', with its range scaled to ±1, or the choices.
@@ -89,7 +89,7 @@ class Batch(Parcel[A]):
 
 
 @dataclass(frozen=True)
-class Rollout(Parcel[A]):
+class Rollout(ArrayGroup[A]):
     """Segments of trajectories, end to end. A row is a reading, and the step taken from there.
 
     moved: false in a segment's last row, which only holds the reading that the segment ended on.
@@ -123,7 +123,7 @@ class Replayed(Rollout[A]):
 
 
 @dataclass(frozen=True)
-class Fresh(Parcel[A]):
+class NewData(ArrayGroup[A]):
     """What is new in the replay: readings, each with a stack of one frame, and the rewards.
 
     ended: for each reading, whether it is the last of an episode.

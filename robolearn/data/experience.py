@@ -19,8 +19,7 @@ from typing import Any, NamedTuple
 
 from robolearn.core.errors import InputError
 from robolearn.core.files import sync
-from robolearn.core.provenance import Provenance
-from robolearn.core.spec import Spec
+from robolearn.core.spec import Provenance, Spec
 from robolearn.core.step import Step
 from robolearn.data import journal
 from robolearn.data.conversion import Conversion

@@ -1,4 +1,4 @@
-"""A run's status. Each service keeps a small file of its own up to date, and readers merge them.
+"""A run's status. Each service keeps a small file up to date, and readers merge them.
 
 So asking never waits for a service, and works the same on a run that has ended or crashed. A file
 that is no longer kept up to date says nothing of the present, and robots are asked for themselves.
@@ -10,17 +10,145 @@ import json
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
 from typing import Any
 
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.files import write_atomically
 from robolearn.core.process import Shutdown
-from robolearn.data import experience, journal, liveness
-from robolearn.data.announcement import dashboard_url
+from robolearn.data import experience, journal
 from robolearn.data.checkpoint import read_manifest
 from robolearn.data.run import ROLES, Run
+from robolearn.wire import control
+from robolearn.wire.endpoint import runtime_folder
+
+
+@contextmanager
+def announcing(run: Run, url: str, token: str) -> Iterator[str]:
+    """Tell where the run's dashboard is, unless another one does. Yield the link with its token.
+
+    That link is kept with the user's sockets, and not in the run, which others may read.
+    """
+    link, lock = f"{url}#token={token}", run.lock("watch")
+    with ExitStack() as stack:
+        with suppress(OSError, RobolearnError):  # a run that is read-only can be watched too
+            run.live.mkdir(exist_ok=True)
+            if lock.acquire():
+                stack.callback(lock.release)
+                for path, text in ((_url_file(run), url), (_link_file(run), link)):
+                    write_atomically(path, text.encode(), durable=False)
+                    stack.callback(path.unlink, missing_ok=True)
+        yield link
+
+
+def dashboard_url(run: Run) -> str | None:
+    return _announced(run, _url_file(run))
+
+
+def dashboard_link(run: Run) -> str | None:
+    return _announced(run, _link_file(run))
+
+
+def _url_file(run: Run) -> Path:
+    return run.live / "watch.url"
+
+
+def _link_file(run: Run) -> Path:
+    return runtime_folder() / f"dashboard-{run.id}.link"
+
+
+def _announced(run: Run, path: Path) -> str | None:
+    with suppress(OSError):
+        if run.lock("watch").holder() is not None:
+            return path.read_text()
+    return None
+
+
+Report = dict[str, Any]
+
+STALE_AFTER = 3.0  # seconds without a new report
+SERVICE_NAMES = {"serve": "server", "learn": "learner"}
+
+_FINE, _UNHEARD = ("running", "connected"), ("silent", "unknown")  # of a robot's states
+_SECONDS_TO_ANSWER = 0.3
+
+
+def service_state(pid: int | None, report: Report) -> str:
+    """`pid` is that of the process which holds the service's lock."""
+    if pid is None:
+        return "not running"
+    if not report or report.get("pid", pid) != pid:
+        return "starting"
+    return "not responding" if time.time() - report["time"] > STALE_AFTER else "running"
+
+
+def _robots(
+    run: Run, server: Report, is_fresh: bool, always_ask: bool
+) -> tuple[list[Report], list[Report]]:
+    """Return those in the server's report, and this machine's others, each as it says it is."""
+    listed = server.get("robots", [])
+    if not is_fresh:
+        listed = [robot | {"state": "unknown"} for robot in listed]
+    can_tell = listed and not any(robot["state"] in _UNHEARD for robot in listed)
+    if server.get("parts") or (can_tell and not always_ask):
+        return listed, []  # to ask a fleet would hold up its stops, which go the same way
+    said, known = _ask_robots(run), set()
+    for index, robot in enumerate(listed):
+        if (pid := robot.get("process", robot["pid"])) in said:
+            known.add(pid)
+            listed[index] = robot | _own_report(pid, said[pid], robot["name"])
+    others = [pid for pid in said if pid not in known]
+    return listed, [_own_report(pid, said[pid], "") for pid in others]
+
+
+def _ask_robots(run: Run) -> dict[int, str]:
+    sockets = control.robot_sockets()
+    replies = control.ask(sockets, "state", run.id, _SECONDS_TO_ANSWER)
+    return {
+        int(socket.path.stem.removeprefix("robot-")): reply
+        for socket, reply in zip(sockets, replies, strict=True)
+        if socket.path and reply and isinstance(reply, str)
+    }
+
+
+def _own_report(pid: int, reply: str, name: str) -> Report:
+    """A reply is "NAME: STATE", and either part may hold a colon."""
+    if name and reply.startswith(f"{name}: "):
+        return {"pid": pid, "state": reply.removeprefix(f"{name}: ")}
+    given, _, state = reply.partition(": ")
+    return {"name": name or given, "pid": pid, "state": state}
+
+
+def run_state(
+    services: Mapping[str, str],
+    reports: Mapping[str, Report],
+    robots: list[Report],
+    waiting_for: str | None,
+) -> str:
+    """Say in a few words what matters most. It is "running" only when all is well."""
+    alive = [role for role, state in services.items() if state != "not running"]
+    if not alive and not robots:
+        return "not running"
+    if alive and services[alive[0]] != "starting" and reports[alive[0]].get("ending"):
+        return "ending"
+    held = Counter(robot["state"] for robot in robots if robot["state"] not in _FINE)
+    if held.keys() - {"unknown"}:
+        return ", ".join(
+            state if count == len(robots) else f"{state} ({count} of {len(robots)} robots)"
+            for state, count in held.most_common()
+        )
+    for role, name in SERVICE_NAMES.items():
+        if services[role] == "not responding":
+            return f"the {name} is not responding"
+    if services["serve"] == "not running" and reports["serve"].get("ending") is False:
+        return "the server is not running"
+    if waiting_for and not (robots and waiting_for == "a robot"):  # in a long reset, for instance
+        return f"waiting for {waiting_for}"
+    return "running" if robots or services["learn"] == "running" else "starting"
+
 
 Status = dict[str, Any]
 
@@ -116,7 +244,7 @@ def read_status(run: Run, exact: bool = True, ask_robots: bool = False) -> Statu
     """
     pids = {role: run.lock(role).holder() for role in ROLES}
     reports = {role: last_report(run, role) for role in ROLES}
-    states = {role: liveness.service_state(pids[role], reports[role]) for role in ROLES}
+    states = {role: service_state(pids[role], reports[role]) for role in ROLES}
     serve, learn = reports["serve"], reports["learn"]
     serving, learning = (reports[role] if states[role] == "running" else {} for role in _SERVICES)
     loaded = serve if states["serve"] in ("running", "not responding") else {}
@@ -129,14 +257,14 @@ def read_status(run: Run, exact: bool = True, ask_robots: bool = False) -> Statu
     stored = max(learn.get("stored_steps", 0), serve.get("stored_steps", 0))
     if exact and pids["learn"] is None:
         stored = max(stored, experience.tally(run.experience).steps)
-    robots, unconnected = liveness.robots(run, loaded, bool(serving), exact or ask_robots)
+    robots, unconnected = _robots(run, loaded, bool(serving), exact or ask_robots)
     robot_pids = [robot["pid"] for robot in robots if robot["pid"]]
     if pids["train"] is not None:
         robot_pids = list(dict.fromkeys(reports["train"].get("robots", []) + robot_pids))
     waiting_for = serving.get("waiting_for") or learning.get("waiting_for")
     return {
         "running": any(pid is not None for pid in pids.values()),
-        "state": liveness.run_state(states, reports, robots + unconnected, waiting_for),
+        "state": run_state(states, reports, robots + unconnected, waiting_for),
         "services": {role: states[role] for role in _SERVICES},
         "steps": max(serve.get("steps", 0), stored),
         "stored_steps": stored,

@@ -17,9 +17,9 @@ from robolearn.core.spec import MAX_ROBOTS
 from robolearn.data import journal
 from robolearn.data.batch import WAITING_ROUNDS, Needs, Transitions
 from robolearn.data.experience import SIMULATED_BYTES
-from robolearn.data.replay import Replay, in_memory
+from robolearn.data.preprocessing import Preprocessor
+from robolearn.data.replay_buffer import ReplayBuffer, in_memory
 from robolearn.data.run import Run
-from robolearn.data.view import View
 from robolearn.learn.transfer import DeviceFrames, Transfer
 
 log = logging.getLogger(__name__)
@@ -29,21 +29,23 @@ _RECORD_OVERHEAD = 200  # bytes
 _CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
-def fit_replay(run: Run, view: View, needs: Needs, log_bytes: int | None, chosen: bool) -> int:
+def fit_replay(
+    run: Run, preprocessor: Preprocessor, needs: Needs, log_bytes: int | None, chosen: bool
+) -> int:
     """Return the replay's size. A default shrinks to fit; one that the user has `chosen` cannot."""
-    on_disk = view.spec.observation_bytes + 16 * view.action_size + _RECORD_OVERHEAD
+    on_disk = preprocessor.spec.observation_bytes + 16 * preprocessor.action_size + _RECORD_OVERHEAD
     stored = sum(path.stat().st_size for path in journal.files_in(run.experience))
     free = shutil.disk_usage(run.path).free + stored
     rooms = [
         (
-            Replay.row_bytes(view),
+            ReplayBuffer.row_bytes(preprocessor),
             memory_bytes(),
             "of memory",
             "Lower --replay-size or --image-size",
         ),
         (on_disk, free, "of free disk", "Lower --replay-size, or free some space"),
     ]
-    if allowed := log_bytes or view.spec.simulated * SIMULATED_BYTES:
+    if allowed := log_bytes or preprocessor.spec.simulated * SIMULATED_BYTES:
         remedy = "Lower --replay-size, or raise --log-gb"
         rooms.append((on_disk, allowed, "allowed to the log", remedy))
     size = rows_needed(needs)
@@ -70,13 +72,13 @@ def rows_needed(needs: Needs) -> int:
     return max(needs.replay_size, waiting + unfinished)
 
 
-def make_replay(view: View, size: int, transfer: Transfer) -> Replay:
+def make_replay(preprocessor: Preprocessor, size: int, transfer: Transfer) -> ReplayBuffer:
     """Keep the frames on a GPU if that leaves it as much again for training."""
-    device, needed = transfer.device, 2 * size * Replay.row_bytes(view)
+    device, needed = transfer.device, 2 * size * ReplayBuffer.row_bytes(preprocessor)
     fits = device.type == "cuda" and needed <= torch.cuda.mem_get_info(device)[0]
     if device.type == "cuda" and not fits:
         log.info("the replay is too large for the GPU, so batches are copied there as needed")
-    return Replay(view, size, partial(DeviceFrames, transfer) if fits else in_memory)
+    return ReplayBuffer(preprocessor, size, partial(DeviceFrames, transfer) if fits else in_memory)
 
 
 def memory_bytes() -> int:

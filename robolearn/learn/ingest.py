@@ -16,8 +16,8 @@ from robolearn.core.process import Shutdown
 from robolearn.core.spec import Spec
 from robolearn.data.conversion import resized
 from robolearn.data.experience import ExperienceLog
+from robolearn.learn.prefetch import Prefetcher
 from robolearn.learn.publisher import Publisher
-from robolearn.learn.sampler import Sampler
 from robolearn.wire import codec
 from robolearn.wire.sockets import Letter, Router
 from robolearn.wire.v1 import learner_pb2 as pb
@@ -89,7 +89,7 @@ class Ingest:
         spec: Spec,
         experience: ExperienceLog,
         publisher: Publisher,
-        sampler: Sampler,
+        sampler: Prefetcher,
         welcome: Callable[[Spec], Spec | None],
     ) -> None:
         self._router, self._spec, self._log, self._publisher = router, spec, experience, publisher

@@ -7,10 +7,10 @@ import logging
 from robolearn.core.errors import InputError, NewerFormatError
 from robolearn.core.spec import Spec
 from robolearn.data import experience
-from robolearn.data.amendments import dropped_episodes
 from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.episodes import dropped_episodes
 from robolearn.data.run import Run
-from robolearn.learn.sampler import Sampler
+from robolearn.learn.prefetch import Prefetcher
 from robolearn.learn.trainer import Trainer
 
 log = logging.getLogger(__name__)
@@ -40,7 +40,7 @@ def last_whole_checkpoint(run: Run) -> Checkpoint | None:
 
 
 def refill_replay(
-    run: Run, spec: Spec, sampler: Sampler, trainer: Trainer, size: int, known_steps: int
+    run: Run, spec: Spec, sampler: Prefetcher, trainer: Trainer, size: int, known_steps: int
 ) -> int:
     """Read the newest steps back from the log. Return how many were read.
 

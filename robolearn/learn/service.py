@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from robolearn.algos.recipe import configure, find_algorithm
+from robolearn.algos.registry import configure, find_algorithm
 from robolearn.core.clock import Every
 from robolearn.core.compatibility import can_recompute, check_experience, continued
 from robolearn.core.errors import InputError
@@ -27,23 +27,21 @@ from robolearn.data.images import read_images
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.learn.capacity import fit_replay, make_replay
-from robolearn.learn.checkup import Checkup
-from robolearn.learn.device import choose_device, prepare_process, tune_allocator
-from robolearn.learn.feeds import make_feed
-from robolearn.learn.group import Group
+from robolearn.learn.demonstrations import DemonstrationBuffer
+from robolearn.learn.device import choose_device, prepare_process, settle_precision, tune_allocator
+from robolearn.learn.diagnostics import LearnerDiagnostics
+from robolearn.learn.distributed import DataParallel, ProcessGroup
 from robolearn.learn.ingest import Ingest, await_spec
-from robolearn.learn.lessons import Lessons
-from robolearn.learn.precision import settle_precision
+from robolearn.learn.prefetch import Prefetcher
 from robolearn.learn.resume import last_whole_checkpoint, refill_replay
-from robolearn.learn.sampler import Sampler
+from robolearn.learn.samplers import make_sampler
 from robolearn.learn.settings import LearnSettings
-from robolearn.learn.team import Team
 from robolearn.learn.trainer import Trainer, restore
 from robolearn.learn.transfer import Transfer
 from robolearn.learn.tuning import Tuner
 from robolearn.nets.parity import check_parity
 from robolearn.telemetry.events import EventWriter
-from robolearn.telemetry.meters import Rate
+from robolearn.telemetry.metrics import Rate
 from robolearn.wire import control
 from robolearn.wire.endpoint import Endpoint
 from robolearn.wire.sockets import Router, listen
@@ -126,9 +124,9 @@ def _check_team(settings: LearnSettings) -> None:
         raise InputError(cause, "Give --insecure if you trust it; --keys still guards the rest")
 
 
-def _group(settings: LearnSettings, endpoint: Endpoint, device: torch.device) -> Group:
+def _group(settings: LearnSettings, endpoint: Endpoint, device: torch.device) -> ProcessGroup:
     folder, host = Path(settings.team_folder or "").expanduser(), endpoint.host.strip("[]")
-    return Group(folder, settings.team_rank, settings.team_size, host or "127.0.0.1", device)
+    return ProcessGroup(folder, settings.team_rank, settings.team_size, host or "127.0.0.1", device)
 
 
 class Learner:
@@ -166,27 +164,27 @@ class Learner:
             source.examples = torch.from_numpy(examples).to(device)
         precision = settle_precision(algorithm, device, settings.precision)
 
-        view, needs = algorithm.policy.view, algorithm.needs
+        preprocessor, needs = algorithm.policy.preprocessor, algorithm.needs
         log_bytes = int(settings.log_gb * 1e9) if settings.log_gb else None
-        size = fit_replay(run, view, needs, log_bytes, chosen="replay_size" in tuning)
+        size = fit_replay(run, preprocessor, needs, log_bytes, chosen="replay_size" in tuning)
         logged, steps = experience.read_spec(run.experience), max(manifest.steps, stored_steps)
         self._log = experience.ExperienceLog(run.experience, logged or spec, log_bytes, steps)
         rng = np.random.default_rng([seed, self._log.safe.steps])
         transfer = Transfer(device)
-        replay, step_bytes = make_replay(view, size, transfer), spec.observation_bytes
-        lessons = Lessons(replay, transfer)
+        replay, step_bytes = make_replay(preprocessor, size, transfer), spec.observation_bytes
+        lessons = DemonstrationBuffer(replay, transfer)
         if settings.demos:
             demos = list(map(Run, settings.demos))
-            fresh = lessons.read_demonstrations(demos, view, needs, settings.accept_changes)
+            fresh = lessons.read_demonstrations(demos, preprocessor, needs, settings.accept_changes)
             if not checkpoint:
                 algorithm.observe(transfer.send(fresh))
-        feed = make_feed(algorithm, replay, rng, settings.schedule, lessons)
-        self._sampler = Sampler(feed, transfer, step_bytes, settings.schedule)
+        feed = make_sampler(algorithm, replay, rng, settings.schedule, lessons)
+        self._sampler = Prefetcher(feed, transfer, step_bytes, settings.schedule)
         self._trainer = Trainer(run, settings, algorithm, manifest, events)
         self._team = None
         if settings.team_size > 1:
             group = _group(settings, router.endpoint, device)
-            self._team = Team(group, algorithm, self._trainer, self._sampler)
+            self._team = DataParallel(group, algorithm, self._trainer, self._sampler)
         self._tuner = Tuner(run, self._trainer, events)
         refilled = refill_replay(run, spec, self._sampler, self._trainer, size, manifest.steps)
         self._sampler.steps = self._log.safe.steps
@@ -207,7 +205,7 @@ class Learner:
             "training %s on %s in %s; warm-up %d steps",
             *(settings.algo, device, precision, needs.warmup_steps),
         )
-        self._checkup = Checkup(algorithm, self._trainer, feed)
+        self._checkup = LearnerDiagnostics(algorithm, self._trainer, feed)
         publisher, only_run = self._trainer.publisher, _only_run(run, settings)
         self._ingest = Ingest(
             router,

@@ -7,11 +7,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
-from robolearn.algos.recipe import BUILT_IN, find_algorithm, read_preset
+from robolearn.algos.registry import BUILT_IN, find_algorithm, read_preset
 from robolearn.core.compatibility import AcceptSettings
-from robolearn.core.network import ListenerSettings
 from robolearn.core.settings import Count, Natural, Positive, Seed, Settings, as_list
-from robolearn.wire.endpoint import DEFAULT_LEARNER
+from robolearn.wire.endpoint import DEFAULT_LEARNER, ListenerSettings
 
 Schedule = Literal["free", "paired", "inline"]
 

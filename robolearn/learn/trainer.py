@@ -16,18 +16,18 @@ from robolearn.algos.base import Algorithm, AlgorithmSettings, Metrics
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
-from robolearn.data.batch import Parcel
+from robolearn.data.batch import ArrayGroup
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
-from robolearn.learn.feeds import Feed
-from robolearn.learn.graphs import updater
+from robolearn.learn.cuda_graphs import updater
+from robolearn.learn.prefetch import Prefetcher, StepMarker, Work
 from robolearn.learn.publisher import Publisher
-from robolearn.learn.sampler import Milestone, Sampler, Work
+from robolearn.learn.samplers import Sampler
 from robolearn.learn.settings import LearnSettings
 from robolearn.learn.transfer import Download
 from robolearn.nets.network import load_tensors
 from robolearn.telemetry.events import EventWriter
-from robolearn.telemetry.pictures import draw_grid
+from robolearn.telemetry.plots import draw_grid
 
 log = logging.getLogger(__name__)
 
@@ -79,7 +79,7 @@ class Trainer:
         return self._algorithm.updates
 
     def run(
-        self, sampler: Sampler, shutdown: Shutdown, team_turn: Callable[[], None] | None = None
+        self, sampler: Prefetcher, shutdown: Shutdown, team_turn: Callable[[], None] | None = None
     ) -> None:
         publish = Every(_PUBLISH_INTERVAL)
         save = Every(self._settings.checkpoint_seconds, at_once=False)
@@ -99,13 +99,13 @@ class Trainer:
             if self._saving and self._saving.done():
                 self._saving.result()
 
-    def _turn(self, sampler: Sampler) -> None:
+    def _turn(self, sampler: Prefetcher) -> None:
         work = sampler.take(0.005 if self._publishing else 0.05)
         if (config := self.config) is not self._algorithm.config:
             self.retune(config, sampler.feed)
         if work is None:
             return
-        if isinstance(work, Milestone):
+        if isinstance(work, StepMarker):
             self.do(work)
             if sampler.takes_turns:
                 self.publish()
@@ -113,7 +113,7 @@ class Trainer:
             self.train_on(batch, sampler.feed)
         sampler.tensor_queue.task_done()
 
-    def train_on(self, batch: Parcel[Tensor], feed: Feed) -> None:
+    def train_on(self, batch: ArrayGroup[Tensor], feed: Sampler) -> None:
         began = time.monotonic()
         self.do(batch)
         self.busy_seconds += time.monotonic() - began
@@ -121,7 +121,7 @@ class Trainer:
             counts = {"steps": self._manifest.steps, "updates": self.updates}
             self._events.emit("update", **counts, **feed.report(), **self.metrics)
 
-    def retune(self, config: AlgorithmSettings, feed: Feed) -> None:
+    def retune(self, config: AlgorithmSettings, feed: Sampler) -> None:
         self._algorithm.config = config
         self._manifest = replace(self._manifest, settings=config.model_dump(mode="json"))
         self._update = self._updater()  # graphs hold the old rates
@@ -142,7 +142,7 @@ class Trainer:
         return (manifest.steps, manifest.updates) != (self._manifest.steps, self.updates)
 
     def do(self, work: Work) -> None:
-        if isinstance(work, Milestone):
+        if isinstance(work, StepMarker):
             self.metrics = self.metrics | self._algorithm.observe(work.fresh)
             self.reach(work.steps, work.score)
         else:

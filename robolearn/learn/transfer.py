@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from robolearn.core.spec import Array
-from robolearn.data.batch import Batch, Parcel
+from robolearn.data.batch import ArrayGroup, Batch
 
 
 class SideStreams(NamedTuple):
@@ -38,7 +38,7 @@ class Transfer:
         self.device = device
         self._stream = side_streams(device).upload if device.type == "cuda" else None
 
-    def send(self, parcel: Parcel[Array]) -> Any:
+    def send(self, parcel: ArrayGroup[Array]) -> Any:
         """Return the same with tensors for arrays, once any stream may use them."""
         sent = parcel.map(self._hand_over)
         if self._stream is not None:
@@ -77,7 +77,7 @@ class Transfer:
 
 
 class DeviceFrames:
-    """Implements `replay.Frames`: each frame crosses the bus once, and not with every batch."""
+    """Implements `replay.FrameStore`: each frame crosses the bus once, and not with every batch."""
 
     def __init__(self, transfer: Transfer, shape: tuple[int, ...]) -> None:
         self._transfer = transfer

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.random import Generator
 
 from robolearn.core.spec import Array, Box, Discrete
-from robolearn.data.view import View
+from robolearn.data.preprocessing import Preprocessor
 from robolearn.nets.forward import Mlp, Weights
 from robolearn.nets.layout import LOG_STD_MAX, LOG_STD_MIN, UNIT_STD
 from robolearn.nets.settings import (
@@ -42,10 +42,16 @@ class Acting(ABC):
     Space: ClassVar[type[Box | Discrete]] = Box
     remembers = False  # whether what it carries is the network's memory, and not noise
 
-    def __init__(self, view: View, features: int, settings: Any, weights: Weights) -> None:
-        if not isinstance(view.spec.action, self.Space):
+    def __init__(
+        self, preprocessor: Preprocessor, features: int, settings: Any, weights: Weights
+    ) -> None:
+        if not isinstance(preprocessor.spec.action, self.Space):
             raise ValueError(f"a {self.kind} policy cannot take this robot's actions")
-        self._view, self._settings, self._size = view, settings, view.action_size
+        self._preprocessor, self._settings, self._size = (
+            preprocessor,
+            settings,
+            preprocessor.action_size,
+        )
         self._layers = Mlp(features, self._outputs, settings, weights)
 
     @property
@@ -66,7 +72,7 @@ class Acting(ABC):
 
     def _wander(self, carried: Array, kept: float, rng: Generator) -> Draws:
         noise = drift(carried, kept, rng)
-        return Draws(self._view.from_unit(_erf(noise / math.sqrt(2))), noise)  # uniform
+        return Draws(self._preprocessor.from_unit(_erf(noise / math.sqrt(2))), noise)  # uniform
 
 
 class Squashed(Acting):
@@ -83,7 +89,7 @@ class Squashed(Acting):
         values = self._layers(features)
         mean, spread = values[:, : self._size], values[:, self._size :]
         if rng is None:
-            return Draws(self._view.from_unit(np.tanh(mean)), carried)
+            return Draws(self._preprocessor.from_unit(np.tanh(mean)), carried)
         log_std = LOG_STD_MIN + (LOG_STD_MAX - LOG_STD_MIN) / 2 * (np.tanh(spread + UNIT_STD) + 1)
         noise = drift(carried, self._settings.noise_correlation, rng)
         samples = mean + noise * np.exp(log_std)
@@ -91,7 +97,7 @@ class Squashed(Acting):
         terms = 2 * np.logaddexp(samples, -samples) - 0.5 * noise * noise - log_std
         log_probs = (terms - (math.log(4) + _LOG_ROOT_TWO_PI)).sum(1)
         behaviour = samples, log_probs, np.concatenate([mean, log_std], 1)
-        return Draws(self._view.from_unit(np.tanh(samples)), noise, behaviour)
+        return Draws(self._preprocessor.from_unit(np.tanh(samples)), noise, behaviour)
 
     def warm_up(self, features: Array, carried: Array, rng: Generator) -> Draws:
         return self._wander(carried, self._settings.noise_correlation, rng)
@@ -107,7 +113,7 @@ class Deterministic(Acting):
             kick = 2 * settings.noise_scale * rng.standard_normal(carried.shape, np.float32)
             carried = (1 - reversion) * carried + kick
             actions = _within_range(actions + carried)
-        return Draws(self._view.from_unit(actions), carried)
+        return Draws(self._preprocessor.from_unit(actions), carried)
 
     def warm_up(self, features: Array, carried: Array, rng: Generator) -> Draws:
         return self._wander(carried, _WARM_UP_CORRELATION, rng)
@@ -116,8 +122,10 @@ class Deterministic(Acting):
 class Clipped(Acting):
     kind = "clipped-gaussian"
 
-    def __init__(self, view: View, features: int, settings: Any, weights: Weights) -> None:
-        super().__init__(view, features, settings, weights)
+    def __init__(
+        self, preprocessor: Preprocessor, features: int, settings: Any, weights: Weights
+    ) -> None:
+        super().__init__(preprocessor, features, settings, weights)
         self._log_std = weights("actor.log_std", self._size).clip(LOG_STD_MIN, LOG_STD_MAX)
         self._std = np.exp(self._log_std)
         self._peak = -float((self._log_std + _LOG_ROOT_TWO_PI).sum())
@@ -125,12 +133,12 @@ class Clipped(Acting):
     def act(self, features: Array, carried: Array, rng: Generator | None) -> Draws:
         mean = self._layers(features)
         if rng is None:
-            return Draws(self._view.from_unit(_within_range(mean)), carried)
+            return Draws(self._preprocessor.from_unit(_within_range(mean)), carried)
         noise = rng.standard_normal(mean.shape, np.float32)
         samples, log_probs = mean + noise * self._std, self._peak - 0.5 * (noise * noise).sum(1)
         distributions = np.concatenate([mean, self._log_std[None].repeat(len(mean), 0)], 1)
         behaviour = samples, log_probs, distributions
-        return Draws(self._view.from_unit(_within_range(samples)), carried, behaviour)
+        return Draws(self._preprocessor.from_unit(_within_range(samples)), carried, behaviour)
 
 
 class Categorical(Acting):
@@ -138,8 +146,8 @@ class Categorical(Acting):
 
     @property
     def _counts(self) -> list[int]:
-        assert isinstance(self._view.spec.action, Discrete)
-        return list(self._view.spec.action.counts)
+        assert isinstance(self._preprocessor.spec.action, Discrete)
+        return list(self._preprocessor.spec.action.counts)
 
     @property
     def _outputs(self) -> int:
@@ -156,8 +164,10 @@ class Categorical(Acting):
 class Sequential(Categorical):
     kind, Settings = "sequential", SequentialSettings
 
-    def __init__(self, view: View, features: int, settings: Any, weights: Weights) -> None:
-        super().__init__(view, features, settings, weights)
+    def __init__(
+        self, preprocessor: Preprocessor, features: int, settings: Any, weights: Weights
+    ) -> None:
+        super().__init__(preprocessor, features, settings, weights)
         width, self.remembers = settings.width, settings.recurrent
 
         def linear(weight: str, bias: str, outputs: int) -> tuple[Array, Array]:

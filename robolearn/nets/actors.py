@@ -13,8 +13,8 @@ from robolearn.core.spec import Box, Discrete
 from robolearn.core.step import Behaviour
 from robolearn.nets import acting
 from robolearn.nets.distributions import Choices, Gaussian
-from robolearn.nets.heads import Mlps
 from robolearn.nets.layout import LOG_STD_MAX, LOG_STD_MIN, UNIT_STD
+from robolearn.nets.mlp import MlpEnsemble
 from robolearn.nets.settings import PolicySettings, SequentialSettings
 
 _NEARLY_UNIFORM = 0.01  # the gain of a last layer
@@ -41,7 +41,7 @@ class SquashedActor(Actor):
 
     def __init__(self, features: int, space: Box, settings: PolicySettings) -> None:
         super().__init__(features, space, settings)
-        self.layers = Mlps(1, features, 2 * space.shape[0], settings)
+        self.layers = MlpEnsemble(1, features, 2 * space.shape[0], settings)
 
     def forward(self, features: Tensor) -> Gaussian:
         """Return the distribution before squashing."""
@@ -55,7 +55,7 @@ class DeterministicActor(Actor):
 
     def __init__(self, features: int, space: Box, settings: PolicySettings) -> None:
         super().__init__(features, space, settings)
-        self.layers = Mlps(1, features, space.shape[0], settings)
+        self.layers = MlpEnsemble(1, features, space.shape[0], settings)
 
     def forward(self, features: Tensor) -> Tensor:
         return self.layers(features).squeeze(0).tanh()
@@ -68,7 +68,7 @@ class GaussianActor(Actor):
 
     def __init__(self, features: int, space: Box, settings: PolicySettings) -> None:
         super().__init__(features, space, settings)
-        self.layers = Mlps(1, features, space.shape[0], settings, _NEARLY_UNIFORM)
+        self.layers = MlpEnsemble(1, features, space.shape[0], settings, _NEARLY_UNIFORM)
         self.log_std = nn.Parameter(torch.full(space.shape, -0.5))
 
     def forward(self, features: Tensor) -> Gaussian:
@@ -82,7 +82,7 @@ class ChoiceActor(Actor):
     def __init__(self, features: int, space: Discrete, settings: PolicySettings) -> None:
         super().__init__(features, space, settings)
         self._counts = list(space.counts)
-        self.layers = Mlps(1, features, sum(space.counts), settings, _NEARLY_UNIFORM)
+        self.layers = MlpEnsemble(1, features, sum(space.counts), settings, _NEARLY_UNIFORM)
 
     def forward(self, features: Tensor) -> Choices:
         logits = self.layers(features).squeeze(0).split(self._counts, 1)
@@ -98,7 +98,7 @@ class SequentialActor(Actor):
         super().__init__(features, space, settings)
         width = settings.width
         self.memory_size = width if settings.recurrent else 0
-        self.layers = Mlps(1, features, width, settings, gain=1)
+        self.layers = MlpEnsemble(1, features, width, settings, gain=1)
         self.memory = nn.GRU(width, width) if settings.recurrent else None
         self.heads = nn.ModuleList(nn.Linear(width, count) for count in space.counts)
         told = space.counts[:-1] if settings.autoregressive else ()

@@ -8,8 +8,7 @@ from pathlib import Path
 
 from robolearn.core.compatibility import check_policy
 from robolearn.core.errors import InputError
-from robolearn.core.provenance import Provenance
-from robolearn.core.spec import Box, Observation, Spec
+from robolearn.core.spec import Box, Observation, Provenance, Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.conversion import resized

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robolearn.core.spec import Image
-from robolearn.data.view import View
+from robolearn.data.preprocessing import Preprocessor
 from robolearn.nets import layout
 from robolearn.nets.normaliser import Picture
 from robolearn.nets.settings import PolicySettings
@@ -153,11 +153,11 @@ class Standardise(nn.Module):
 
 
 class Encoder(nn.Module):
-    def __init__(self, view: View, settings: PolicySettings) -> None:
+    def __init__(self, preprocessor: Preprocessor, settings: PolicySettings) -> None:
         super().__init__()
-        cameras = [Keypoints(image, settings) for image in view.cameras.values()]
+        cameras = [Keypoints(image, settings) for image in preprocessor.cameras.values()]
         self.cameras = nn.ModuleList(cameras)
-        self.size = sum(camera.size for camera in cameras) + view.state_size
+        self.size = sum(camera.size for camera in cameras) + preprocessor.state_size
 
     def forward(self, pictures: list[Picture], state: Tensor, learning: bool = False) -> Tensor:
         pairs = zip(self.cameras, pictures, strict=True)

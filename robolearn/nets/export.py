@@ -21,7 +21,7 @@ from robolearn.core.errors import InputError, NewerFormatError, describe
 from robolearn.core.files import write_atomically
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
-from robolearn.data.view import Inputs, Moment
+from robolearn.data.preprocessing import Inputs, ProcessedReading
 from robolearn.nets.policy import NumpyPolicy
 from robolearn.nets.tracing import Graph
 
@@ -74,11 +74,13 @@ def export(checkpoint: Checkpoint, name: str, path: Path) -> None:
 
 
 def _trace(policy: NumpyPolicy) -> Any:
-    graph, view, spec = Graph(), policy.view, policy.spec
+    graph, preprocessor, spec = Graph(), policy.preprocessor, policy.spec
     seen = {n: graph.input(OBSERVATION + n, s.shape, s.dtype) for n, s in spec.observations.items()}
     applied = graph.input(APPLIED, spec.action.shape, spec.action.dtype)
-    older = [(view.frame_stack - 1, *image.shape) for image in view.cameras.values()]
-    history_size = view.action_history * view.action_size
+    older = [
+        (preprocessor.frame_stack - 1, *image.shape) for image in preprocessor.cameras.values()
+    ]
+    history_size = preprocessor.action_history * preprocessor.action_size
     carried_size = len(policy.acting.start(None)) * policy.acting.remembers
     sizes = [1, history_size, carried_size, *map(math.prod, older)]
     memory = graph.input(MEMORY, [sum(sizes)], _FLOAT)
@@ -87,8 +89,8 @@ def _trace(policy: NumpyPolicy) -> Any:
         memory[a:b] if b > a else np.zeros(0, _FLOAT) for a, b in bounds
     )
 
-    moment = view.prepare(Step(0, 1, seen, applied), Moment((), history))
-    is_history = np.arange(view.state_size) >= view.state_size - history_size
+    moment = preprocessor.prepare(Step(0, 1, seen, applied), ProcessedReading((), history))
+    is_history = np.arange(preprocessor.state_size) >= preprocessor.state_size - history_size
     state = moment.state * (1 - is_history * (1 - has_begun)) if history_size else moment.state
     frames = []
     for frame, stack, shape in zip(moment.frames, stacks, older, strict=True):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from robolearn.core.policy import Sight
+from robolearn.core.interfaces import EncoderPreview
 from robolearn.core.spec import Array
 from robolearn.core.step import Decision, Step
 from robolearn.nets.export import ACTION, APPLIED, MEMORY, NEXT_MEMORY, OBSERVATION, Export
@@ -38,7 +38,7 @@ class OnnxPolicy:
     def act(self, memories: Sequence[_Memory], rng: np.random.Generator | None) -> list[Decision]:
         return [Decision(memory.action) for memory in memories]
 
-    def sights(self, memory: object) -> dict[str, Sight]:
+    def sights(self, memory: object) -> dict[str, EncoderPreview]:
         return {}
 
     def with_features(self, step: Step) -> Step:

@@ -13,9 +13,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from robolearn.core.policy import Sight
+from robolearn.core.interfaces import EncoderPreview
 from robolearn.core.spec import Array, Image
-from robolearn.data.view import Inputs, View
+from robolearn.data.preprocessing import Inputs, Preprocessor
 from robolearn.nets import layout
 from robolearn.nets.settings import PolicySettings
 
@@ -42,12 +42,17 @@ class Weights:
 class Features:
     """The normaliser and the encoder."""
 
-    def __init__(self, view: View, settings: PolicySettings, weights: Weights) -> None:
+    def __init__(
+        self, preprocessor: Preprocessor, settings: PolicySettings, weights: Weights
+    ) -> None:
         self.cameras = [
             _Camera(index, image, settings, weights)
-            for index, image in enumerate(view.cameras.values())
+            for index, image in enumerate(preprocessor.cameras.values())
         ]
-        state = [weights(f"normaliser.state.{name}", view.state_size) for name in ("mean", "scale")]
+        state = [
+            weights(f"normaliser.state.{name}", preprocessor.state_size)
+            for name in ("mean", "scale")
+        ]
         scalings = [*(camera.scaling for camera in self.cameras), state]
         self._mean, self._scale = map(np.concatenate, zip(*scalings, strict=True))
         self.size = len(self._mean)
@@ -57,7 +62,7 @@ class Features:
         values = (np.concatenate([*points, inputs.state], 1) - self._mean) * self._scale
         return np.minimum(np.maximum(values, -layout.CLIP), layout.CLIP)
 
-    def sights(self, inputs: Inputs[Array]) -> list[Sight]:
+    def sights(self, inputs: Inputs[Array]) -> list[EncoderPreview]:
         """For the first of a batch."""
         return [
             camera.sight(each[:1]) for camera, each in zip(self.cameras, inputs.frames, strict=True)
@@ -129,14 +134,16 @@ class _Camera:
             scale = layout.BLOB_SCALE / np.sqrt(variance)
             self.scaling = [weights(f"{prefix}.standardise.mean", size), scale]
 
-    def sight(self, frames: Array) -> Sight:
+    def sight(self, frames: Array) -> EncoderPreview:
         [maps], (top, left), frame = self._maps(frames), self.margin, frames[0, -1]
         weights = np.exp(maps - maps.max(0)) if self._reports == "softmax" else _relu(maps)
         y, x, mass = self._places @ weights
         strength = weights.max(0) / (weights.sum(0) if self._reports == "softmax" else 1)
         mass, strength = np.maximum(mass, 1e-9), strength / max(strength.max(), 1e-9)
         cropped = frame[top : len(frame) - top, left : frame.shape[1] - left]
-        return Sight(cropped, np.stack([y / mass, x / mass, strength], 1).astype(np.float32))
+        return EncoderPreview(
+            cropped, np.stack([y / mass, x / mass, strength], 1).astype(np.float32)
+        )
 
     def _maps(self, frames: Array) -> Array:
         first, *others = self._convolutions

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 
 from robolearn.core.errors import InputError
-from robolearn.core.policy import Policy
+from robolearn.core.interfaces import Policy
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.nets.export import SUFFIX, Export

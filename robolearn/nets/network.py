@@ -10,10 +10,10 @@ from torch import Tensor, nn
 
 from robolearn.core.errors import InputError
 from robolearn.core.spec import Array, Box, Spec
-from robolearn.data.view import Inputs
+from robolearn.data.preprocessing import Inputs
 from robolearn.nets.actors import Actor, ChoiceActor, GaussianActor
 from robolearn.nets.encoder import Encoder, Keypoints
-from robolearn.nets.heads import Mlps
+from robolearn.nets.mlp import MlpEnsemble
 from robolearn.nets.normaliser import Normaliser
 from robolearn.nets.pretrained import read_pretrained
 from robolearn.nets.resnet import ResNet
@@ -28,9 +28,9 @@ class PolicyNetwork(nn.Module):
     ) -> None:
         super().__init__()
         self.settings = settings
-        self.view = settings.view(spec, self._take_in(settings.pretrained, spec))
-        self.normaliser = Normaliser(self.view, settings)
-        self.encoder = Encoder(self.view, settings)
+        self.preprocessor = settings.preprocessor(spec, self._take_in(settings.pretrained, spec))
+        self.normaliser = Normaliser(self.preprocessor, settings)
+        self.encoder = Encoder(self.preprocessor, settings)
         actor = actor or (GaussianActor if isinstance(spec.action, Box) else ChoiceActor)
         self.actor = actor(self.encoder.size, spec.action, settings)
 
@@ -63,7 +63,7 @@ def set_precision(networks: nn.Module, dtype: torch.dtype) -> None:
     They are nearly all of the work. Weights, keypoints, values and losses stay in float32.
     """
     for module in networks.modules():
-        if isinstance(module, Keypoints | Mlps):
+        if isinstance(module, Keypoints | MlpEnsemble):
             module.precision = dtype
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor, nn
 
-from robolearn.data.view import Inputs, View
+from robolearn.data.preprocessing import Inputs, Preprocessor
 from robolearn.nets.crop import crop
 from robolearn.nets.layout import CLIP, margins
 from robolearn.nets.settings import PolicySettings
@@ -119,12 +119,12 @@ class Colours(nn.Module):
 
 
 class Normaliser(nn.Module):
-    def __init__(self, view: View, settings: PolicySettings) -> None:
+    def __init__(self, preprocessor: Preprocessor, settings: PolicySettings) -> None:
         super().__init__()
-        images = view.cameras.values()
+        images = preprocessor.cameras.values()
         self._whiten = settings.whiten
         self._margins = [margins(image, settings.crop) for image in images]
-        self.state = ZFilter(view.state_size)
+        self.state = ZFilter(preprocessor.state_size)
         self.colours = nn.ModuleList(Colours(image.channels) for image in images)
 
     def add(self, fresh: Inputs[Tensor], colours: bool) -> None:

@@ -13,7 +13,7 @@ from robolearn.core.errors import InputError
 from robolearn.core.spec import Array, Box, Discrete, Space
 from robolearn.core.step import Decision, Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
-from robolearn.data.view import Inputs
+from robolearn.data.preprocessing import Inputs
 from robolearn.nets.actors import SequentialActor
 from robolearn.nets.distributions import Choices, Gaussian
 from robolearn.nets.network import PolicyNetwork, set_precision
@@ -40,11 +40,13 @@ def check_parity(network: PolicyNetwork, manifest: Manifest) -> None:
     if all(each.behaviour for each in drawn):
         served = np.array([each.behaviour.distribution for each in drawn if each.behaviour])
     else:
-        served = np.array([policy.view.to_unit(each.action) for each in policy.act(memories, None)])
+        served = np.array(
+            [policy.preprocessor.to_unit(each.action) for each in policy.act(memories, None)]
+        )
     trained = _outputs(network, inputs, drawn).numpy()
     is_same = trained.shape == served.shape
     if is_same and not drawn[0].behaviour:  # an action with no range hides the network's output
-        trained = policy.view.to_unit(policy.view.from_unit(trained))
+        trained = policy.preprocessor.to_unit(policy.preprocessor.from_unit(trained))
     if not (is_same and np.allclose(served, trained, rtol=_TOLERANCE, atol=_TOLERANCE)):
         raise InputError(
             f"The server would not act as {manifest.algorithm} trains: for one observation it "

@@ -10,11 +10,11 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from robolearn.core.errors import InputError
-from robolearn.core.policy import Sight
+from robolearn.core.interfaces import EncoderPreview
 from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Behaviour, Decision, Step
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.view import Inputs, Moment, View
+from robolearn.data.preprocessing import Inputs, Preprocessor, ProcessedReading
 from robolearn.nets.acting import KINDS, Acting
 from robolearn.nets.forward import Features, Weights
 from robolearn.nets.resnet import ResNet
@@ -26,8 +26,8 @@ _NOT_FOR_ACTING = re.compile(r"frozen\.|normaliser\..*\.(moments\.|mean$)|.*\.st
 
 @dataclass
 class Memory:
-    view: View
-    moments: list[Moment]  # the frame stack, oldest first
+    preprocessor: Preprocessor
+    moments: list[ProcessedReading]  # the frame stack, oldest first
     carried: Array | None = None  # exploration noise, or a recurrent network's state
     carrier: object = None  # which kind of policy can make sense of that
 
@@ -39,9 +39,9 @@ class NumpyPolicy:
         spec, self._updates = checkpoint.manifest.spec, checkpoint.manifest.updates
         weights = Weights(checkpoint.policy_tensors)
         frozen = ResNet.within(checkpoint.policy_tensors) if settings.pretrained else None
-        self.view = settings.view(spec, frozen)
-        self.features = Features(self.view, settings, weights)
-        self.acting = kind(self.view, self.features.size, settings, weights)
+        self.preprocessor = settings.preprocessor(spec, frozen)
+        self.features = Features(self.preprocessor, settings, weights)
+        self.acting = kind(self.preprocessor, self.features.size, settings, weights)
         self._carrier = kind, settings.width
         if unknown := [name for name in weights.unused if not _NOT_FOR_ACTING.match(name)]:
             raise ValueError(f"a server would ignore its tensor '{unknown[0]}'")
@@ -62,14 +62,16 @@ class NumpyPolicy:
 
     @property
     def spec(self) -> Spec:
-        return self.view.spec
+        return self.preprocessor.spec
 
     def observe(self, memory: object, step: Step) -> Memory:
-        view = self.view
-        if not isinstance(memory, Memory) or memory.view != view:
-            return Memory(view, [view.prepare(step, None)] * view.frame_stack)
-        moment = view.prepare(step, memory.moments[-1])
-        return Memory(view, [*memory.moments[1:], moment], memory.carried, memory.carrier)
+        preprocessor = self.preprocessor
+        if not isinstance(memory, Memory) or memory.preprocessor != preprocessor:
+            return Memory(
+                preprocessor, [preprocessor.prepare(step, None)] * preprocessor.frame_stack
+            )
+        moment = preprocessor.prepare(step, memory.moments[-1])
+        return Memory(preprocessor, [*memory.moments[1:], moment], memory.carried, memory.carrier)
 
     def act(self, memories: Sequence[Memory], rng: np.random.Generator | None) -> list[Decision]:
         acting, features = self.acting, self.features(self.inputs(memories))
@@ -89,19 +91,19 @@ class NumpyPolicy:
         rows = zip(samples, log_probs.tolist(), distributions, recalled, strict=True)
         return list(map(Decision, draws.actions, (Behaviour(*row, self._updates) for row in rows)))
 
-    def sights(self, memory: object) -> dict[str, Sight]:
-        if not isinstance(memory, Memory) or memory.view != self.view:
+    def sights(self, memory: object) -> dict[str, EncoderPreview]:
+        if not isinstance(memory, Memory) or memory.preprocessor != self.preprocessor:
             return {}
         sights = self.features.sights(self.inputs([memory]))
-        return dict(zip(self.view.cameras, sights, strict=True))
+        return dict(zip(self.preprocessor.cameras, sights, strict=True))
 
     def with_features(self, step: Step) -> Step:
-        return self.view.with_features(step)
+        return self.preprocessor.with_features(step)
 
     def inputs(self, memories: Sequence[Memory]) -> Inputs[Array]:
         frames = tuple(
             np.array([[moment.frames[camera] for moment in m.moments] for m in memories])
-            for camera in range(len(self.view.cameras))
+            for camera in range(len(self.preprocessor.cameras))
         )
         return Inputs(frames, np.array([memory.moments[-1].state for memory in memories]))
 

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from robolearn.core.spec import Array, Image
-from robolearn.data.view import fit, shrink
+from robolearn.data.preprocessing import fit, shrink
 from robolearn.nets import layout
 
 PREFIX = "frozen."

@@ -8,7 +8,7 @@ from pydantic import Field
 
 from robolearn.core.settings import Settings, Share, Weight
 from robolearn.core.spec import Spec
-from robolearn.data.view import Frozen, View
+from robolearn.data.preprocessing import Frozen, Preprocessor
 
 Width = Annotated[int, Field(ge=1, le=4096)]
 
@@ -43,8 +43,8 @@ class PolicySettings(Settings):
     layer_norm: bool = True
     """Normalise the hidden layers."""
 
-    def view(self, spec: Spec, frozen: Frozen | None) -> View:
-        return View(spec, self.image_size, self.frame_stack, self.action_history, frozen)
+    def preprocessor(self, spec: Spec, frozen: Frozen | None) -> Preprocessor:
+        return Preprocessor(spec, self.image_size, self.frame_stack, self.action_history, frozen)
 
 
 class SquashedSettings(PolicySettings):

@@ -13,13 +13,11 @@ import numpy as np
 
 from robolearn.core import plugins
 from robolearn.core.errors import InputError, RobolearnError, describe
-from robolearn.core.limits import Limits
-from robolearn.core.robot import Reading, Robot
+from robolearn.core.interfaces import Reading, Robot
 from robolearn.core.settings import flag, read_assignments
-from robolearn.core.spec import Array, Spec, as_frame, conform
+from robolearn.core.spec import Array, Limits, Spec, as_frame, conform
 from robolearn.core.step import MAX_REWARD
-from robolearn.robot.drivers.machine import Machine
-from robolearn.robot.drivers.settings import DeviceSettings
+from robolearn.robot.drivers.hardware import DeviceSettings, HardwareRobot
 from robolearn.robot.provenance import provenance
 from robolearn.robot.settings import DriverSettings
 from robolearn.robot.tasks.task import Task, wants_task
@@ -29,11 +27,11 @@ BUILT_IN = {
     "so100": "robolearn.robot.drivers.so101:So100",
     "dynamixel": "robolearn.robot.drivers.dynamixel:Dynamixel",
     "create2": "robolearn.robot.drivers.create2:Create2",
-    "serial": "robolearn.robot.drivers.homemade:Homemade",
+    "serial": "robolearn.robot.drivers.serial_robot:SerialRobot",
     "ur": "robolearn.robot.drivers.ur:Ur",
-    "sim-reach": "robolearn.robot.sim.arm:Reach",
-    "sim-track": "robolearn.robot.sim.arm:Track",
-    "sim-draw": "robolearn.robot.sim.pen:Draw",
+    "sim-reach": "robolearn.robot.sim.reach:Reach",
+    "sim-track": "robolearn.robot.sim.reach:Track",
+    "sim-draw": "robolearn.robot.sim.draw:Draw",
 }
 
 T = TypeVar("T")
@@ -57,7 +55,7 @@ class Driver(Robot):
                 "Hardware cannot run in lockstep, because the world does not wait",
                 "Use --pace realtime, or set simulated=True in the spec of a simulator",
             )
-        self.machine = robot if isinstance(robot, Machine) else None
+        self.machine = robot if isinstance(robot, HardwareRobot) else None
         self.limits = robot.limits if self.machine else _tighten(robot.limits, settings)
         self.task = Task(robot, self.limits, settings) if wants_task(robot, settings) else None
         self._robot = robot = self.task or robot
@@ -156,7 +154,7 @@ def _construct(settings: DriverSettings, usual_period: float | None, filmed: boo
             "Subclass it, or register a Gymnasium environment and give gym:module:ID",
         )
     arguments = read_assignments(settings.env_arg)
-    if issubclass(kind, Machine):
+    if issubclass(kind, HardwareRobot):
         _refuse_device_settings(settings, but=kind.takes)
         if arguments:
             raise InputError(f"{name} takes no --env-arg", "Leave it out")

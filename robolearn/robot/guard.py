@@ -8,8 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from robolearn.core.errors import InputError
-from robolearn.core.limits import Limits, PerAction
-from robolearn.core.spec import Array, Box, Discrete, Observation, Spec
+from robolearn.core.spec import Array, Box, Discrete, Limits, Observation, PerAction, Spec
 from robolearn.core.step import Source
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -12,15 +12,59 @@ import numpy as np
 
 from robolearn.core import plugins
 from robolearn.core.errors import InputError, describe
-from robolearn.core.limits import Limits
-from robolearn.core.robot import Reading, Robot
+from robolearn.core.interfaces import Reading, Robot
 from robolearn.core.settings import read_assignments
-from robolearn.core.spec import Array, Box, Image, Spec, as_frame
-from robolearn.data.view import fit, shrink
-from robolearn.robot import gym_info
+from robolearn.core.spec import Array, Box, Image, Limits, Spec, as_frame
+from robolearn.data.preprocessing import fit, shrink
 from robolearn.robot.gym_spaces import action_adapter, action_from_env, observation_parts
 from robolearn.robot.old_gym import ApiCheck, refuse_if_old
 from robolearn.robot.settings import DriverSettings
+
+_SUCCESS = ("is_success", "success", "succeed")
+_MARKED_SUCCESS = "next.success"  # gym-hil's button, which is False when only the task succeeded
+_INTERVENED = ("is_intervention", "intervene_flag")
+_OWN_ACTION = "intervene_action"  # only there while a person intervenes
+_ANY_ACTION = ("teleop_action", "action_intervention")  # there on every step
+_KEYS = (*_SUCCESS, _MARKED_SUCCESS, *_INTERVENED, _OWN_ACTION, *_ANY_ACTION)
+
+
+def reported_success(info: Mapping[str, Any]) -> bool | None:
+    told = [info[key] for key in (_first(info, *_SUCCESS), _MARKED_SUCCESS) if key in info]
+    return any(map(bool, told)) if told else None
+
+
+def intervention(info: Mapping[str, Any]) -> str | None:
+    """Return the key of the action that a person gave in place of the policy's, if one did."""
+    flag = _first(info, *_INTERVENED)
+    if not (info[flag] if flag else _OWN_ACTION in info):
+        return None
+    if key := _first(info, _OWN_ACTION, *_ANY_ACTION):
+        return key
+    raise InputError(
+        f"The environment's info['{flag}'] says that a person took over, but not what they did",
+        f"Put the action that ran into info['{_OWN_ACTION}']",
+    )
+
+
+def one_copy(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Return the part of a vector environment's infos that one copy's robot reads."""
+    return _unbatched(infos, index, _KEYS)
+
+
+def _unbatched(infos: Mapping[str, Any], index: int, keys: Any) -> dict[str, Any]:
+    """`_key` says which copies have `key`. Nested dicts are batched leaf by leaf."""
+    found = {}
+    for key in keys:
+        if key in infos and infos.get(f"_{key}", {index: True})[index]:
+            value = infos[key]
+            is_nested = isinstance(value, Mapping)
+            found[key] = _unbatched(value, index, value) if is_nested else value[index]
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _first(info: Mapping[str, Any], *keys: str) -> str:
+    return next((key for key in keys if key in info), "")
+
 
 _RENDER = "render"
 _TO_RENDER = "Classic control needs `pip install pygame-ce`, and headless MuJoCo MUJOCO_GL=egl"
@@ -95,13 +139,13 @@ class GymRobot(Robot):
     def apply(self, action: Array) -> Array:
         observation, reward, terminated, truncated, info = self._env.step(self._to_env(action))
         reward = np.asarray(reward).item()
-        seen, key = self._observe(observation), gym_info.intervention(info)
+        seen, key = self._observe(observation), intervention(info)
         if key:
             label, space = f"The environment's info['{key}']", self._env.action_space
             action = action_from_env(label, space, self.spec.action, info[key])
         if terminated or truncated:
             self._end_episode()
-        success = gym_info.success(info)
+        success = reported_success(info)
         self._reading = Reading(
             seen, reward, terminated, truncated, success=success, intervened=bool(key)
         )

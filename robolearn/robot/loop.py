@@ -12,17 +12,16 @@ from typing import Protocol, cast
 
 from robolearn.core.clock import Clock, Ticker
 from robolearn.core.errors import Fault, InputError, RobolearnError
+from robolearn.core.interfaces import Reading
 from robolearn.core.process import Shutdown
-from robolearn.core.robot import Reading
 from robolearn.core.spec import Array, Observation
 from robolearn.core.step import Source, Step
 from robolearn.robot.driver import Driver
 from robolearn.robot.guard import Guard
-from robolearn.robot.interlock import Interlock
-from robolearn.robot.latch import EMERGENCY, Latch
+from robolearn.robot.interlock import EMERGENCY, Interlock, Latch
+from robolearn.robot.intervention import Takeover
 from robolearn.robot.settings import DriverSettings
-from robolearn.robot.teleop.takeover import Takeover
-from robolearn.telemetry.meters import end_reason
+from robolearn.telemetry.metrics import end_reason
 
 log = logging.getLogger(__name__)
 

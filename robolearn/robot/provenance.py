@@ -16,10 +16,10 @@ from typing import Any
 import numpy as np
 
 from robolearn.core.goals import GoalSettings
-from robolearn.core.provenance import Provenance
+from robolearn.core.interfaces import Robot
 from robolearn.core.redaction import redact
-from robolearn.core.robot import Robot
 from robolearn.core.settings import read_assignments
+from robolearn.core.spec import Provenance
 from robolearn.robot.settings import DriverSettings
 from robolearn.robot.tasks.functions import find_function
 

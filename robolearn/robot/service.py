@@ -16,10 +16,10 @@ from robolearn.core.process import Shutdown, handling, on_ctrl_z, settle
 from robolearn.data.run import Run
 from robolearn.robot.driver import Driver
 from robolearn.robot.interlock import Interlock
-from robolearn.robot.link import ServerLink
+from robolearn.robot.intervention import Takeover
 from robolearn.robot.loop import Budget, ControlLoop
+from robolearn.robot.policy_client import ServerLink
 from robolearn.robot.settings import MOST_IN_A_PROCESS, RobotSettings
-from robolearn.robot.teleop.takeover import Takeover
 from robolearn.wire import control
 
 if TYPE_CHECKING:

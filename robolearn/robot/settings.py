@@ -4,21 +4,38 @@ from __future__ import annotations
 
 from typing import Annotated, Any, Literal
 
-from pydantic import Field
+from pydantic import BeforeValidator, Field
 
 from robolearn.core.compatibility import AcceptSettings
-from robolearn.core.limits import Control
-from robolearn.core.network import JpegQuality, ListenerSettings
-from robolearn.core.settings import Assignments, Count, Numbers, Positive, Seed, Settings, Share
-from robolearn.core.spec import MAX_ROBOTS
+from robolearn.core.settings import (
+    Assignments,
+    Count,
+    Numbers,
+    Positive,
+    Seed,
+    Settings,
+    Share,
+    as_list,
+)
+from robolearn.core.spec import MAX_ROBOTS, Control
 from robolearn.core.step import Pace
-from robolearn.robot.cameras.settings import CameraSettings
-from robolearn.robot.drivers.settings import DeviceSettings
+from robolearn.robot.cameras import CameraSettings
+from robolearn.robot.drivers.hardware import DeviceSettings
 from robolearn.robot.tasks.settings import TaskSettings
-from robolearn.robot.teleop.settings import TeleopSettings
-from robolearn.wire.endpoint import DEFAULT_SERVER
+from robolearn.wire.endpoint import DEFAULT_SERVER, JpegQuality, ListenerSettings
 
 MOST_IN_A_PROCESS = 64  # each copy has a socket, and select() takes only 1,024 descriptors
+
+
+class TeleopSettings(Settings):
+    teleop: str | None = None
+    """What else a person steers with: gamepad, leader, or a script's module:function."""
+    gamepad_axes: Annotated[list[int], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """The gamepad's axis for each action, counted from 1. Negative reverses it, and 0 is none."""
+    leader_port: str | None = None
+    """The serial port of the SO-101 leader arm."""
+    leader_calibration: str | None = None
+    """The leader's calibration file. The default is the ranges in its servos."""
 
 
 class MotionSettings(Settings):

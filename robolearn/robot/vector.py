@@ -18,8 +18,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
 from robolearn.core.errors import InputError
 from robolearn.core.settings import read_assignments
-from robolearn.robot.gym import GymRobot, making
-from robolearn.robot.gym_info import one_copy
+from robolearn.robot.gym import GymRobot, making, one_copy
 from robolearn.robot.old_gym import ApiCheck
 from robolearn.robot.settings import DriverSettings
 

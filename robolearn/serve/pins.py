@@ -17,14 +17,14 @@ from pydantic import BaseModel, Field
 
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.files import write_atomically
-from robolearn.core.policy import Policy
+from robolearn.core.interfaces import Policy
 from robolearn.data.checkpoint import SUFFIX
 from robolearn.data.run import Run
 from robolearn.nets import export
 from robolearn.nets.exported import OnnxPolicy
 from robolearn.nets.loading import read_policy
+from robolearn.serve.hot_loading import Loaded, PolicySlot
 from robolearn.serve.settings import ServeSettings
-from robolearn.serve.slot import Loaded, Slot
 from robolearn.telemetry.events import EventWriter
 
 log = logging.getLogger(__name__)
@@ -60,7 +60,7 @@ class Pin(BaseModel):
 class PolicyCommands:
     """A command returns once its pin is on disk. Safe to use from any thread."""
 
-    def __init__(self, run: Run, pin: Pin, slot: Slot, events: EventWriter) -> None:
+    def __init__(self, run: Run, pin: Pin, slot: PolicySlot, events: EventWriter) -> None:
         self._run, self._pin, self._slot, self._events = run, pin, slot, events
         self._supervisor = _supervisor(run)
         self._files: WeakKeyDictionary[Policy, str] = WeakKeyDictionary()

@@ -10,8 +10,9 @@ from collections.abc import Sequence
 from robolearn.core.spec import Spec
 from robolearn.core.step import Source, Step
 from robolearn.data.status import Status
+from robolearn.telemetry.diagnostics import RobotDiagnostics
 from robolearn.telemetry.events import EventWriter, last_episodes
-from robolearn.telemetry.meters import (
+from robolearn.telemetry.metrics import (
     RECENT_EPISODES,
     Earnings,
     Latencies,
@@ -20,7 +21,6 @@ from robolearn.telemetry.meters import (
     Returns,
     end_reason,
 )
-from robolearn.telemetry.symptoms import Symptoms
 
 log = logging.getLogger(__name__)
 
@@ -37,7 +37,9 @@ class Progress:
         self._end_reasons = deque[str](earlier.get("end_reasons", []), RECENT_EPISODES)
         self._first_tick: float | None = None
         self._warnings: deque[str] = deque(maxlen=8)
-        self._symptoms = Symptoms(earlier.get("findings", []), earlier.get("largest_reward", 0.0))
+        self._symptoms = RobotDiagnostics(
+            earlier.get("findings", []), earlier.get("largest_reward", 0.0)
+        )
         self.warn = self._warnings.append
         self.earlier_steps: int = earlier.get("steps", 0)
         self.missed: int = earlier.get("missed_deadlines", 0)

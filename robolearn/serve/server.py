@@ -17,10 +17,10 @@ from robolearn.core.process import Shutdown, settle
 from robolearn.core.spec import MAX_MESSAGE_BYTES, MAX_ROBOTS, Spec
 from robolearn.core.step import Source, Step
 from robolearn.data.conversion import resized, within
+from robolearn.serve.hot_loading import Loaded, PolicySlot
+from robolearn.serve.learner_link import Forward, LearnerLink
 from robolearn.serve.progress import Progress
 from robolearn.serve.session import Session
-from robolearn.serve.slot import Loaded, Slot
-from robolearn.serve.uplink import Forward, Uplink
 from robolearn.wire import codec
 from robolearn.wire.sockets import Letter, Router
 from robolearn.wire.v1 import robot_pb2 as pb
@@ -35,8 +35,8 @@ class Server:
     def __init__(
         self,
         router: Router,
-        slot: Slot,
-        uplink: Uplink | None,
+        slot: PolicySlot,
+        uplink: LearnerLink | None,
         progress: Progress,
         run_id: str,
         seed: int | None,
@@ -267,7 +267,7 @@ class Server:
             if self._uplink:
                 self._uplink.note_hardware()
 
-    def _await_learner(self, uplink: Uplink, spec: Spec, lockstep: bool) -> str | None:
+    def _await_learner(self, uplink: LearnerLink, spec: Spec, lockstep: bool) -> str | None:
         if self._to_forward:
             return "the last robot's steps to be passed on"
         if reason := uplink.propose(spec, lockstep):

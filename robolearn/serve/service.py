@@ -12,27 +12,24 @@ from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.spec import Spec
 from robolearn.data.checkpoint import read_manifest
-from robolearn.data.ref import resolve
+from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.nets.policy import use_one_thread
-from robolearn.serve.glimpse import glimpse
-from robolearn.serve.intake import Intake
+from robolearn.serve.hot_loading import FolderWatch, PolicySlot
+from robolearn.serve.learner_link import LearnerLink
 from robolearn.serve.outbox import Outbox
 from robolearn.serve.pins import Pin, PolicyCommands
 from robolearn.serve.progress import Progress
-from robolearn.serve.relay import Relay
+from robolearn.serve.relay import Relay, WeightReceiver
 from robolearn.serve.server import Server
+from robolearn.serve.session import preview
 from robolearn.serve.settings import ServeSettings
-from robolearn.serve.slot import Slot
-from robolearn.serve.uplink import Uplink
-from robolearn.serve.watch import FolderWatch
 from robolearn.telemetry.events import EventWriter
 from robolearn.wire import control
 from robolearn.wire.endpoint import DEFAULT_LEARNER, Endpoint
 from robolearn.wire.keys import Keys
-from robolearn.wire.redial import Redialler
-from robolearn.wire.sockets import listen
+from robolearn.wire.sockets import Redialler, listen
 
 log = logging.getLogger(__name__)
 
@@ -49,7 +46,7 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         stack.enter_context(run.ending_if_deleted(shutdown))
         events = stack.enter_context(closing(EventWriter(run.events)))
         earlier = last_report(run, "serve")
-        slot, progress, uplink = Slot(settings.policy_lag), Progress(events, earlier), None
+        slot, progress, uplink = PolicySlot(settings.policy_lag), Progress(events, earlier), None
         use_one_thread()
         policies = PolicyCommands(run, pin, slot, events)
         endpoints = {"endpoint": str(router.endpoint)}
@@ -58,11 +55,13 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
             if settings.relay:
                 outlet = stack.enter_context(closing(listen(settings.relay, settings, True)))
                 relay, endpoints["relay"] = Relay(outlet), str(outlet.endpoint)
-            intake = stack.enter_context(closing(Intake(slot, relay, settings.weights_from, peers)))
+            intake = stack.enter_context(
+                closing(WeightReceiver(slot, relay, settings.weights_from, peers))
+            )
             dealer = Redialler("the learner", learner, Keys.at(settings.keys), settings.insecure)
             stack.callback(dealer.close)
             outbox = Outbox(run.outbox, int(settings.outbox_gb * 1e9))
-            uplink = Uplink(dealer, outbox, intake, run.id, settings.jpeg, earlier)
+            uplink = LearnerLink(dealer, outbox, intake, run.id, settings.jpeg, earlier)
         server = Server(router, slot, uplink, progress, run.id, settings.seed, _trained_on(run))
 
         def collect() -> Status:
@@ -86,7 +85,7 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
             )
 
         stack.enter_context(control.listening(control.server_socket(run.id), obey, shutdown))
-        watched = control.glimpse_socket(run.id)
+        watched = control.preview_socket(run.id)
         stack.enter_context(control.listening(watched, partial(_glimpse, server, slot), shutdown))
         if uplink:
             flushed = Shutdown()
@@ -105,23 +104,25 @@ def _trained_on(run: Run) -> Spec | None:
     return None
 
 
-def _route(uplink: Uplink, endpoints: str) -> str:
+def _route(uplink: LearnerLink, endpoints: str) -> str:
     """Follow a learner or a relay that has moved."""
     learner, _, relay = endpoints.partition(" ")
     uplink.learner, uplink.intake.weights_from = Endpoint.parse(learner), relay or None
     return "routed"
 
 
-def _glimpse(server: Server, slot: Slot, verb: str, which: str) -> bytes:
+def _glimpse(server: Server, slot: PolicySlot, verb: str, which: str) -> bytes:
     slot.await_lull()
     robots, loaded = server.listed_sessions(), slot.current
     if not (loaded and which.isdecimal() and int(which) < len(robots)):
-        return glimpse(slot.robot_spec, None)
+        return preview(slot.robot_spec, None)
     robot = robots[int(which)]
-    return glimpse(slot.robot_spec, robot.last, loaded.policy.sights(robot.memory))
+    return preview(slot.robot_spec, robot.last, loaded.policy.sights(robot.memory))
 
 
-def _describe(server: Server, slot: Slot, uplink: Uplink | None, earlier: Status) -> Status:
+def _describe(
+    server: Server, slot: PolicySlot, uplink: LearnerLink | None, earlier: Status
+) -> Status:
     current, newest = slot.current, slot.newest
     robots = server.listed_sessions()
     waiting_for = uplink.waiting_for if uplink and uplink.has_work else None

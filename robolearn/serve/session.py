@@ -1,15 +1,19 @@
-"""What the server knows of one robot."""
+"""What the server knows of one robot, and the preview of it that a dashboard can ask for."""
 
 from __future__ import annotations
 
 import time
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
-from robolearn.core.policy import Memory
+from robolearn.core.interfaces import EncoderPreview, Memory
+from robolearn.core.spec import Spec
 from robolearn.core.step import Behaviour, Step
 from robolearn.data.status import Status
-from robolearn.telemetry.meters import Earnings
+from robolearn.telemetry.metrics import Earnings
+from robolearn.wire import codec
 from robolearn.wire.v1 import robot_pb2 as pb
+from robolearn.wire.v1.control_pb2 import Glimpse
 
 _SILENT_AFTER, _LISTED_FOR = 3.0, 60.0  # seconds
 
@@ -59,3 +63,15 @@ class Session:
             "missed_deadlines": self.missed_deadlines,
             "last_return": self.last_return,
         }
+
+
+def preview(
+    spec: Spec | None, step: Step | None, sights: Mapping[str, EncoderPreview] = {}
+) -> bytes:
+    message = Glimpse(
+        spec=codec.encode_spec(spec) if spec else None,
+        step=codec.encode_step(step) if step else None,
+        seen={name: codec.encode_tensor(sight.frame) for name, sight in sights.items()},
+        keypoints={name: codec.encode_tensor(sight.keypoints) for name, sight in sights.items()},
+    )
+    return message.SerializeToString()

@@ -6,9 +6,8 @@ from typing import Annotated
 
 from pydantic import Field
 
-from robolearn.core.network import JpegQuality, ListenerSettings
 from robolearn.core.settings import Positive, Seed, Settings
-from robolearn.wire.endpoint import DEFAULT_SERVER
+from robolearn.wire.endpoint import DEFAULT_SERVER, JpegQuality, ListenerSettings
 
 
 class ServingSettings(Settings):

@@ -16,7 +16,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from robolearn.core.errors import InputError
-from robolearn.testing.settings import Switches
+from robolearn.testing.devices.device import Switches
 
 _BITS_PER_BYTE = 10
 

@@ -13,7 +13,7 @@ import numpy as np
 
 from robolearn.core.clock import Ticker
 from robolearn.core.errors import RobolearnError
-from robolearn.core.robot import Reading
+from robolearn.core.interfaces import Reading
 from robolearn.core.spec import Array, Box, Observation
 from robolearn.robot.driver import Driver
 from robolearn.robot.guard import Guard

@@ -16,11 +16,10 @@ from robolearn.core.files import Lock
 from robolearn.core.process import Shutdown
 from robolearn.testing.cable import Cable
 from robolearn.testing.devices.create2 import Create2
-from robolearn.testing.devices.device import Device
+from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
 from robolearn.testing.devices.dynamixel import Dynamixel
-from robolearn.testing.devices.homemade import Homemade
+from robolearn.testing.devices.serial_robot import SerialRobot
 from robolearn.testing.devices.so101 import So101
-from robolearn.testing.settings import EmulatorSettings, Switches
 from robolearn.wire import control
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 from robolearn.wire.sockets import socket_lock
@@ -29,7 +28,7 @@ DEVICES: Mapping[str, Callable[[EmulatorSettings], Device]] = {
     "so101": So101,
     "dynamixel": Dynamixel,
     "create2": Create2,
-    "serial": Homemade,
+    "serial": SerialRobot,
 }
 _LONGEST_STEP = 0.1  # seconds; if this process was stopped for longer, so was the device
 
@@ -55,12 +54,12 @@ class Emulator:
     def _scene(self, settings: EmulatorSettings) -> Iterator[str]:
         if not isinstance(self.device, So101):
             raise InputError("Only the SO-101 has a scene", "Leave out --scene, --push and --model")
-        from robolearn.testing.scene.studio import Studio
+        from robolearn.testing.scene.renderer import Renderer
         from robolearn.testing.scene.world import World
 
         world = World(self.device.motors, settings)
         self.device.physics = world.advance
-        with closing(Studio(world, settings.camera_port, lambda: self.device.switches)) as studio:
+        with closing(Renderer(world, settings.camera_port, lambda: self.device.switches)) as studio:
             yield studio.site.url + ("front" if settings.push else "wrist")
 
     def switch(self, **changes: Any) -> None:

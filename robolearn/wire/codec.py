@@ -16,8 +16,18 @@ from google.protobuf.message import DecodeError, Message
 from PIL.JpegImagePlugin import JpegImageFile
 
 from robolearn.core.errors import InputError, RobolearnError
-from robolearn.core.provenance import Crop, JointFrame, Provenance
-from robolearn.core.spec import Array, Box, Discrete, Image, Space, Spec, conform
+from robolearn.core.spec import (
+    Array,
+    Box,
+    Crop,
+    Discrete,
+    Image,
+    JointFrame,
+    Provenance,
+    Space,
+    Spec,
+    conform,
+)
 from robolearn.core.step import MAX_REWARD, Behaviour, Features, Source, Step
 from robolearn.wire.v1 import learner_pb2
 from robolearn.wire.v1 import robot_pb2 as pb

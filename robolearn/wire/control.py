@@ -34,7 +34,7 @@ def server_socket(run_id: str) -> Endpoint:
     return Endpoint.local(runtime_folder() / f"serve-{run_id}.control")
 
 
-def glimpse_socket(run_id: str) -> Endpoint:
+def preview_socket(run_id: str) -> Endpoint:
     return Endpoint.local(runtime_folder() / f"glimpse-{run_id}.control")
 
 

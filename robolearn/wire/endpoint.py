@@ -1,4 +1,4 @@
-"""Addresses as users type them."""
+"""Addresses as users type them, and the settings of a service that listens on one."""
 
 from __future__ import annotations
 
@@ -8,8 +8,22 @@ import re
 import stat
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Annotated
+
+from pydantic import Field
 
 from robolearn.core.errors import InputError, SettingsError
+from robolearn.core.settings import Settings
+
+JpegQuality = Annotated[int, Field(ge=1, le=100)]
+
+
+class ListenerSettings(Settings):
+    keys: str | None = None
+    """This service's folder of keys, from `robolearn keys`. All its TCP links then need keys."""
+    insecure: bool = False
+    """Do without keys beyond loopback and with other users, so that anyone can connect."""
+
 
 DEFAULT_SERVER = "tcp://127.0.0.1:7541"
 DEFAULT_LEARNER = "tcp://127.0.0.1:7542"

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from robolearn.robot.buses.framing import Framer, Packet
+from robolearn.robot.buses.serial_port import Framer, Packet
 from robolearn.robot.buses.servo_bus import BROADCAST, PING, REBOOT, Register, Reply, ServoBus
 
 BAUDS = (57_600, 1_000_000, 115_200, 2_000_000, 3_000_000, 4_000_000)  # the likeliest first

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from robolearn.robot.buses.framing import Framer, Packet
+from robolearn.robot.buses.serial_port import Framer, Packet
 from robolearn.robot.buses.servo_bus import Register, Reply, ServoBus
 
 BAUD = 1_000_000

@@ -6,7 +6,7 @@ import math
 import struct
 from collections.abc import Sequence
 
-from robolearn.robot.buses.framing import Framer, Packet
+from robolearn.robot.buses.serial_port import Framer, Packet
 
 BAUD, FRAME_SECONDS = 115_200, 0.015
 WHEELBASE, MILLIMETRES_PER_COUNT = 235.0, math.pi * 72 / 508.8

@@ -8,9 +8,7 @@ from functools import cache
 from typing import ClassVar, NamedTuple
 
 from robolearn.core.errors import Fault
-from robolearn.robot.buses.framing import Framer, Packet
-from robolearn.robot.buses.line import LEAST_ATTEMPTS, Line
-from robolearn.robot.buses.port import Port
+from robolearn.robot.buses.serial_port import LEAST_ATTEMPTS, Framer, Line, Packet, Port
 
 BROADCAST = 0xFE
 PING, READ, WRITE, REBOOT, SYNC_READ, SYNC_WRITE = 0x01, 0x02, 0x03, 0x08, 0x82, 0x83

@@ -10,13 +10,12 @@ from typing import ClassVar
 import numpy as np
 
 from robolearn.core.errors import Fault, InputError
-from robolearn.core.limits import Control, Limits
-from robolearn.core.robot import Reading
-from robolearn.core.spec import Array, Box, Spec
-from robolearn.robot.drivers.joints import Joints
-from robolearn.robot.drivers.machine import Machine
+from robolearn.core.interfaces import Reading
+from robolearn.core.spec import Array, Box, Control, Limits, Spec
+from robolearn.robot.drivers.action_modes import ActionMode, JointActions, TipActions
+from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.robot.drivers.kinematics import Joints
 from robolearn.robot.drivers.planning import plan
-from robolearn.robot.drivers.steering import JointSteering, Steering, TipSteering
 from robolearn.robot.guard import Guard
 
 _SLACK = 0.001  # m outside the workspace, so that the tip can slide along its walls
@@ -27,7 +26,7 @@ _AT_CORNER = 0.1  # degrees from a path's corner at which the next line may star
 _POSE_DRAWS = 100
 
 
-class Arm(Machine):
+class Arm(HardwareRobot):
     """A subclass connects, then calls `_describe`. Speeds are in the joints' units a second."""
 
     usual_reset = "home"
@@ -78,16 +77,16 @@ class Arm(Machine):
             Spec({"pose": whole}, whole, self.period), Limits("velocity", "pose", *bounds)
         )
 
-    def _choose_steering(self, control: Control) -> Steering:
+    def _choose_steering(self, control: Control) -> ActionMode:
         if not self.settings.move_tip:
-            return JointSteering(self.joints, control, self.period)
+            return JointActions(self.joints, control, self.period)
         if self.joints.workspace is None or control != "delta":
             remedy = "Give --workspace, and leave out --control"
             raise InputError("--move-tip makes small moves inside a workspace", remedy)
         if missing := {0, 1, 2, 3} - set(self.joints.moving):
             remedy = f"Add {self.joints.names[min(missing)]} to --joints"
             raise InputError("--move-tip needs the first four joints", remedy)
-        return TipSteering(self.joints, self.period)
+        return TipActions(self.joints, self.period)
 
     def engage(self) -> None:
         self._guard.rest()

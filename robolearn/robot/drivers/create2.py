@@ -5,25 +5,65 @@ That mode sees no cliff behind it, so it reverses only along the track that it c
 
 from __future__ import annotations
 
+import cmath
 import math
 import threading
 import time
+from collections import deque
 from contextlib import suppress
 from itertools import pairwise
 
 import numpy as np
 
 from robolearn.core.errors import Fault, InputError, RobolearnError
-from robolearn.core.limits import Limits
-from robolearn.core.robot import Reading
-from robolearn.core.spec import Array, Box, Spec
+from robolearn.core.interfaces import Reading
+from robolearn.core.spec import Array, Box, Limits, Spec
 from robolearn.robot.buses import open_interface as oi
 from robolearn.robot.buses.deadman import Deadman
-from robolearn.robot.buses.line import PATIENCE
-from robolearn.robot.buses.port import Port
-from robolearn.robot.drivers.machine import MAX_TEMPERATURE, Machine
-from robolearn.robot.drivers.odometry import Odometry
+from robolearn.robot.buses.serial_port import PATIENCE, Port
+from robolearn.robot.drivers.hardware import MAX_TEMPERATURE, HardwareRobot
 from robolearn.robot.settings import DriverSettings
+
+_SPACING, _POINTS = 5.0, 100  # mm between points: half a metre, after which drift adds up
+_ASIDE = 10.0  # mm that it may be off its track; a Create's cliff sensors see that much further out
+_RESERVE = 5.0  # mm of the track that are left for errors
+
+
+class Odometry:
+    """Places are complex numbers, in millimetres."""
+
+    def __init__(self, wheelbase: float) -> None:
+        self._wheelbase, self._place, self._heading = wheelbase, 0j, 0.0
+        self._track = deque([self._place], _POINTS)
+
+    def forget(self) -> None:
+        self._track = deque([self._place], _POINTS)
+
+    def roll(self, left: float, right: float, is_blocked: bool) -> None:
+        """Take how far each wheel has rolled. Against an obstacle, they slip and gain no ground."""
+        forward, turn = (left + right) / 2, (right - left) / self._wheelbase
+        forward = min(forward, 0) if is_blocked else forward
+        self._place += cmath.rect(forward, self._heading + turn / 2)
+        self._heading += turn
+        last = self._seen(self._track[-1])
+        if forward > 0 and last.real < 0 and abs(last) >= _SPACING:
+            self._track.append(self._place)
+        while forward < 0 and len(self._track) > 1 and self._seen(self._track[-1]).real > 0:
+            self._track.pop()
+
+    def room_behind(self) -> float:
+        """Return how far it can go straight back without leaving its track."""
+        room = 0.0
+        for point in map(self._seen, reversed(self._track)):
+            if abs(point.imag) > _ASIDE:
+                break
+            room = max(room, -point.real - _RESERVE)
+        return room
+
+    def _seen(self, place: complex) -> complex:
+        """Return how far ahead that is, and how far to the left."""
+        return (place - self._place) * cmath.rect(1, -self._heading)
+
 
 _WHEELS = ("left", "right")
 _USUAL_SPEED, _TOP_SPEED, _RESET_SPEED = 300.0, 500.0, 100.0  # mm/s
@@ -39,7 +79,7 @@ _STREAMED = (
 )
 
 
-class Create2(Machine):
+class Create2(HardwareRobot):
     """An action is the left and the right wheel's speed, in mm/s."""
 
     takes = ("port", "baud", "max_temperature")

@@ -10,16 +10,14 @@ from collections.abc import Mapping
 import numpy as np
 
 from robolearn.core.errors import Fault, InputError, RobolearnError
-from robolearn.core.provenance import JointFrame
-from robolearn.core.spec import Array
+from robolearn.core.spec import Array, JointFrame
 from robolearn.robot.buses import dynamixel as dxl
 from robolearn.robot.buses.dynamixel import DynamixelBus
-from robolearn.robot.buses.port import Port
+from robolearn.robot.buses.serial_port import Port
 from robolearn.robot.buses.servo_bus import ServoBus
 from robolearn.robot.drivers.calibration import TICK, TURN, Calibration, Servo, Sweep, Travel
-from robolearn.robot.drivers.health import Vitals
-from robolearn.robot.drivers.joints import Joint, Joints
-from robolearn.robot.drivers.servo_arm import MARGIN, USUAL_SPEED, ServoArm
+from robolearn.robot.drivers.kinematics import Joint, Joints
+from robolearn.robot.drivers.servo_arm import MARGIN, USUAL_SPEED, ServoArm, Vitals
 from robolearn.robot.settings import DriverSettings
 
 # The models whose control table is known to be the X series'. Some report load, and others current.

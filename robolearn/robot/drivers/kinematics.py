@@ -1,12 +1,17 @@
-"""Where an arm's tip is, and how its joints move it. Metres and radians."""
+"""An arm's joints, their ranges, and where they put its tip."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
 
 import numpy as np
 
-from robolearn.core.spec import Array
+from robolearn.core.errors import InputError
+from robolearn.core.plugins import suggestion
+from robolearn.core.settings import flag
+from robolearn.core.spec import Array, Box
 
 Vector = tuple[float, float, float]
 
@@ -65,3 +70,145 @@ UR5 = Chain(
     ],
     (-0.81725, -0.19145, -0.005491),
 )
+
+
+if TYPE_CHECKING:
+    from robolearn.robot.settings import DriverSettings
+
+REACHING = 4  # joints, from the base: a turn, and three that tilt in one plane
+_OUTWARDS = np.array([[-1], [1]])  # from the workspace's lowest corner, and from its highest
+
+
+@dataclass(frozen=True)
+class Joint:
+    name: str
+    low: float
+    high: float
+    usual_speed: float
+    top_speed: float
+    home: float | None = None
+
+
+class Joints:
+    """Arrays have a value for every joint. A setting has one for each that the policy moves."""
+
+    def __init__(
+        self,
+        joints: Sequence[Joint],
+        pose: Array,
+        settings: DriverSettings,
+        units: Literal["deg", "rad"],
+        chain: Chain | None = None,
+        usually_moving: Sequence[str] | None = None,
+    ) -> None:
+        self.names, self.units, self.chain = [joint.name for joint in joints], units, chain
+        self.radians = np.pi / 180 if units == "deg" else 1.0  # in one of its units
+        self.degree = np.pi / 180 / self.radians
+        self._settings = settings
+        self.moving = self._chosen(settings.joints or usually_moving or self.names)
+        low, high, usual, top = np.array(
+            [(j.low, j.high, j.usual_speed, j.top_speed) for j in joints], float
+        ).T
+        self.low = np.maximum(low, self.setting("min_position", low))
+        self.high = np.minimum(high, self.setting("max_position", high))
+        self.max_speed = self.setting("max_speed", usual)
+        self._check(self.low <= self.high, "has no range left", "Widen its limits")
+        is_possible = (self.max_speed > 0) & (self.max_speed <= top)
+        self._check(is_possible, "cannot have that --max-speed", f"Stay from 0 to {top.min():g}")
+        self.workspace = self._workspace()
+        known = [now if j.home is None else j.home for j, now in zip(joints, pose, strict=True)]
+        self.home = np.clip(known, self.low, self.high)
+        self._is_home_calibrated = any(joint.home is not None for joint in joints)
+        if settings.home is not None:
+            self.home = self.pose(settings.home, "--home")
+
+    def setting(self, key: str, usual: Array) -> Array:
+        """Return `usual`, with the user's values for the joints that move."""
+        values, given = usual.copy(), getattr(self._settings, key)
+        if given is not None and len(given) not in (1, len(self.moving)):
+            moving = ", ".join(self.names[index] for index in self.moving)
+            cause = f"{flag(key)} has {len(given)} values"
+            raise InputError(cause, f"Give one, or one for each of {moving}")
+        values[self.moving] = values[self.moving] if given is None else given
+        return values
+
+    def pose(self, values: Sequence[float], label: str) -> Array:
+        """Return a user's pose, if the arm may take it."""
+        if len(values) != len(self.names):
+            remedy = f"Give one for each of {', '.join(self.names)}"
+            raise InputError(f"{label} has {len(values)} values", remedy)
+        pose = np.array(values, float)
+        inside = (self.low <= pose) & (pose <= self.high)
+        self._check(inside, f"would be out of its range at {label}", "Choose a pose within them")
+        self._check_tip(pose, label, "Change the pose, or --workspace")
+        return pose
+
+    def check_home(self) -> None:
+        """Refuse a home that the user did not give, as `pose` does one that they did."""
+        if self._is_home_calibrated:
+            label = "the calibration's home"
+            remedy = "Record another with `robolearn calibrate --keep-ranges`"
+        else:
+            label = "the pose that the arm was found in, which is its home,"
+            remedy = "Put the tip inside before you start"
+        self._check_tip(self.home, label, f"{remedy}, give --home, or change --workspace")
+
+    @property
+    def range(self) -> Box:
+        low, high = self.low[self.moving].tolist(), self.high[self.moving].tolist()
+        return Box(low, high, self.units, [self.names[index] for index in self.moving])
+
+    def slowed(self, speeds: Array) -> Array:
+        """Slow all joints alike until none is too fast, which keeps the direction."""
+        return speeds / max(1.0, (abs(speeds) / self.max_speed).max())
+
+    def tip(self, pose: Array) -> Array:
+        assert self.chain is not None
+        return self.chain.tip(pose * self.radians)
+
+    def jacobian(self, pose: Array) -> Array:
+        assert self.chain is not None
+        return self.chain.jacobian(pose * self.radians)
+
+    def box_around(self, tip: Array, short: float) -> tuple[Array, Array]:
+        """Return the workspace, stretched to `short` of a tip that is outside."""
+        assert self.workspace is not None
+        low, high = self.workspace
+        return np.minimum(low, tip + short), np.maximum(high, tip - short)
+
+    def outside(self, pose: Array) -> float:
+        """Return how many metres the tip is from the workspace."""
+        return float(np.linalg.norm(self.beyond(pose)))
+
+    def beyond(self, pose: Array) -> Array:
+        """Return how many metres the tip is past each of the workspace's six walls, or 0."""
+        if self.workspace is None:
+            return np.zeros((2, 3))
+        return np.maximum((self.tip(pose) - self.workspace) * _OUTWARDS, 0)
+
+    def _chosen(self, names: Sequence[str]) -> Array:
+        for name in names:
+            if name not in self.names or names.count(name) > 1:
+                near = suggestion(name, self.names) if name not in self.names else " twice"
+                remedy = f"Give --joints some of {', '.join(self.names)}"
+                raise InputError(f"The policy cannot move '{name}'{near}", remedy)
+        return np.array([self.names.index(name) for name in names])
+
+    def _workspace(self) -> Array | None:
+        if self._settings.workspace is None:
+            return None
+        corners = np.reshape(self._settings.workspace, (2, 3))
+        if (corners[0] >= corners[1]).any():
+            remedy = "Give the lowest x, y and z, and then the highest"
+            raise InputError(f"The workspace {self._settings.workspace} is empty", remedy)
+        return corners
+
+    def _check_tip(self, pose: Array, label: str, remedy: str) -> None:
+        if self.outside(pose):
+            cause = f"At {label} the tip is outside the workspace, at {self.tip(pose).round(3)}"
+            raise InputError(cause, remedy)
+
+    def _check(self, holds: Array, trouble: str, remedy: str) -> None:
+        for index in np.flatnonzero(~holds):
+            span = f"{self.low[index]:.4g} to {self.high[index]:.4g}"
+            raise InputError(f"The joint {self.names[index]} ({span}) {trouble}", remedy)

@@ -12,7 +12,7 @@ import math
 import numpy as np
 
 from robolearn.core.spec import Array
-from robolearn.robot.drivers.joints import REACHING, Joints
+from robolearn.robot.drivers.kinematics import REACHING, Joints
 
 _STEP, _CHECK = 3.0, 1.0  # degrees between a tree's poses, and between those checked on a line
 _TOLERANCE = 0.0004  # m that a line may bulge through a wall

@@ -1,20 +1,19 @@
-"""An arm of bus servos, which are told positions and hold the last one."""
+"""An arm of bus servos, which are told positions, and the checks of their health."""
 
 from __future__ import annotations
 
 import shlex
 import time
 from abc import abstractmethod
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import numpy as np
 
 from robolearn.core.errors import Fault, InputError, RobolearnError
-from robolearn.core.provenance import JointFrame
-from robolearn.core.spec import Array
-from robolearn.robot.buses.port import Port
+from robolearn.core.spec import Array, JointFrame
+from robolearn.robot.buses.serial_port import Port
 from robolearn.robot.buses.servo_bus import Register, ServoBus
 from robolearn.robot.drivers.arm import Arm
 from robolearn.robot.drivers.calibration import (
@@ -24,10 +23,67 @@ from robolearn.robot.drivers.calibration import (
     Travel,
     read_calibration,
 )
-from robolearn.robot.drivers.health import MAX_LOAD, Health, Vitals
-from robolearn.robot.drivers.joints import Joint, Joints
-from robolearn.robot.drivers.machine import MAX_TEMPERATURE
+from robolearn.robot.drivers.hardware import MAX_TEMPERATURE
+from robolearn.robot.drivers.kinematics import Joint, Joints
 from robolearn.robot.settings import DriverSettings
+
+MAX_LOAD = 0.6
+_STALL_SECONDS, _STILL = 0.5, 1.0  # and degrees that it may creep meanwhile
+_CONFIRMATIONS = 3  # readings in a row: a weak checksum lets one in 256 bad packets pass
+
+
+class Vitals(NamedTuple):
+    ticks: int
+    load: float  # from 0 to 1
+    temperature: float
+    alarms: int
+
+
+class Health:
+    def __init__(
+        self,
+        names: Sequence[str],
+        alarms: Mapping[int, str],
+        max_load: float,
+        max_temperature: float,
+        may_stall: Sequence[str] = (),
+    ) -> None:
+        self._names, self._alarms, self._may_stall = names, alarms, may_stall
+        self._max_load, self._max_temperature = max_load, max_temperature
+        self.forget()
+
+    def forget(self) -> None:
+        self._bad = [0] * len(self._names)
+        self._strained: dict[str, tuple[float, float]] = {}  # since when, and where
+
+    def check(self, vitals: Sequence[Vitals], pose: Sequence[float], stuck: Sequence[bool]) -> None:
+        """`stuck` says which joints are as far behind their goals as they may be."""
+        now = time.monotonic()
+        for index, (name, each) in enumerate(zip(self._names, vitals, strict=True)):
+            is_bad = each.alarms or each.temperature >= self._max_temperature
+            self._bad[index] = self._bad[index] + 1 if is_bad else 0
+            if self._bad[index] >= _CONFIRMATIONS:
+                raise self._fault(name, each)
+            if name in self._may_stall or not (each.load >= self._max_load or stuck[index]):
+                self._strained.pop(name, None)
+                continue
+            since, where = self._strained.setdefault(name, (now, pose[index]))
+            if abs(pose[index] - where) > _STILL:
+                self._strained[name] = now, pose[index]
+            elif now - since > _STALL_SECONDS:
+                raise Fault(
+                    f"The joint {name} has stalled, at {each.load:.0%} load",
+                    "Clear its way, or keep it from there with limits or a workspace",
+                )
+
+    def _fault(self, name: str, vitals: Vitals) -> Fault:
+        if vitals.temperature >= self._max_temperature:
+            remedy = "Support the arm, and switch its power off until it has cooled"
+            return Fault(f"The joint {name} is overheated, at {vitals.temperature:g} °C", remedy)
+        troubles = [text for mask, text in self._alarms.items() if vitals.alarms & mask]
+        trouble = " and ".join(troubles) or f"reports the error {vitals.alarms:#04x}"
+        return Fault(f"The joint {name} {trouble}", "Check its load and its power supply")
+
 
 USUAL_SPEED = 60.0  # degrees a second
 MARGIN = 3.0  # degrees inside a calibrated range, whose ends are the mechanical stops

@@ -8,17 +8,14 @@ from collections.abc import Mapping
 from typing import ClassVar
 
 from robolearn.core.errors import InputError, RobolearnError
-from robolearn.core.provenance import JointFrame
-from robolearn.core.spec import Array
+from robolearn.core.spec import Array, JointFrame
 from robolearn.robot.buses import feetech
 from robolearn.robot.buses.feetech import FeetechBus
-from robolearn.robot.buses.port import Port
+from robolearn.robot.buses.serial_port import Port
 from robolearn.robot.buses.servo_bus import ServoBus
 from robolearn.robot.drivers.calibration import TICK, TURN, Calibration, Servo, Sweep, Travel
-from robolearn.robot.drivers.health import Vitals
-from robolearn.robot.drivers.joints import Joint, Joints
-from robolearn.robot.drivers.kinematics import SO101, Chain
-from robolearn.robot.drivers.servo_arm import MARGIN, USUAL_SPEED, ServoArm
+from robolearn.robot.drivers.kinematics import SO101, Chain, Joint, Joints
+from robolearn.robot.drivers.servo_arm import MARGIN, USUAL_SPEED, ServoArm, Vitals
 from robolearn.robot.settings import DriverSettings
 
 NAMES = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")

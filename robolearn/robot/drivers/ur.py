@@ -14,11 +14,10 @@ import numpy as np
 from robolearn.core import plugins
 from robolearn.core.errors import Fault, InputError, RobolearnError, describe
 from robolearn.core.spec import Array
-from robolearn.robot.buses.line import PATIENCE
+from robolearn.robot.buses.serial_port import PATIENCE
 from robolearn.robot.drivers.arm import Arm
-from robolearn.robot.drivers.joints import Joint, Joints
-from robolearn.robot.drivers.kinematics import UR5
-from robolearn.robot.drivers.machine import MAX_TEMPERATURE
+from robolearn.robot.drivers.hardware import MAX_TEMPERATURE
+from robolearn.robot.drivers.kinematics import UR5, Joint, Joints
 from robolearn.robot.settings import DriverSettings
 
 NAMES = ("base", "shoulder", "elbow", "wrist_1", "wrist_2", "wrist_3")

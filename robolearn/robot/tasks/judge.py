@@ -12,7 +12,7 @@ from robolearn.nets.policy import use_one_thread
 from robolearn.robot.settings import DriverSettings
 
 
-class Judge:
+class ClassifierThread:
     """Each frame's verdict is collected a tick later, so the loop never waits for a network."""
 
     def __init__(self, spec: Spec, settings: DriverSettings) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 
 from robolearn.core.errors import InputError
-from robolearn.core.robot import Robot
-from robolearn.robot.drivers.machine import Machine
+from robolearn.core.interfaces import Robot
+from robolearn.robot.drivers.hardware import HardwareRobot
 from robolearn.robot.tasks.functions import find_function
 from robolearn.robot.tasks.settings import TaskSettings
 
@@ -19,7 +19,7 @@ class Resets:
     """Waiting for the user is the control loop's part. A robot's own reset() follows these."""
 
     def __init__(self, robot: Robot, settings: TaskSettings) -> None:
-        self._machine = machine = robot if isinstance(robot, Machine) else None
+        self._machine = machine = robot if isinstance(robot, HardwareRobot) else None
         self._function = find_function("reset_function", settings)
         known, usual = (machine.resets, machine.usual_reset) if machine else ({}, "none")
         asked: Sequence[str] = settings.reset or (usual,)

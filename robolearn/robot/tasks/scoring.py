@@ -7,9 +7,8 @@ from dataclasses import replace
 
 from robolearn.core.errors import InputError
 from robolearn.core.goals import GoalReward
-from robolearn.core.limits import Limits
-from robolearn.core.robot import Reading
-from robolearn.core.spec import Array, Observation, Spec
+from robolearn.core.interfaces import Reading
+from robolearn.core.spec import Array, Limits, Observation, Spec
 from robolearn.robot.tasks.functions import find_function
 from robolearn.robot.tasks.settings import TaskSettings
 

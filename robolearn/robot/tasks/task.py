@@ -11,14 +11,12 @@ from typing import Any
 import numpy as np
 
 from robolearn.core.errors import InputError
-from robolearn.core.limits import Limits
-from robolearn.core.robot import Reading, Robot
-from robolearn.core.spec import Array
-from robolearn.robot.cameras.camera import open_cameras
-from robolearn.robot.cameras.settings import CameraSettings
-from robolearn.robot.drivers.machine import Machine
+from robolearn.core.interfaces import Reading, Robot
+from robolearn.core.spec import Array, Limits
+from robolearn.robot.cameras import CameraSettings, open_cameras
+from robolearn.robot.drivers.hardware import HardwareRobot
 from robolearn.robot.settings import DriverSettings
-from robolearn.robot.tasks.judge import Judge
+from robolearn.robot.tasks.judge import ClassifierThread
 from robolearn.robot.tasks.marks import Marks
 from robolearn.robot.tasks.resets import Resets
 from robolearn.robot.tasks.scoring import Scoring
@@ -34,7 +32,7 @@ _CAMERA_START = 2.0  # seconds for a camera that has just been plugged in again
 def wants_task(robot: Robot, settings: DriverSettings) -> bool:
     fields = TaskSettings.model_fields | CameraSettings.model_fields
     is_changed = (getattr(settings, key) != field.default for key, field in fields.items())
-    return isinstance(robot, Machine) or any(is_changed)
+    return isinstance(robot, HardwareRobot) or any(is_changed)
 
 
 class Task(Robot):
@@ -56,19 +54,21 @@ class Task(Robot):
             provenance = replace(robot.spec.provenance, cameras=crops)
             self.spec = replace(robot.spec, observations=seen, provenance=provenance)
             self.scoring = Scoring(self.spec, limits, settings, self._most_steps())
-            self._judge = Judge(self.spec, settings) if settings.classifier else None
+            self._judge = ClassifierThread(self.spec, settings) if settings.classifier else None
             if self._judge:
                 opened.callback(self._judge.close)
             self.screen = self._open_screen()
             if self.screen:
                 opened.callback(self.screen.close)
             self._opened = opened.pop_all()
-        if isinstance(robot, Machine) and not (self.scoring.can_pay or self.marks or self._judge):
+        if isinstance(robot, HardwareRobot) and not (
+            self.scoring.can_pay or self.marks or self._judge
+        ):
             log.warning("nothing is rewarded: give --colour, --joint-goal or another reward")
 
     def _most_steps(self) -> float:
         usual = round(_EPISODE_SECONDS / self.spec.period)
-        is_machine = isinstance(self._robot, Machine)
+        is_machine = isinstance(self._robot, HardwareRobot)
         return self._settings.episode_steps or (max(1, usual) if is_machine else math.inf)
 
     def _open_screen(self) -> Screen | None:

@@ -10,8 +10,7 @@ import math
 import struct
 
 from robolearn.robot.buses import open_interface as oi
-from robolearn.testing.devices.device import Device
-from robolearn.testing.settings import EmulatorSettings
+from robolearn.testing.devices.device import Device, EmulatorSettings
 
 OFF, PASSIVE, SAFE, FULL = range(4)
 

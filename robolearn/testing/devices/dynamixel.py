@@ -6,11 +6,10 @@ import math
 
 from robolearn.robot.buses import dynamixel as dxl
 from robolearn.robot.buses.dynamixel import DynamixelBus
-from robolearn.robot.buses.framing import Packet
+from robolearn.robot.buses.serial_port import Packet
 from robolearn.robot.buses.servo_bus import PING, REBOOT, Register
-from robolearn.testing.devices.motor import TOP_SPEED, Motor
-from robolearn.testing.devices.servos import TICK, Servo, Servos
-from robolearn.testing.settings import EmulatorSettings
+from robolearn.testing.devices.device import EmulatorSettings
+from robolearn.testing.devices.servos import TICK, TOP_SPEED, Motor, Servo, Servos
 
 _ID, _PROFILE_VELOCITY = Register(7, 1), Register(112, 4)
 _CURRENT, _VELOCITY = Register(126, 2, 15), Register(128, 4, 31)

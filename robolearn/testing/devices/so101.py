@@ -7,11 +7,10 @@ from collections.abc import Callable, Sequence
 
 from robolearn.robot.buses import feetech as sts
 from robolearn.robot.buses.feetech import FeetechBus
-from robolearn.robot.buses.framing import Packet
+from robolearn.robot.buses.serial_port import Packet
 from robolearn.robot.buses.servo_bus import Register
-from robolearn.testing.devices.motor import TOP_SPEED, Motor
-from robolearn.testing.devices.servos import TICK, Servo, Servos
-from robolearn.testing.settings import EmulatorSettings
+from robolearn.testing.devices.device import EmulatorSettings
+from robolearn.testing.devices.servos import TICK, TOP_SPEED, Motor, Servo, Servos
 
 STOPS = ((-110, 110), (-100, 100), (-97, 97), (-95, 95), (-160, 160), (-10, 100))  # degrees
 HOME = (0.0, -30.0, 10.0, 85.0, 0.0, 10.0)  # the wrist camera looks down at the table

@@ -9,11 +9,10 @@ from typing import Any
 import numpy as np
 
 from robolearn.robot.drivers.so101 import NAMES
-from robolearn.testing.devices.motor import TOP_SPEED, Motor
+from robolearn.testing.devices.device import EmulatorSettings
+from robolearn.testing.devices.servos import TOP_SPEED, Motor
 from robolearn.testing.devices.so101 import HOME, PUSH_HOME
-from robolearn.testing.scene.build import CUBE, STEP, TARGET, TARGET_RADIUS, build_model
-from robolearn.testing.scene.engine import engine
-from robolearn.testing.settings import EmulatorSettings
+from robolearn.testing.scene.model import CUBE, STEP, TARGET, TARGET_RADIUS, build_model, engine
 
 _STALL_TORQUE = 2.9  # N m
 _PATCH = (0.17, -0.10), (0.29, 0.10)  # corners of where the cube is put, in metres

@@ -1,0 +1,130 @@
+"""The commands `up`, `sweep`."""
+
+from __future__ import annotations
+
+import json
+import logging
+import socket
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, closing, contextmanager
+from pathlib import Path
+from typing import Any
+
+from robolearn.cli.flags import Parser, supervisor_settings
+from robolearn.cli.hotkeys import hotkeys
+from robolearn.cli.monitor import summary
+from robolearn.cluster.fleet import check_needs, run_fleet
+from robolearn.cluster.placement import lay_out
+from robolearn.cluster.ray_cluster import connected
+from robolearn.cluster.supervisor import Supervisor
+from robolearn.cluster.sweep import SweepSettings, Trial, plan_trials, run_trials
+from robolearn.cluster.topology import Topology
+from robolearn.cluster.train import TrainSettings
+from robolearn.core.errors import RobolearnError
+from robolearn.core.process import Shutdown
+from robolearn.core.settings import read_toml
+from robolearn.data.run import ROLES, Run
+from robolearn.data.status import Status, read_status
+from robolearn.telemetry.dashboard.access import DashboardSettings
+from robolearn.telemetry.dashboard.server import dashboard
+from robolearn.telemetry.events import Event
+from robolearn.telemetry.plots import draw_curves
+from robolearn.telemetry.terminal import Display
+
+log = logging.getLogger(__name__)
+Context = AbstractContextManager[None]
+
+
+def up_command(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("file", type=Path, metavar="FILE", help="A topology, as in launch/.")
+    parser.add_argument(
+        "--machine",
+        default=socket.gethostname(),
+        help="Which of the file's machines this is. The default is the host name.",
+    )
+    about = DashboardSettings.model_fields["dashboard"].description
+    parser.add_argument("--dashboard", help=about)
+    parsed = parser.parse_args(arguments)
+    topology = Topology(str(parsed.file), supervisor_settings() or read_toml(parsed.file))
+    watching = DashboardSettings.parse({"dashboard": parsed.dashboard})
+    with closing(Display(parsed.file.name, topology.run.events)) as display:
+        watched = _watched(topology.run, watching, display)
+        if topology.tables["ray"]:
+            _on_ray(topology, display, watched)
+        else:
+            _here(topology, parsed.machine, display, watched)
+    print(summary(read_status(topology.run)))
+
+
+def _here(topology: Topology, machine: str, display: Display, watched: Context) -> None:
+    run, plan = topology.run, topology.plan(machine)
+    run.check_free("train", *(role for role in ROLES[1:] if getattr(plan, role) is not None))
+    with run.claim("train"), watched, hotkeys(lambda: run.id, display.say):
+        Supervisor(run, plan, display, Shutdown().on_signals()).run()
+
+
+def _on_ray(topology: Topology, display: Display, watched: Context) -> None:
+    run, (settings, parts) = topology.run, lay_out(topology)
+    run.check_free(*ROLES)
+    with connected(settings.address) as ray:
+        needs = check_needs(ray, parts)
+        with run.claim("serve"), watched, hotkeys(say=display.say):
+            run_fleet(ray, run, parts, needs, display, Shutdown().on_signals())
+
+
+@contextmanager
+def _watched(run: Run, settings: DashboardSettings, display: Display) -> Iterator[None]:
+    with dashboard(run, settings) as link:
+        if link:
+            display.say(f"dashboard at {link}")
+        yield
+
+
+def sweep_command(parser: Parser, arguments: list[str]) -> None:
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="Where to keep the runs.")
+    parser.add_json()
+    parser.add_settings(SweepSettings)
+    parsed = parser.parse_algorithms_flags(TrainSettings, arguments)
+    values = parser.values(parsed)
+    settings = SweepSettings.parse(SweepSettings.pick(values))
+    trials = plan_trials(parsed.folder, settings, SweepSettings.others(values))
+    results: dict[str, Status] = {}
+    with connected(settings.address) as ray:
+        for trial, result in run_trials(ray, trials, settings, Shutdown().on_signals()):
+            results[str(trial.run)] = result
+            log.info("%d of %d, %s", len(results), len(trials), _line(_row(trial, result)))
+    ended = [(trial, results[str(trial.run)]) for trial in trials if str(trial.run) in results]
+    rows, picture = [_row(*each) for each in ended], _draw(parsed.folder, ended)
+    if parsed.json:
+        print(json.dumps({"runs": rows, "picture": picture}))
+    else:
+        print(*map(_line, rows), f"wrote {picture}" if picture else "no episode to draw", sep="\n")
+    if failed := [row for row in rows if row["failure"]]:
+        cause = f"{len(failed)} of {len(trials)} runs failed. {failed[0]['failure'].rstrip('.')}"
+        raise RobolearnError(cause, f"See {failed[0]['run']}/logs on its node")
+
+
+def _row(trial: Trial, result: Status) -> dict[str, Any]:
+    status = result.get("status", {})
+    row = {"run": str(trial.run), "setting": trial.setting, "seed": trial.seed}
+    figures = {key: status.get(key) for key in ("steps", "mean_return")}
+    return row | figures | {"failure": result.get("failure")}
+
+
+def _line(row: dict[str, Any]) -> str:
+    mean = "no episode" if row["mean_return"] is None else f"return {row['mean_return']:.4g}"
+    return f"{row['setting']} seed {row['seed']}: {'failed' if row['failure'] else mean}".strip()
+
+
+def _draw(folder: Path, ended: list[tuple[Trial, Status]]) -> str | None:
+    """One line for each setting, through all its seeds; or for each seed, if nothing varies."""
+    lines: dict[str, list[Event]] = {}
+    for trial, result in ended:
+        for episode in result.get("episodes", []):
+            lines.setdefault(trial.setting or f"seed {trial.seed}", []).append(episode)
+    if not lines:
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    ordered = {name: sorted(line, key=lambda each: each["steps"]) for name, line in lines.items()}
+    draw_curves(folder / "curves.png", "return", ordered, None, "steps")
+    return str(folder / "curves.png")

@@ -1,0 +1,232 @@
+"""The commands `init`, `calibrate`, `doctor`, `emulate`, `check`."""
+
+from __future__ import annotations
+
+import logging
+import os
+import select
+import shlex
+import sys
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import closing, redirect_stdout
+from pathlib import Path
+
+from robolearn.cli.flags import Parser, show
+from robolearn.cli.output import report
+from robolearn.cluster.train import TrainSettings
+from robolearn.core.errors import InputError
+from robolearn.core.files import output_path, write_atomically
+from robolearn.core.process import Shutdown, settle
+from robolearn.core.settings import plain_key, read_assignments
+from robolearn.robot.settings import DriverSettings
+from robolearn.testing.check_client import ClientCheck
+from robolearn.testing.check_robot import check_robot
+from robolearn.testing.devices.device import EmulatorSettings, Switches
+from robolearn.testing.emulator import (
+    DEVICES,
+    Emulator,
+    Running,
+    emulator_at,
+    running_emulators,
+)
+from robolearn.tools import init as survey
+from robolearn.tools.calibrate import calibrate, restore
+from robolearn.tools.doctor import Doctor, DoctorSettings
+from robolearn.tools.init import Found, config_text
+from robolearn.wire.endpoint import DEFAULT_SERVER, Endpoint
+from robolearn.wire.sockets import Router
+
+log = logging.getLogger(__name__)
+_ARMS = ("so101", "so100", "dynamixel")
+_ROBOTS = (*_ARMS, "create2", "serial")
+
+
+def init_command(parser: Parser, arguments: list[str]) -> None:
+    about = "The config to write. Default: robot.toml."
+    parser.add_argument("file", nargs="?", default="robot.toml", metavar="FILE", help=about)
+    about = "The driver, if the port's adapter does not tell."
+    parser.add_argument("--robot", type=str.lower, choices=_ROBOTS, help=about)
+    parser.add_argument("--port", help="Its serial port, if there are several.")
+    parsed = parser.parse_args(arguments)
+    ports, cameras, path = list(survey.find_ports()), list(survey.find_cameras()), Path(parsed.file)
+    for kind, each in [*(("port", p) for p in ports), *(("camera", c) for c in cameras)]:
+        print(f"{kind:8}{each.path}  ({', '.join(filter(None, (each.about, each.robot)))})")
+    if path.exists():
+        raise InputError(f"{path} exists already", "Name another file, or remove it")
+    port, robot = _choose(ports, parsed.port, parsed.robot)
+    sources = [each.camera for each in ([port] if port.is_emulated else cameras) if each.camera]
+    theirs = survey.find_lerobot_calibration(port.path, robot) if robot.startswith("so") else None
+    ours = path.with_suffix(".calibration.json").absolute() if robot in _ARMS else None
+    write_atomically(path, config_text(robot, port.path, ours, sources).encode())
+
+    config = f"--config {shlex.quote(parsed.file)}"
+    print(f"\nWrote {path}. Look through it, and then:")
+    if theirs:
+        print(f"  robolearn calibrate {config} --keep-ranges   # they are those of {theirs}")
+    elif ours:
+        print(f"  robolearn calibrate {config}")
+    print(f"  robolearn doctor {config}\n  robolearn train runs/first {config}")
+
+
+def _choose(ports: list[Found], path: str | None, robot: str | None) -> tuple[Found, str]:
+    if path:
+        device = Path(path).expanduser().resolve()
+        ports = [each for each in ports if Path(each.path).resolve() == device] or [Found(path, "")]
+    driver = "so101" if robot == "so100" else robot
+    likely = [each for each in ports if each.robot and driver in (None, each.robot)] or ports
+    if not likely:
+        remedy = "Plug in the robot, or rehearse on `robolearn emulate so101 --scene`"
+        raise InputError("There is no USB serial port", remedy)
+    if len(likely) > 1:
+        raise InputError(f"{len(likely)} ports could be the robot's", "Choose one with --port")
+    if not (robot := robot or likely[0].robot):
+        cause = f"The adapter at {likely[0].path} does not tell which robot it leads to"
+        raise InputError(cause, f"Give --robot one of {', '.join(_ROBOTS)}")
+    return likely[0], robot
+
+
+_POLL = 0.02
+
+
+def calibrate_command(parser: Parser, arguments: list[str]) -> None:
+    about = "Record only the home. The servos keep their ranges, so LeRobot's file stays valid."
+    instead = parser.add_mutually_exclusive_group()
+    instead.add_argument("--keep-ranges", action="store_true", help=about)
+    about = "Put this earlier calibration back into the servos, and into --calibration."
+    instead.add_argument("--restore", metavar="FILE", help=about)
+    parser.add_settings(DriverSettings)
+    parsed = parser.parse_args(arguments)
+    if "robot" not in (values := parser.values(parsed)):
+        remedy = "Add the --config that you train with, or --robot, --port and --calibration"
+        raise InputError("No arm is named", remedy)
+    settings = DriverSettings.parse(DriverSettings.pick(values))
+    emulator = emulator_at(settings.port) if settings.port else None
+    person = _Hand(emulator) if emulator else _User()
+    if parsed.restore is None:
+        outcome = calibrate(settings, person, parsed.keep_ranges)
+    else:
+        outcome = restore(settings, person, parsed.restore)
+        print(f"The servos have the calibration of {parsed.restore}.")
+    for path in outcome.kept:
+        print(f"What it replaces is kept, and `--restore {shlex.quote(str(path))}` puts it back.")
+    if outcome.written:
+        print(f"Wrote {outcome.written}.")
+    elif parsed.restore is None:
+        print(f"{settings.calibration} has just these values already.")
+    if any(servo.home is None for servo in outcome.calibration.values()):
+        print("It has no home: record one with --keep-ranges.")
+    print("The arm is limp: lay it down before you let go.")
+
+
+class _User:
+    def __init__(self) -> None:
+        self._shown = ""
+
+    def do(self, task: str, sweeps: bool = False) -> Iterator[None]:
+        print(f"{task}, then press Enter.", flush=True)
+        while not select.select([0], [], [], _POLL)[0]:
+            yield
+        while (typed := os.read(0, 1)) != b"\n":
+            if not typed:
+                raise InputError("Nobody is there to move the arm", "Run this in a terminal")
+        self._finish()
+
+    def show(self, spans: Mapping[str, float]) -> None:
+        self._shown = "  ".join(f"{name} {span:.0f}°" for name, span in spans.items())
+        if sys.stdout.isatty():
+            print(f"\r{self._shown[: os.get_terminal_size().columns - 1]}", end="", flush=True)
+
+    def _finish(self) -> None:
+        if self._shown:
+            print(f"\r{self._shown}")
+        self._shown = ""
+
+
+class _Hand(_User):
+    """Nobody can touch an emulator, so it has a hand of its own."""
+
+    def __init__(self, emulator: Running) -> None:
+        super().__init__()
+        self._emulator = emulator
+
+    def do(self, task: str, sweeps: bool = False) -> Iterator[None]:
+        print(f"{task}. (The emulator does that.)", flush=True)
+        self._emulator.switch(hand=sweeps)
+        while self._emulator.switch()["switches"]["hand"]:
+            time.sleep(_POLL)
+            yield
+        self._finish()
+
+
+def doctor_command(parser: Parser, arguments: list[str]) -> None:
+    """It reads the config of `train`, whose `seconds` and other keys are not meant for it."""
+    parser.add_json()
+    parser.add_settings(DoctorSettings)
+    parsed = parser.parse_args(arguments)
+    values = parser.values(parsed)
+    mine = DoctorSettings.pick(values) | {"seconds": getattr(parsed, "seconds", 3)}
+    settings = DoctorSettings.parse(mine)
+    if settings.picture:
+        output_path(settings.picture, ".png")
+    doctor = Doctor(settings, TrainSettings.others(DoctorSettings.others(values)))
+    report(doctor.findings(), parsed.json, doctor.figures)
+
+
+def emulate_command(parser: Parser, arguments: list[str]) -> None:
+    if arguments[:1] == ["set"]:
+        return _set(Parser("emulate set", "Switch the faults of a running emulator"), arguments[1:])
+    about = "The device. Or `set KEY=VALUE`, to switch the faults of one that is running."
+    parser.add_argument(
+        "device", type=str.lower, choices=DEVICES, metavar="|".join(DEVICES), help=about
+    )
+    parser.add_settings(EmulatorSettings)
+    parsed = parser.parse_args(arguments)
+    settings, shutdown = EmulatorSettings.parse(parser.values(parsed)), Shutdown().on_signals()
+    with closing(Emulator(parsed.device, settings, shutdown)) as emulator:
+        print(emulator.cable.path, flush=True)
+        log.info("also at %s, where `robolearn init` finds it", emulator.port)
+        if camera := emulator.camera:
+            log.info("its camera is %s; watch at %s", camera, camera.replace("wrist", "side"))
+        settle()
+        return emulator.run()
+
+
+def _set(parser: Parser, arguments: list[str]) -> None:
+    about = (
+        f"Such as stalled=3, stalled=[] or frozen=true. Keys: {', '.join(Switches.model_fields)}."
+    )
+    parser.add_argument("changes", nargs="+", metavar="KEY=VALUE", help=about)
+    parser.add_argument("--port", help="Which emulator, if several are running.")
+    parsed = parser.parse_args(arguments)
+    changes = {plain_key(key): value for key, value in read_assignments(parsed.changes).items()}
+    changes = Switches.parse(changes).model_dump(exclude_unset=True)
+    found = list(filter(None, [emulator_at(parsed.port)])) if parsed.port else running_emulators()
+    if not found:
+        raise InputError("No such emulator is running", "Start one with `robolearn emulate DEVICE`")
+    if len(found) > 1:
+        ports = ", ".join(str(each.port) for each in found)
+        raise InputError(f"{len(found)} emulators are running", f"Give --port one of {ports}")
+    found[0].switch(**changes)
+    print(*(f"{key} = {show(value) or 'none'}" for key, value in changes.items()), sep="\n")
+
+
+_SECONDS_TO_CONNECT = 120
+
+
+def check_command(parser: Parser, arguments: list[str]) -> None:
+    about = f"With no --robot, wait here for a client. Default: {DEFAULT_SERVER}."
+    parser.add_argument("--listen", default=DEFAULT_SERVER, metavar="ENDPOINT", help=about)
+    parser.add_argument("--insecure", action="store_true", help="Listen beyond loopback.")
+    parser.add_argument("--move", action="store_true", help="Let hardware reset and move gently.")
+    parser.add_json()
+    parser.add_settings(DriverSettings)
+    parsed = parser.parse_args(arguments)
+    if values := DriverSettings.pick(parser.values(parsed)):
+        with redirect_stdout(sys.stderr):  # whatever the robot's code prints is not a finding
+            findings = list(check_robot(DriverSettings.parse(values), parsed.move))
+        report(findings, parsed.json)
+        return
+    with closing(Router(Endpoint.parse(parsed.listen), insecure=parsed.insecure)) as router:
+        log.info("start your client now, with the server %s", router.endpoint)
+        report(ClientCheck(router, parsed.move).findings(_SECONDS_TO_CONNECT), parsed.json)

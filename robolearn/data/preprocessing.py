@@ -1,0 +1,167 @@
+"""The one preprocessing path, from a robot's units to a network's, for training and acting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
+from typing import Generic, Protocol, TypeVar
+
+import numpy as np
+
+from robolearn.core.spec import Array, Box, Discrete, Image, Spec
+from robolearn.core.step import Features, Step
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+
+@dataclass(frozen=True)
+class Inputs(Generic[A]):
+    """What a network sees, for a batch of moments.
+
+    frames: for each camera, uint8 of shape (batch, stack, height, width, channels), oldest first.
+    state: float32 of shape (batch, values), not yet normalised.
+    """
+
+    frames: tuple[A, ...]
+    state: A
+
+    def map(self, convert: Callable[[A], B]) -> Inputs[B]:
+        return Inputs(tuple(map(convert, self.frames)), convert(self.state))
+
+
+@dataclass(frozen=True)
+class ProcessedReading:
+    """One step, prepared: a shrunk frame for each camera, and the state with its action history."""
+
+    frames: tuple[Array, ...]
+    state: Array
+
+
+class Frozen(Protocol):
+    """A pretrained encoder. Its features join the state, so they are worked out once a frame."""
+
+    name: str  # differs if its features would
+    size: int  # for each camera
+
+    def __call__(self, frame: Array) -> Array: ...
+
+
+@dataclass(frozen=True)
+class Preprocessor:
+    """How a policy looks at a robot."""
+
+    spec: Spec
+    image_size: int
+    frame_stack: int
+    action_history: int
+    frozen: Frozen | None = None
+
+    @cached_property
+    def cameras(self) -> dict[str, Image]:
+        return {name: fit(image, self.image_size) for name, image in self.spec.cameras.items()}
+
+    @property
+    def action_size(self) -> int:
+        return self.spec.action.shape[0]
+
+    @cached_property
+    def state_size(self) -> int:
+        return self.spec.state_size + self._feature_size + self.action_history * self.action_size
+
+    @property
+    def _feature_size(self) -> int:
+        return self.frozen.size * len(self.cameras) if self.frozen else 0
+
+    def with_features(self, step: Step) -> Step:
+        frozen, known = self.frozen, step.features
+        if frozen is None or (
+            known and (known.encoder, len(known.values)) == (frozen.name, self._feature_size)
+        ):
+            return step
+        values = np.concatenate([frozen(step.observation[name]) for name in self.cameras])
+        return replace(step, features=Features(frozen.name, values))
+
+    def prepare(self, step: Step, previous: ProcessedReading | None) -> ProcessedReading:
+        """`previous` is the moment before in the same episode, if there is one."""
+        parts = [np.zeros(0, np.float32)]
+        for name, space in self.spec.observations.items():
+            if isinstance(space, Box):
+                parts.append(step.observation[name])
+            elif isinstance(space, Discrete):
+                parts += map(_one_hot, step.observation[name], space.counts)
+        if self.frozen and (features := self.with_features(step).features):
+            parts.append(features.values)
+        if self.action_history:
+            nothing = np.zeros(self.action_size, np.float32)
+            if kept := (self.action_history - 1) * self.action_size:
+                parts.append(previous.state[-kept:] if previous else np.zeros(kept, np.float32))
+            parts.append(nothing if step.applied is None else self.to_unit(step.applied))
+        frames = (shrink(step.observation[name], image) for name, image in self.cameras.items())
+        return ProcessedReading(tuple(frames), np.concatenate(parts))
+
+    def to_unit(self, action: Array) -> Array:
+        """Map an action from the robot's range to [-1, 1]."""
+        return np.minimum(np.maximum(self.scaled(action), -1), 1, dtype=np.float32)
+
+    def scaled(self, action: Array) -> Array:
+        """Like `to_unit`, but a move that was made under wider limits keeps its true size."""
+        middle, scale = self._middle_and_scale
+        return (action - middle) * scale
+
+    def from_unit(self, action: Array) -> Array:
+        low, high = self._action_range
+        action, space = np.minimum(low + (action + 1) / 2 * (high - low), high), self.spec.action
+        return (action.round() if isinstance(space, Discrete) else action).astype(space.dtype)
+
+    @cached_property
+    def _action_range(self) -> tuple[Array, Array]:
+        action = self.spec.action
+        if isinstance(action, Discrete):
+            return np.zeros(action.shape), np.subtract(action.counts, 1.0)
+        return np.array(action.low), np.array(action.high)
+
+    @cached_property
+    def _middle_and_scale(self) -> tuple[Array, Array]:
+        low, high = self._action_range
+        return (low + high) / 2, 2 / np.where(high > low, high - low, 1)
+
+
+def fit(image: Image, size: int) -> Image:
+    """Return `image` with about `size` squared pixels at most, in the same proportions."""
+    scale = min(1.0, size / math.sqrt(image.height * image.width))
+    height, width = (max(1, round(side * scale)) for side in (image.height, image.width))
+    return Image(height, width, image.channels)
+
+
+def shrink(frame: Array, to: Image) -> Array:
+    """Average over boxes that leave no pixel out, so that a small target dims but never vanishes.
+
+    Adding up whole rows is three times faster than Pillow's box filter.
+    """
+    if frame.shape == to.shape:
+        return frame
+    rows, columns = _boxes(frame.shape, to)
+    count = len(rows) * len(columns)
+    wide_enough = np.min_scalar_type(256 * count)
+    strips = frame.take(rows, 0).sum(0, wide_enough).reshape(to.height, -1)
+    sums = strips.T.take(columns, 0).sum(0, wide_enough, initial=count // 2)
+    return (sums // count).T.astype(np.uint8, order="C").reshape(to.shape)
+
+
+@lru_cache(maxsize=64)
+def _boxes(shape: tuple[int, ...], to: Image) -> tuple[Array, Array]:
+    """Return each box's rows, and its bytes within a row, along the first axis."""
+
+    def spans(side: int, boxes: int) -> Array:
+        span = math.ceil(side / boxes)
+        return np.linspace(0, side - span, boxes).round().astype(np.intp) + np.arange(span)[:, None]
+
+    columns = spans(shape[1], to.width)[..., None] * to.channels + np.arange(to.channels)
+    return spans(shape[0], to.height), columns.reshape(len(columns), -1)
+
+
+def _one_hot(choice: int, count: int) -> Array:
+    return (np.arange(count) == choice).astype(np.float32)

@@ -1,1 +1,0 @@
-"""Measuring a policy on a robot, with nothing stored for training."""

@@ -1,0 +1,76 @@
+"""Signs in the learner that a run will not learn, each said with what to do about it."""
+
+from __future__ import annotations
+
+import time
+from collections import deque
+
+from robolearn.algos.base import Algorithm
+from robolearn.data.batch import Transitions
+from robolearn.learn.samplers import Sampler
+from robolearn.learn.trainer import Trainer
+from robolearn.telemetry.diagnostics import Diagnosis
+
+_WINDOW = 20.0  # seconds
+_STARVED = 0.9  # of the time spent waiting
+_LEAST_OWED, _MOST_DROPPED = 500, 0.3
+_LONGEST_HORIZON, _MARGIN = 1000, 10
+
+
+class LearnerDiagnostics:
+    def __init__(self, algorithm: Algorithm, trainer: Trainer, feed: Sampler) -> None:
+        self._algorithm, self._trainer, self._feed = algorithm, trainer, feed
+        self._first_update = trainer.updates
+        self._busy: deque[tuple[float, float]] = deque()
+
+    def findings(self) -> list[Diagnosis]:
+        texts = {
+            "starved_learner": self._starved(),
+            "learner_behind": self._behind(),
+            "diverging_values": self._diverging(),
+        }
+        return [Diagnosis(kind=kind, text=text) for kind, text in texts.items() if text]
+
+    def _starved(self) -> str | None:
+        now, busy = time.monotonic(), self._trainer.busy_seconds
+        if not (busy and isinstance(self._algorithm.needs, Transitions)):
+            return None  # it is warming up, or waits for each rollout by design
+        self._busy.append((now, busy))
+        while len(self._busy) > 1 and self._busy[1][0] < now - _WINDOW:
+            self._busy.popleft()
+        then, before = self._busy[0]
+        if now - then < _WINDOW or (idle := 1 - (busy - before) / (now - then)) < _STARVED:
+            return None
+        if busy == before:
+            return "The learner is starved: no steps are reaching it. See that a robot is armed"
+        return (
+            f"The learner is starved: it waits for steps {idle:.0%} of the time. To learn more "
+            "from each, raise updates_per_step with `robolearn set`"
+        )
+
+    def _behind(self) -> str | None:
+        made, owed = self._trainer.updates - self._first_update, self._feed.credit
+        remedy = "Use a GPU, or lower --batch-size or --image-size"
+        if owed > max(_LEAST_OWED, made):
+            share = made / (made + owed)
+            return f"The learner is far behind: it has made {share:.0%} of its updates. {remedy}"
+        if (dropped := self._feed.report().get("dropped_share", 0)) > _MOST_DROPPED:
+            return f"The learner is far behind: {dropped:.0%} of steps came to nothing. {remedy}"
+        return None
+
+    def _diverging(self) -> str | None:
+        algorithm, value = self._algorithm, self._trainer.metrics.get("value")
+        remedy = "Lower critic_rate with `robolearn set`, or load an earlier checkpoint"
+        if self._trainer.rollbacks:
+            return f"Values are diverging: the learner has gone back to a checkpoint. {remedy}"
+        if value is None:
+            return None
+        size = float(algorithm.rewards.mean.abs() + algorithm.rewards.variance.sqrt())
+        size *= max(1.0, float(algorithm.reward_scale()))
+        horizon = 1 / max(1 - algorithm.config.discount, 1 / _LONGEST_HORIZON)
+        if abs(float(value)) <= _MARGIN * horizon * max(1.0, size):
+            return None
+        return (
+            f"Values are diverging: the critics expect {float(value):.3g}, far more than the "
+            f"rewards could add up to. {remedy}"
+        )

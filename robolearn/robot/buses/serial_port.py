@@ -1,0 +1,212 @@
+"""Requests and replies over a serial port, with time-outs, framing and retries."""
+
+from __future__ import annotations
+
+import errno
+import os
+import select
+import termios
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import ClassVar, NamedTuple
+
+import serial
+
+from robolearn.core.errors import Fault, InputError, SettingsError
+
+_BITS_PER_BYTE = 10  # with a start and a stop bit
+_CLOSED = -1
+
+
+class Port:
+    """pyserial opens and configures it. Its own reads cost several times as much as these."""
+
+    def __init__(self, path: str | None, baud: int) -> None:
+        if path is None:
+            raise SettingsError("No serial port is set", "Give --port; `robolearn init` finds it")
+        self.path, self.baud = str(Path(path).expanduser()), baud
+        self._serial: serial.Serial | None = None
+        self.descriptor = _CLOSED
+
+    def open(self) -> None:
+        self.close()
+        try:
+            self._serial = serial.Serial(self.path, self.baud, timeout=0, exclusive=True)
+        except (OSError, termios.error, ValueError, OverflowError) as error:
+            raise _refusal(self.path, self.baud, error) from error
+        with suppress(ValueError):  # few adapters have it; an FTDI holds replies 16 ms without
+            self._serial.set_low_latency_mode(True)
+        self.descriptor, self._readable = self._serial.fileno(), select.poll()
+        self._readable.register(self.descriptor, select.POLLIN)
+
+    @property
+    def is_plugged(self) -> bool:
+        """Whether it is open, and its device has not gone since."""
+        with suppress(Fault):
+            self.discard()
+        return self._serial is not None
+
+    def seconds_for(self, count: int) -> float:
+        return count * _BITS_PER_BYTE / self.baud
+
+    def send(self, data: bytes) -> None:
+        try:
+            if os.write(self.descriptor, data) == len(data):
+                return
+        except OSError:
+            pass
+        raise self._lost()
+
+    def receive(self, timeout: float) -> bytes:
+        """Return what has come, as soon as anything has."""
+        try:
+            if self._serial and not self._readable.poll(1000 * max(timeout, 0)):
+                return b""
+            if data := os.read(self.descriptor, 4096):
+                return data
+        except OSError:
+            pass
+        raise self._lost()
+
+    def discard(self) -> None:
+        try:
+            termios.tcflush(self.descriptor, termios.TCIFLUSH)
+        except (termios.error, ValueError) as error:
+            raise self._lost() from error
+
+    def close(self) -> None:
+        port, self._serial, self.descriptor = self._serial, None, _CLOSED
+        if port is not None:
+            port.close()
+
+    def _lost(self) -> Fault:
+        self.close()  # or the device would come back under another name
+        return Fault(f"The port {self.path} is unplugged", "Plug it in again")
+
+
+def _refusal(path: str, baud: int, error: Exception) -> InputError:
+    match getattr(error, "errno", None):
+        case errno.ENOENT:
+            remedy = "Check the cable and the power; `robolearn init` lists the ports"
+            return InputError(f"There is no port {path}", remedy)
+        case errno.EACCES:
+            remedy = "Run `sudo usermod -aG dialout $USER`, then log out and in again"
+            return InputError(f"You may not open {path}", remedy)
+        case errno.EAGAIN | errno.EBUSY:
+            remedy = "End the other program. If it is ModemManager, see services/99-robolearn.rules"
+            return InputError(f"Another program is using {path}", remedy)
+    return InputError(f"{path} is not a serial port at {baud} baud", "Check --port and --baud")
+
+
+class Packet(NamedTuple):
+    id: int  # of a servo, or of a request
+    code: int
+    data: bytes = b""
+
+
+class Framer(ABC):
+    """A payload may hold the header, so after a bad packet only its first byte is dropped."""
+
+    header: ClassVar[bytes]
+    prefix: ClassVar[int]  # bytes that it takes to know a packet's size
+
+    def __init__(self) -> None:
+        self._rest = b""
+
+    @staticmethod
+    @abstractmethod
+    def size(prefix: bytes) -> int:
+        """Return the size of the packet that starts so, or 0 if none does."""
+
+    @staticmethod
+    @abstractmethod
+    def parse(frame: bytes) -> Packet | None:
+        """Return None if the checksum is wrong."""
+
+    @property
+    def is_midway(self) -> bool:
+        """Whether it has the start of a packet, and not its end."""
+        return bool(self._rest) and self.header.startswith(self._rest[: len(self.header)])
+
+    def feed(self, data: bytes, ended: bool = False) -> list[Packet]:
+        """Once the bytes have `ended`, what looked like the start of a long packet is none."""
+        data, at = self._rest + data, 0
+        packets: list[Packet] = []
+        while (start := data.find(self.header, at)) >= 0:
+            end = start + self.prefix
+            if end <= len(data):
+                end = start + self.size(data[start:end])
+            if end > len(data) and not ended:
+                self._rest = data[start:]
+                return packets
+            if start < end <= len(data) and (packet := self.parse(data[start:end])):
+                packets.append(packet)
+                at = end
+            else:
+                at = start + 1
+        self._rest = b"" if ended else data[max(at, len(data) - len(self.header) + 1) :]
+        return packets
+
+
+PATIENCE = 0.25  # seconds of nothing usable, after which the loss counts as sustained
+LEAST_ATTEMPTS = 3  # so that a stall of this machine is not taken for a loss
+_STRAGGLING = 0.035  # seconds; less than a usual period, so that a tick seldom waits
+_LONGEST_PACKET = 300  # bytes
+_LONGEST_LATENCY = 0.02  # an FTDI adapter's 16 ms, and a little
+
+
+class Line:
+    """Waits for a reply about three times as long as replies have lately taken."""
+
+    def __init__(self, port: Port, framer: type[Framer]) -> None:
+        self.port, self._framer = port, framer
+        self.requests = self.retries = 0
+        self._latency = _LONGEST_LATENCY
+        self._owed, self._asked_at = 0, 0.0  # bytes of replies that may still come
+
+    def await_stragglers(self) -> None:
+        """A request that was repeated may be answered twice. Let that pass before the next."""
+        until = self._asked_at + _STRAGGLING
+        while self._owed > 0 and (late := self.port.receive(until - time.monotonic())):
+            self._owed -= len(late)
+        self._owed = 0
+
+    def attempts(self, patience: float = PATIENCE) -> Iterator[int]:
+        self.requests += 1
+        attempt, end = 0, time.monotonic() + patience
+        yield attempt
+        while (attempt := attempt + 1) < LEAST_ATTEMPTS or time.monotonic() < end:
+            self.retries += 1
+            yield attempt
+
+    def exchange(self, request: bytes, reply_bytes: int, wait: float = 0.0) -> list[Packet]:
+        """Listen until that many bytes have come, sound or not, or it is too late.
+
+        A packet that is longer than expected is heard out. With `wait`, it is too late after just
+        that many seconds.
+        """
+        port, data = self.port, b""
+        port.discard()  # a late reply does not say what it answers
+        port.send(request)
+        now = self._asked_at = time.monotonic()
+        due = now + port.seconds_for(len(request) + reply_bytes)
+        slack = 3 * self._latency + 0.002
+        deadline = now + wait if wait else due + slack
+        while len(data) < reply_bytes and (more := port.receive(deadline - now)):
+            data, now = data + more, time.monotonic()
+        self._owed += reply_bytes - len(data)
+        if len(data) < reply_bytes:
+            self._latency = min(2 * self._latency, _LONGEST_LATENCY)
+        else:
+            self._learn(now - due)
+        framer = self._framer()
+        packets, extra = framer.feed(data), 0
+        while framer.is_midway and extra < _LONGEST_PACKET and (more := port.receive(slack)):
+            packets, extra = packets + framer.feed(more), extra + len(more)
+        return packets + framer.feed(b"", ended=True) if framer.is_midway else packets
+
+    def _learn(self, latency: float) -> None:
+        self._latency += 0.2 * (min(max(latency, 0.0005), _LONGEST_LATENCY) - self._latency)

@@ -1,1 +1,0 @@
-"""Cameras through OpenCV, for any robot."""

@@ -1,0 +1,160 @@
+"""What all built-in drivers share: they open without moving, and obey nothing until engaged."""
+
+from __future__ import annotations
+
+import threading
+import time
+from abc import abstractmethod
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, Annotated, ClassVar
+
+import numpy as np
+from pydantic import BeforeValidator, Field
+
+from robolearn.core.clock import Ticker
+from robolearn.core.errors import Fault, InputError
+from robolearn.core.interfaces import Reading, Robot
+from robolearn.core.settings import (
+    AS_WORDS,
+    Count,
+    Numbers,
+    Positive,
+    Settings,
+    Share,
+    as_list,
+    flag,
+)
+from robolearn.core.spec import Array
+
+ServoId = Annotated[int, Field(ge=0, le=252)]
+
+
+class DeviceSettings(Settings):
+    port: str | None = None
+    """The serial port. A path in /dev/serial/by-id stays the same after replugging."""
+    baud: Count | None = None
+    """The port's speed, if it is not the device's usual one."""
+    host: str | None = None
+    """The address of a UR controller."""
+    servos: Annotated[list[ServoId], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """The IDs of the Dynamixel servos. The default is all that answer."""
+    calibration: str | None = None
+    """A file from `robolearn calibrate` or LeRobot. The default is the ranges in the servos."""
+    joints: Annotated[list[str], AS_WORDS, Field(min_length=1)] | None = None
+    """The joints that the policy moves and sees. The others stay at home."""
+    move_tip: bool | None = None
+    """Make actions move the gripper's tip in x, y and z, inside the workspace."""
+    workspace: Annotated[list[float], Field(min_length=6, max_length=6)] | None = None
+    """The box that the tip stays in, in metres from the base: lowest x y z, then highest."""
+    home: Numbers | None = None
+    """The pose to reset to, for all joints. The default is the calibration's, or the first seen."""
+    max_load: Share | None = None
+    """A joint that stands still under this share of its full load has stalled. Default: 0.6."""
+    max_temperature: Positive | None = None
+    """Stop at this many degrees Celsius. Default: 60."""
+
+
+if TYPE_CHECKING:
+    from robolearn.robot.buses.serial_port import Line
+    from robolearn.robot.settings import DriverSettings
+
+MAX_TEMPERATURE = 60.0  # °C
+
+Reset = Callable[[np.random.Generator], None]
+
+
+class HardwareRobot(Robot):
+    """Its limits are made from the settings, so they can be wider than its gentle defaults."""
+
+    takes: ClassVar[tuple[str, ...]]  # which of the DeviceSettings
+    usual_reset = "none"
+    usual_period: ClassVar[float] = 0.04
+    line: Line | None = None  # if it asks and is answered
+
+    def __init__(self, settings: DriverSettings) -> None:
+        self.settings, self.period = settings, settings.period or self.usual_period
+        self.halted: Callable[[], bool] = lambda: False
+        self._lock = threading.RLock()  # an emergency stop comes from another thread
+        self._engaged = self._unstopped = False
+        self.resets: dict[str, Reset] = {}  # the moves that it can start an episode with
+        if settings.positions is not None:
+            raise InputError(f"{settings.robot} knows its positions", "Leave out --positions")
+
+    @abstractmethod
+    def _engage(self) -> None:
+        """Reconnect if need be, and switch the motors on without a jump."""
+
+    @abstractmethod
+    def _read(self) -> Reading: ...
+
+    @abstractmethod
+    def _apply(self, action: Array) -> Array: ...
+
+    @abstractmethod
+    def _stop(self) -> None: ...
+
+    def _still(self) -> Array:
+        """Return the action that describes it while it is stopped."""
+        return np.zeros(self.spec.action.shape)
+
+    def engage(self) -> None:
+        with self._lock:
+            self._unstopped = True
+            try:
+                self._engage()
+            except InputError as error:  # it opened once, so this may pass, and the run can wait
+                raise Fault(error.cause, error.remedy) from error
+            self._engaged = True
+
+    def reset(self, seed: int | None) -> Reading:
+        """The task makes the moves."""
+        return self.read()
+
+    def read(self) -> Reading:
+        with self._lock:
+            return self._read()
+
+    def apply(self, action: Array) -> Array:
+        with self._lock:
+            if self._may_move:
+                return self._apply(action)
+            self.stop()  # if it is only halted so far, its last action is still in force
+            return self._still()
+
+    def stop(self) -> None:
+        with self._lock:
+            self._engaged = False
+            if self._unstopped:
+                self._stop()
+                self._unstopped = False
+
+    def move_to(self, pose: Sequence[float]) -> None:
+        raise InputError(f"{self.settings.robot} has no pose to move to", "Do not call move_to")
+
+    def _ticks(self, seconds: float) -> Iterator[None]:
+        """Pace a reset's moves for that long at most. A command from the user ends them."""
+        ticker, end = Ticker(self.period, 1.0), time.monotonic() + seconds
+        while self._may_move and time.monotonic() < end:
+            yield
+            ticker.wait()
+
+    @property
+    def _may_move(self) -> bool:
+        return self._engaged and not self.halted()
+
+    def _per(self, key: str, names: Sequence[str], usual: float | Array) -> Array:
+        """Return a limit from the settings, or else `usual`, with one value for each name."""
+        given = getattr(self.settings, key)
+        if given is not None and len(given) not in (1, len(names)):
+            remedy = f"Give one, or one for each of {', '.join(names)}"
+            raise InputError(f"{flag(key)} has {len(given)} values", remedy)
+        return np.array(np.broadcast_to(usual if given is None else given, len(names)), float)
+
+    def _refuse(self, *keys: str) -> None:
+        for key in keys:
+            if getattr(self.settings, key) is not None:
+                raise InputError(f"{self.settings.robot} takes no {flag(key)}", "Leave it out")
+
+    @property
+    def _sensor_age(self) -> float:
+        return self.settings.max_sensor_age or Robot.limits.max_sensor_age

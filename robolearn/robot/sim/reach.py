@@ -1,0 +1,134 @@
+"""A five-joint arm with a wrist camera, which closes in on a red disc on a screen.
+
+The set-up is that of Yuan and Mahmood (2022): a UR5's geometry, joint speeds commanded at 25 Hz,
+160x90 images, 4 s episodes and a reward read from the image. Rays are cast with numpy, so it needs
+no display or OpenGL.
+"""
+
+from __future__ import annotations
+
+import numpy as np
+
+from robolearn.core.interfaces import Reading, Robot
+from robolearn.core.spec import Array, Box, Image, Spec
+
+PERIOD = 0.04  # s
+EPISODE_STEPS = 100
+CAMERA = Image(90, 160)
+FOCAL_LENGTH = 130.0  # px
+MAX_SPEED, MAX_ACCELERATION = 0.3, 1.4  # rad/s, rad/s^2
+TRAVEL = 1.0  # rad, either side of home
+HOME = np.array([0.0, -1.9, -2.0, 3.9 - np.pi, np.pi / 2])
+SCREEN_DISTANCE, CLOSEST = 0.35, 0.08  # m: from the camera at home; the nearest it may come
+SCREEN_HALF_SIZE = np.array([0.22, 0.13])  # m
+DISC_RADIUS = 0.0125  # m
+# Denavit-Hartenberg rows (d, a, alpha). The sixth joint is held at zero.
+LINKS = (
+    (0.089159, 0.0, np.pi / 2),
+    (0.0, -0.425, 0.0),
+    (0.0, -0.39225, 0.0),
+    (0.10915, 0.0, np.pi / 2),
+    (0.09465, 0.0, -np.pi / 2),
+    (0.0823, 0.0, 0.0),
+)
+COLOURS = np.array([(70, 75, 80), (225, 225, 220), (205, 25, 30)], np.uint8)  # wall, screen, disc
+DISC = 2
+
+
+def _flange_pose(joints: Array) -> Array:
+    pose = np.eye(4)
+    for angle, (d, a, alpha) in zip((*joints, 0.0), LINKS, strict=True):
+        c, s, ca, sa = np.cos(angle), np.sin(angle), np.cos(alpha), np.sin(alpha)
+        link = [[c, -s * ca, s * sa, a * c], [s, c * ca, -c * sa, a * s], [0, sa, ca, d]]
+        pose = pose @ np.array([*link, [0, 0, 0, 1]])
+    return pose
+
+
+_FROM_BASE = np.linalg.inv(_flange_pose(HOME))
+
+
+def _camera_pose(offsets: Array) -> Array:
+    """Relative to the camera at home: x to the right, y down, z towards the screen."""
+    return _FROM_BASE @ _flange_pose(HOME + offsets)
+
+
+class Reach(Robot):
+    """The disc stands still. Random actions earn about 10 an episode, and a skilled arm 200."""
+
+    spec = Spec(
+        observations={
+            "image": CAMERA,
+            "joints": Box([-TRAVEL] * 5 + [-MAX_SPEED] * 5, [TRAVEL] * 5 + [MAX_SPEED] * 5),
+        },
+        action=Box([-MAX_SPEED] * 5, [MAX_SPEED] * 5),
+        period=PERIOD,
+        simulated=True,
+    )
+    disc_speed = 0.0  # m/s
+    skilled_return = 200.0
+
+    def __init__(self) -> None:
+        height, width = CAMERA.height, CAMERA.width
+        y, x = np.indices((height, width), np.float32).reshape(2, -1)
+        x, y = x - (width - 1) / 2, y - (height - 1) / 2
+        self._rays = np.stack([x / FOCAL_LENGTH, y / FOCAL_LENGTH, np.ones_like(x)])
+        self._centredness = (0.5 - abs(x) / width) * (0.5 - abs(y) / height)
+        self._grain = np.random.default_rng(0).integers(0, 16, 2 * height * width * 3, np.uint8)
+        self._rng = np.random.default_rng()
+
+    def reset(self, seed: int | None) -> Reading:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        self._offsets, self._speeds, self._steps = np.zeros(5), np.zeros(5), 0
+        self._disc = self._rng.uniform(-1, 1, 2) * SCREEN_HALF_SIZE * 0.7
+        heading = self._rng.uniform(0, 2 * np.pi)
+        self._drift = self.disc_speed * np.array([np.cos(heading), np.sin(heading)])
+        self._reading = self._sense()
+        return self._reading
+
+    def read(self) -> Reading:
+        return self._reading
+
+    def apply(self, action: Array) -> Array:
+        most = MAX_ACCELERATION * PERIOD
+        speeds = self._speeds + np.clip(action - self._speeds, -most, most)
+        offsets = np.clip(self._offsets + speeds * PERIOD, -TRAVEL, TRAVEL)
+        if _camera_pose(offsets)[2, 3] > SCREEN_DISTANCE - CLOSEST:
+            offsets = self._offsets
+        self._speeds, self._offsets = (offsets - self._offsets) / PERIOD, offsets
+        self._disc += self._drift * PERIOD
+        self._drift[abs(self._disc) > SCREEN_HALF_SIZE - DISC_RADIUS] *= -1
+        self._steps += 1
+        self._reading = self._sense()
+        return action
+
+    def stop(self) -> None:
+        self._speeds = np.zeros(5)
+
+    def _sense(self) -> Reading:
+        pose = _camera_pose(self._offsets)
+        seen = self._cast_rays(pose.astype(np.float32))
+        pixels = COLOURS.take(seen, axis=0).ravel()
+        start = self._rng.integers(pixels.size)
+        image = (pixels + self._grain[start : start + pixels.size]).reshape(CAMERA.shape)
+        joints = np.concatenate([self._offsets, self._speeds.clip(-MAX_SPEED, MAX_SPEED)])
+        closeness = min(800 * float(self._centredness[seen == DISC].sum()) / seen.size, 4.0)
+        tilt = float(np.arccos(np.clip(pose[2, 2], -1, 1)))
+        observation = {"image": image, "joints": joints.astype(np.float32)}
+        return Reading(observation, closeness - tilt, truncated=self._steps >= EPISODE_STEPS)
+
+    def _cast_rays(self, pose: Array) -> Array:
+        """Return for each pixel the row of COLOURS that it sees."""
+        rays = pose[:3, :3] @ self._rays
+        distance = (SCREEN_DISTANCE - pose[2, 3]) / np.maximum(rays[2], 1e-3)
+        x, y = pose[:2, 3:] + rays[:2] * distance
+        seen = ((abs(x) < SCREEN_HALF_SIZE[0]) & (abs(y) < SCREEN_HALF_SIZE[1])).astype(np.uint8)
+        seen[(x - self._disc[0]) ** 2 + (y - self._disc[1]) ** 2 < DISC_RADIUS**2] = DISC
+        return seen
+
+
+class Track(Reach):
+    """The disc drifts, and bounces off the screen's edges."""
+
+    disc_speed = 0.05
+    skilled_return = 175.0

@@ -1,1 +1,0 @@
-"""From plugging in to training: `init`, `calibrate` and `doctor`."""

@@ -1,1 +1,0 @@
-"""What a person teaches: recorded demonstrations, and a classifier fitted to their marks."""

@@ -1,0 +1,90 @@
+"""A home-made robot: two motors that are told speeds, each with a sensor of its angle."""
+
+from __future__ import annotations
+
+import math
+import struct
+
+from robolearn.robot.buses.serial_port import Packet
+from robolearn.robot.drivers import serial_robot
+from robolearn.testing.devices.device import Device, EmulatorSettings
+from robolearn.testing.devices.servos import Motor
+
+_SPEED, _STOPS, _TIME_OUT = 90.0, (-120, 120), 0.25  # degrees and seconds
+_PAIR = struct.Struct("<2f")
+
+
+class SerialRobot(Device):
+    usual_baud = serial_robot.BAUD
+
+    def __init__(self, settings: EmulatorSettings) -> None:
+        super().__init__(settings)
+        self.motors = [Motor(0.0, *_STOPS, powered=True) for _ in range(2)]
+        self.is_armed, self._untold, self._quiet = False, 0.0, 0.0
+        self.control = "velocity"  # or "position", as a firmware for servos would say
+        self._framer = serial_robot.SerialRobotFramer()
+
+    def hear(self, data: bytes) -> list[bytes]:
+        if self._quiet > 0.02:
+            self._framer = serial_robot.SerialRobotFramer()
+        self._quiet = 0.0
+        packets = [] if self.switches.silent else self._framer.feed(data)
+        return [serial_robot.encode(Packet(each.id, *self._obey(each))) for each in packets]
+
+    def _obey(self, request: Packet) -> tuple[int, bytes]:
+        data = b""
+        if request.code in (serial_robot.ARM, serial_robot.APPLY, serial_robot.HOME) and (
+            trouble := self._trouble()
+        ):
+            self._disarm()
+            return serial_robot.FAULT, trouble.encode()
+        match request.code:
+            case serial_robot.DESCRIBE:
+                control = serial_robot.CONTROLS.index(self.control)
+                data = serial_robot.HEAD.pack(
+                    serial_robot.VERSION, control, 1, 2, 2, round(1000 * _TIME_OUT)
+                )
+                data += 2 * _PAIR.pack(-_SPEED, _SPEED)
+            case serial_robot.READ:
+                data = _PAIR.pack(*(motor.position for motor in self.motors))
+            case serial_robot.ARM:
+                self.is_armed = True
+            case serial_robot.STOP:
+                self._disarm()
+            case serial_robot.APPLY | serial_robot.HOME if not self.is_armed:
+                return serial_robot.FAULT, b"it is not armed"
+            case serial_robot.APPLY if len(request.data) == _PAIR.size:
+                values = [min(max(each, -_SPEED), _SPEED) for each in _PAIR.unpack(request.data)]
+                for motor, value in zip(self.motors, values, strict=True):
+                    self._drive(motor, value)
+                data, self._untold = _PAIR.pack(*values), 0.0
+            case serial_robot.HOME:
+                for motor in self.motors:
+                    motor.goal, motor.most_speed = 0.0, _SPEED
+                data, self._untold = bytes([all(abs(m.position) < 0.5 for m in self.motors)]), 0.0
+            case _:
+                return serial_robot.FAULT, b"it does not know that request"
+        return request.code + serial_robot.REPLY, data + b"\0\0" * self.switches.odd_layout
+
+    def _drive(self, motor: Motor, value: float) -> None:
+        if self.control == "position":
+            motor.goal, motor.most_speed = value, _SPEED
+        else:
+            motor.goal, motor.most_speed = math.copysign(math.inf, value), abs(value)
+
+    def _trouble(self) -> str | None:
+        for trouble in ("stalled", "overloaded", "overheated"):
+            for number in getattr(self.switches, trouble):
+                return f"motor {number} is {trouble}"
+        return None
+
+    def _disarm(self) -> None:
+        self.is_armed, self._untold = False, math.inf
+
+    def advance(self, seconds: float) -> list[bytes]:
+        self._untold, self._quiet = self._untold + seconds, self._quiet + seconds
+        for motor in self.motors:
+            if self._untold > _TIME_OUT:
+                motor.most_speed = 0.0
+            motor.advance(seconds)
+        return []

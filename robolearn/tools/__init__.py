@@ -1,0 +1,1 @@
+"""What users run beside training: set-up, recording, reward fitting, evaluation and benchmarks."""

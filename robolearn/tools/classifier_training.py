@@ -1,0 +1,85 @@
+"""Fits a success classifier to labelled frames."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from robolearn.algos.optim import Adam, initialise, minimise
+from robolearn.core.spec import Spec
+from robolearn.core.step import Step
+from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
+from robolearn.data.preprocessing import Inputs, Preprocessor
+from robolearn.nets.actors import DeterministicActor
+from robolearn.nets.classifier import ALGORITHM
+from robolearn.nets.network import PolicyNetwork
+from robolearn.nets.settings import DeterministicSettings
+from robolearn.tools.reward_classifier import FitSettings, Marked
+
+_BATCH, _RATE, _ENCODER_RATE, _DECAY = 64, 2e-3, 3e-4, 0.1
+_LIGHT = 0.1  # how much brighter or darker a frame may be made
+_SAMPLE = 512  # frames, for statistics
+_STRICTNESS, _THRESHOLD_LOGITS = 0.75, (2.0, 12.0)
+
+
+def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkpoint:
+    torch.manual_seed(settings.seed)
+    torch.set_num_threads(1)  # more gain little, and on a busy machine they spin for each other
+    shape = DeterministicSettings(image_size=settings.image_size, pretrained=settings.pretrained)
+    network = PolicyNetwork(spec, shape, DeterministicActor)
+    initialise(network)
+    assert isinstance(network.actor, DeterministicActor)
+    layers, inputs = network.actor.layers, _prepared(network.preprocessor, episodes)
+    labels = torch.from_numpy(np.concatenate([episode.labels for episode in episodes]))
+    classes = [(labels == label).nonzero()[:, 0] for label in (0, 1)]
+    some = torch.randperm(len(labels))[:_SAMPLE]
+    network.normaliser.add(inputs.map(lambda part: part[some]), colours=True)
+
+    def logits(batch: Inputs[Tensor], learning: bool = True) -> Tensor:
+        features = network.encoder(*network.normaliser(batch, learning), learning=learning)
+        return 2 * layers(features).flatten()  # as acting takes (1 + tanh) / 2
+
+    head, encoder = (Adam(part.parameters(), 0) for part in (network.actor, network.encoder))
+    head.decay = _DECAY
+    for update in range(settings.updates):
+        pace = (1 + math.cos(math.pi * update / settings.updates)) / 2
+        head.rate, encoder.rate = pace * _RATE, pace * _ENCODER_RATE
+        rows = torch.cat([each[torch.randint(len(each), (_BATCH // 2,))] for each in classes])
+        batch = Inputs(tuple(_relit(frames[rows]) for frames in inputs.frames), inputs.state[rows])
+        loss = functional.binary_cross_entropy_with_logits(logits(batch), labels[rows].float())
+        minimise([loss], head, encoder)
+
+    with torch.no_grad():
+        sure = logits(inputs.map(lambda part: part[classes[1][-_SAMPLE:]]), learning=False)
+    described = settings.model_dump(mode="json", exclude={"output"})
+    described["threshold"] = settings.classifier_threshold or _strictest(sure)
+    manifest = Manifest(spec, ALGORITHM, described, network.describe(), 0, settings.updates)
+    weights = network.state_dict(prefix=POLICY_PREFIX)
+    return Checkpoint(manifest, {name: tensor.numpy() for name, tensor in weights.items()})
+
+
+def _strictest(successes: Tensor) -> float:
+    """Between the marked successes and failures lies what nobody judged, and a policy would find
+    the worst of it that passes. So the line is drawn just short of the successes.
+    """
+    logit = _STRICTNESS * successes.quantile(0.1)
+    return float(logit.clamp(*_THRESHOLD_LOGITS).double().sigmoid())
+
+
+def _prepared(preprocessor: Preprocessor, episodes: Sequence[Marked]) -> Inputs[Tensor]:
+    moments = [
+        preprocessor.prepare(Step(0, 0, seen), None) for each in episodes for seen in each.frames
+    ]
+    cameras = zip(*(moment.frames for moment in moments), strict=True)
+    frames = tuple(np.array(camera)[:, None] for camera in cameras)
+    return Inputs(frames, np.array([moment.state for moment in moments])).map(torch.from_numpy)
+
+
+def _relit(frames: Tensor) -> Tensor:
+    gains = torch.empty(len(frames), 1, 1, 1, 1).uniform_(1 - _LIGHT, 1 + _LIGHT)
+    return (frames * gains).clamp_(max=255).to(torch.uint8)

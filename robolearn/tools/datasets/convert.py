@@ -1,0 +1,340 @@
+"""Turns a dataset's episodes into a robot's."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import combinations
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.core.goals import GoalSettings
+from robolearn.core.spec import Array, Box, Discrete, Provenance, Spec, conform
+from robolearn.core.step import MAX_REWARD, Source, Step
+from robolearn.data.episodes import Episode
+from robolearn.robot.drivers.arm import Arm
+from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.tools.datasets import resample
+from robolearn.tools.datasets.fields import Fields, ImportSettings, takes_positions
+from robolearn.tools.datasets.positions import Positions
+from robolearn.tools.datasets.resample import Framing, window
+from robolearn.tools.datasets.table import (
+    ACTION,
+    HUMAN_ACTION,
+    INTERVENED,
+    REWARD,
+    SKIPPED,
+    SOURCE,
+    SUCCESS,
+    UNKNOWN,
+    Dataset,
+    Ending,
+    Rows,
+    read_endings,
+    split,
+)
+from robolearn.tools.datasets.units import in_degrees
+
+log = logging.getLogger(__name__)
+
+_JOINTS = "joints"
+_SAME_RATE = 0.01
+_FOLLOWED = 10.0  # degrees between a joint and its goal, which lag and sag stay within
+
+
+class Converter:
+    """Whatever does not fit is refused while this is made, before anything is written."""
+
+    def __init__(
+        self, dataset: Dataset, spec: Spec, machine: HardwareRobot | None, settings: ImportSettings
+    ) -> None:
+        self._dataset, self._settings = dataset, settings
+        self._stride = _rows_a_step(dataset, spec, machine, settings)
+        self._positions: Positions | None = None
+        spaces = {**spec.observations, ACTION: spec.action}
+        if settings.from_positions:
+            if not isinstance(machine, Arm):
+                remedy = "Give its --config or --robot; an emulated one will do"
+                raise InputError("--from-positions needs one of the built-in arms", remedy)
+            self._positions = Positions(machine, self._stride)
+            spaces = {**spec.cameras, _JOINTS: self._positions.space}
+        fields = Fields(dataset, settings, list(dict.fromkeys([*spaces, *dataset.roles])))
+        usual = {name: dataset.observed(name) for name in spaces} | {ACTION: dataset.roles[ACTION]}
+        self._fields = {name: fields.find(name, each, usual[name]) for name, each in spaces.items()}
+        for one, other in combinations(map(self._fields.__getitem__, spec.cameras), 2):
+            if one.column == other.column:
+                cause = f"The cameras '{one.name}' and '{other.name}' would both be '{one.column}'"
+                raise InputError(cause, "Give each a field of its own with --field")
+        found = {role: fields.column(role, names) for role, names in dataset.roles.items()}
+        self._roles = {role: column for role, column in found.items() if column}
+        self._check_roles()
+        self._framings = {name: Framing(size) for name, size in spec.cameras.items()}
+        if not dataset.note and "cameras" not in settings.accept_changes:
+            for name in spec.cameras.keys() & spec.provenance.cameras.keys():
+                shape = dataset.columns[self._fields[name].column].shape
+                box = window(name, spec.provenance.cameras[name], shape, settings)
+                self._framings[name] = Framing(spec.cameras[name], box)
+        self.spec = replace(spec, provenance=self._provenance(spec.provenance))
+        self._merge = self._choose_merge()
+
+        episodes = list(self._read(with_cameras=False))
+        if not episodes:
+            raise InputError("The dataset has no episode of a whole step", "Check the path")
+        self._check_finite(episodes)
+        self._fields |= in_degrees(self._fields, episodes, dataset, machine, settings)
+        # LeRobot's evaluation counts a success wherever it came.
+        any_row = dataset.is_lerobot and SOURCE not in self._roles
+        self._endings = read_endings(episodes, settings.assume_success, any_row)
+        if dataset.note and not settings.assume_success:
+            self._restore_reasons(dataset.note.end_reasons)
+        self._check_values(episodes)
+
+    def episodes(self) -> Iterator[Episode]:
+        counts = Counter[str]()
+        pairs = zip(self._read(with_cameras=True), self._endings, strict=True)
+        for number, (rows, ending) in enumerate(pairs, 1):
+            if len(times := self._ticks(rows, ending)) > 1:
+                counts.update([_VERDICTS[ending.success]])
+                yield self._steps(number, rows, times, ending)
+            else:
+                counts.update(["too short for a step (left out)"])
+        log.info("episodes: %s", ", ".join(f"{count:,} {how}" for how, count in counts.items()))
+
+    def _check_roles(self) -> None:
+        usual = self._dataset.roles
+        if ACTION not in self._roles:
+            cause = f"The dataset has no field '{usual[ACTION][0]}'"
+            raise InputError(cause, f"Give --field {ACTION}=FIELD")
+        if not (self._roles.keys() & {REWARD, SUCCESS} or self._settings.assume_success):
+            raise InputError(
+                f"The dataset has no reward: there is no field '{usual[REWARD][0]}'",
+                "Give --field reward=FIELD, or --assume-success if every episode ends in one",
+            )
+        shapes = {role: self._dataset.columns[each].shape for role, each in self._roles.items()}
+        for role, shape in shapes.items():
+            if math.prod(shape) != (size := math.prod(shapes[ACTION]) if role in _ACTIONS else 1):
+                cause = f"The field '{self._roles[role]}' has the shape {shape}, not {size} values"
+                raise InputError(cause, f"Choose another with --field {role}=FIELD")
+
+    def _provenance(self, robots: Provenance) -> Provenance:
+        """Only our own exports tell how their rewards were earned and their frames were cropped."""
+        dataset = self._dataset
+        if dataset.note is None:
+            is_paid_here = robots.reward and REWARD not in self._roles
+            return Provenance(robots.joints, {}, _for_success_alone(robots) if is_paid_here else {})
+        was = dataset.note.spec.provenance
+        origins = {name: dataset.origin(each.column) for name, each in self._fields.items()}
+        is_converted = bool(self._settings.scale or self._settings.offset)
+        is_same_reward = self._roles.get(REWARD) == dataset.roles[REWARD][0]
+        return Provenance(
+            robots.joints if is_converted else was.joints or robots.joints,
+            {name: was.cameras[old] for name, old in origins.items() if old in was.cameras},
+            was.reward if is_same_reward else {},
+            was.accepted,
+        )
+
+    def _choose_merge(self) -> resample.Merge:
+        if self._positions or not isinstance(self.spec.action, Box):
+            return "last"
+        action, note = self._fields[ACTION], self._dataset.note
+        if note and action.units and takes_positions(note.spec) != takes_positions(self.spec):
+            raise InputError(
+                f"Of the field '{action.column}' and the robot's action, only one is a position",
+                "Give the --control that it was recorded with, or --from-positions",
+            )
+        if self._stride == 1:
+            return "last"
+        known: resample.Merge | None = "mean" if action.units.endswith("/s") else None
+        known = "last" if action.holds_positions or takes_positions(self.spec) else known
+        if merge := self._settings.resample_actions or known:
+            return merge
+        raise InputError(
+            f"The dataset does not tell what kind of action '{action.column}' is",
+            "Give --resample-actions last for positions, mean for speeds or sum for moves",
+        )
+
+    def _read(self, with_cameras: bool) -> Iterator[Rows]:
+        """Yield each episode's columns by their names, and those with a role by that too."""
+        wanted: dict[str, Framing | None] = dict.fromkeys(self._roles.values())
+        for name, field in self._fields.items():
+            if with_cameras or name not in self._framings:
+                wanted[field.column] = self._framings.get(name)
+        for columns in self._dataset.episodes(wanted):
+            rows = {
+                role: columns[column] if role in _ACTIONS else columns[column][:, 0]
+                for role, column in self._roles.items()
+            }
+            rows[SOURCE], rows[ACTION] = _applied(rows)
+            if len(rows[ACTION]):
+                yield from split(rows | {self._roles[ACTION]: rows[ACTION]}, columns)
+
+    def _restore_reasons(self, reasons: Sequence[str]) -> None:
+        if len(reasons) == len(self._endings):
+            pairs = zip(self._endings, reasons, strict=True)
+            self._endings = [replace(each, reason=told or each.reason) for each, told in pairs]
+
+    def _check_finite(self, episodes: Sequence[Rows]) -> None:
+        for rows in episodes:
+            for field in self._fields.values():
+                if field.column in rows:
+                    field.check_finite(field.picked(rows))
+            if REWARD in rows and not (abs(rows[REWARD]) <= MAX_REWARD).all():
+                cause = f"The field '{self._roles[REWARD]}' holds NaN, or a reward beyond ±1e9"
+                raise InputError(cause, "Choose another with --field reward=FIELD")
+
+    def _check_values(self, episodes: Sequence[Rows]) -> None:
+        for name, field in self._fields.items():
+            if name != ACTION and field.column in episodes[0]:
+                field.check_range(np.concatenate([field.values(rows) for rows in episodes]))
+        timed = [
+            (rows, times)
+            for rows, ending in zip(episodes, self._endings, strict=True)
+            if len(times := self._ticks(rows, ending)) > 1
+        ]
+        if not timed:
+            raise InputError("The dataset has no episode of a whole step", "Check the path")
+        if self._positions:
+            self._positions.check([self._fields[_JOINTS].values(rows) for rows in episodes])
+            return
+        action = self._fields[ACTION]
+        action.check_range(actions := np.concatenate([self._actions(*each) for each in timed]))
+        if is_goal := action.holds_positions or takes_positions(self.spec):
+            self._check_followed(episodes)
+        # Elsewhere, the recorded robot or environment had the same limits and kept to them.
+        if action.has_known_units or not (is_goal or self.spec.simulated):
+            action.check_limits(actions)
+
+    def _check_followed(self, episodes: Sequence[Rows]) -> None:
+        """Refuse goals that the joints keep away from, as when a leader's zero is elsewhere."""
+        action, joints = self._fields[ACTION], self._fields.get(_JOINTS)
+        if joints is None or joints.space != action.space or action.units != "deg":
+            return
+        gaps = [action.values(rows) - joints.values(rows)[: len(rows[ACTION])] for rows in episodes]
+        assert isinstance(action.space, Box)
+        usual = np.median(np.concatenate(gaps), 0)
+        for name, gap in zip(action.space.names, usual, strict=False):
+            if abs(gap) > _FOLLOWED and "grip" not in name:
+                raise InputError(
+                    f"The field '{action.column}' keeps {name} {gap:.3g} deg from where it was",
+                    f"Give --from-positions, or take that away with --offset {ACTION}=[...]",
+                )
+
+    def _ticks(self, rows: Rows, ending: Ending) -> Array:
+        """Leave out a last action that no reading follows, unless it ended the task.
+
+        Even that one is left out where steps are interpolated, which takes a reading at each end.
+        """
+        count = len(rows[ACTION])
+        if self._positions:
+            return resample.ticks(self._positions.durations(self._fields[_JOINTS].values(rows)))
+        seen = [len(rows[each.column]) for each in self._fields.values() if each.column in rows]
+        is_whole = max(seen) > count or (ending.terminated and self._stride == 1)
+        return resample.ticks(np.full(count if is_whole else count - 1, 1 / self._stride))
+
+    def _actions(self, rows: Rows, times: Array) -> Array:
+        action = self._fields[ACTION]
+        return resample.actions(action.values(rows), times, action.space, self._merge)
+
+    def _steps(self, number: int, rows: Rows, times: Array, ending: Ending) -> Episode:
+        spec, used = self.spec, int(times[-1])
+        found = {
+            name: resample.readings(field.values(rows), times, field.space)
+            for name, field in self._fields.items()
+            if name != ACTION
+        }
+        if self._positions:
+            found |= self._positions.steps(found[_JOINTS])
+        else:
+            found[ACTION] = self._actions(rows, times)
+        for name, space in {**spec.observations, ACTION: spec.action}.items():
+            if isinstance(space, Discrete):
+                found[name] = found[name].round().astype(np.int64)
+        if isinstance(spec.action, Box):
+            found[ACTION] = np.clip(found[ACTION], spec.action.low, spec.action.high)
+        rewards = _rewards(rows, times, ending)
+        sources = resample.middles(rows[SOURCE], times)
+        successes = resample.middles(rows.get(SUCCESS, np.full(used, UNKNOWN)), times)
+        skipped = resample.totals(rows.get(SKIPPED, np.zeros(used))[:used], times)
+
+        seen = ({name: found[name][i] for name in spec.observations} for i in range(len(times)))
+        steps = [Step(number, 0, spec.conform(next(seen)))]
+        for row, observation in enumerate(seen):
+            applied = conform(f"An action of episode {number}", spec.action, found[ACTION][row])
+            steps.append(
+                Step(
+                    *(number, row + 1, spec.conform(observation), applied),
+                    source=Source(sources[row]),
+                    reward=float(rewards[row]),
+                    skipped_ticks=int(skipped[row]),
+                    success=bool(successes[row]) if successes[row] >= 0 else None,
+                )
+            )
+        steps[-1] = replace(
+            steps[-1],
+            terminated=ending.terminated,
+            truncated=not ending.terminated,
+            partial=ending.partial,
+            success=ending.success,
+            end_reason=ending.reason,
+        )
+        return steps
+
+
+_ACTIONS = (ACTION, HUMAN_ACTION)
+_VERDICTS = {True: "succeeded", False: "failed (not imitated)", None: "not marked"}
+
+
+def _rows_a_step(
+    dataset: Dataset, spec: Spec, machine: HardwareRobot | None, settings: ImportSettings
+) -> float:
+    theirs, ours = settings.fps or dataset.rate, 1 / spec.period
+    if theirs is None and machine:  # an environment's dataset has that environment's rate
+        cause = f"The dataset does not state its rate, and the robot takes {ours:g} steps a second"
+        raise InputError(cause, "Give the dataset's with --fps")
+    if theirs is None or math.isclose(theirs, ours, rel_tol=_SAME_RATE):
+        return 1.0
+    cause = f"The dataset's fps is {theirs:g}, and the robot takes {ours:g} steps a second"
+    slower = f"run the robot with --period {1 / theirs:.4g}"
+    if theirs < ours:
+        raise InputError(cause, f"--resample cannot make up readings, so {slower}")
+    if not settings.resample:
+        raise InputError(cause, f"Give --resample, or {slower}")
+    return theirs / ours
+
+
+def _applied(rows: Rows) -> tuple[Array, Array]:
+    """Return who chose each action that ran, and that action."""
+    actions, by_person = rows[ACTION], np.ones(len(rows[ACTION]), bool)
+    if HUMAN_ACTION in rows:  # it is filled with zeros or NaN while nobody steers
+        by_person = np.count_nonzero(np.nan_to_num(rows[HUMAN_ACTION]), axis=1) > 0
+    if INTERVENED in rows:
+        by_person = rows[INTERVENED] > 0
+    if HUMAN_ACTION in rows:
+        actions = np.where(by_person[:, None], rows[HUMAN_ACTION], actions)
+    sources = np.where(by_person, Source.HUMAN, Source.POLICY)
+    if SOURCE in rows:
+        sources = np.where(np.isin(rows[SOURCE], list(Source)), rows[SOURCE], sources)
+    return sources.astype(int), actions
+
+
+def _rewards(rows: Rows, times: Array, ending: Ending) -> Array:
+    """What only the ending pays goes to the last step, also where the last action is dropped."""
+    if REWARD not in rows:
+        return np.append(np.zeros(len(times) - 2), bool(ending.success))
+    kept, dropped = np.split(rows[REWARD], [int(times[-1])])
+    rewards, final = resample.rewards(kept, times), dropped.sum()
+    stands_out = abs(final - np.clip(final, kept.min(), kept.max())) > np.ptp(kept)
+    is_rare = resample.is_sparse(kept) and not kept[-1]
+    rewards[-1] += final * (ending.terminated or stands_out or is_rare)
+    return rewards
+
+
+def _for_success_alone(robots: Provenance) -> dict[str, str]:
+    """Define the reward of 1 for each success, so that learning adds the robot's goals to it."""
+    others = GoalSettings.others(robots.reward)
+    others.pop("reward_function", None)
+    return others | {"key_reward": "true", "success_reward": "1.0"}

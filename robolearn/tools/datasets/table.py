@@ -1,0 +1,174 @@
+"""A dataset as columns, whichever format it came in or is going to, and how its episodes end."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from robolearn.core.errors import NewerFormatError
+from robolearn.core.spec import Array, Spec
+from robolearn.core.step import Source
+from robolearn.data.episodes import Episode
+from robolearn.tools.datasets.resample import Framing
+
+FORMAT = 2  # in format 1, LeRobot's next.done left out the time-outs
+ACTION, REWARD, SUCCESS = "action", "reward", "success"
+TERMINATED, TRUNCATED, DONE = "terminated", "truncated", "done"  # done is either of the two
+SOURCE, INTERVENED, HUMAN_ACTION = "source", "intervened", "human_action"
+PARTIAL, SKIPPED = "partial", "skipped_ticks"
+UNKNOWN = -1  # in the column of successes
+
+Rows = dict[str, Array]
+
+
+@dataclass(frozen=True)
+class Column:
+    """bounds: the lows and highs that the dataset declares.
+
+    holds_positions: its names say that these are an arm's joint positions, or goals for them.
+    is_legacy: they were recorded under LeRobot's old calibration format.
+    """
+
+    shape: tuple[int, ...]
+    names: Sequence[str] = ()
+    bounds: tuple[Array, Array] | None = None
+    holds_positions: bool = False
+    is_legacy: bool = False
+
+
+class Note(NamedTuple):
+    """What an export keeps beyond what its format has room for."""
+
+    spec: Spec
+    end_reasons: Sequence[str] = ()
+
+    def dumps(self) -> str:
+        spec, reasons = self.spec.to_json(), list(self.end_reasons)
+        return json.dumps({"format": FORMAT, "spec": spec, "end_reasons": reasons})
+
+    @classmethod
+    def loads(cls, text: str) -> Note:
+        if (found := json.loads(text))["format"] not in (1, FORMAT):
+            raise NewerFormatError("The dataset's note of its robot", found["format"], FORMAT)
+        return cls(Spec.from_json(found["spec"]), list(map(str, found.get("end_reasons", ()))))
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Each episode is a mapping of arrays, with a row for each action.
+
+    Observations have one more where the dataset tells what the last action led to.
+
+    episodes: takes the columns to read, and for cameras how to frame them.
+    roles: the columns that may be the action, the reward and so on, the likeliest first.
+    observed: for the name of a robot's observation, the columns that it usually is.
+    note: if robolearn wrote the dataset.
+    """
+
+    columns: Mapping[str, Column]
+    episodes: Callable[[Mapping[str, Framing | None]], Iterator[Rows]]
+    roles: Mapping[str, Sequence[str]]
+    observed: Callable[[str], Sequence[str]]
+    rate: float | None = None
+    note: Note | None = None
+    is_lerobot: bool = False
+
+    def origin(self, column: str) -> str:
+        """Return the name of the observation that robolearn exported as `column`, if any."""
+        names = self.note.spec.observations if self.note else ()
+        return next((name for name in names if column in self.observed(name)), "")
+
+
+def outcomes(episode: Episode) -> Rows:
+    """Return the columns that have a row for each action."""
+    steps, last = episode[1:], episode[-1]
+    is_last = np.arange(len(steps)) == len(steps) - 1
+    return {
+        ACTION: np.array([step.applied for step in steps]),
+        REWARD: np.array([step.reward for step in steps]),
+        TERMINATED: is_last & last.terminated,
+        TRUNCATED: is_last & (not last.terminated),
+        SOURCE: np.array([Source(step.source) for step in steps], np.int64),
+        SUCCESS: np.array([UNKNOWN if s.success is None else s.success for s in steps], np.int64),
+        PARTIAL: is_last & (last.partial or not last.is_last),
+        SKIPPED: np.array([step.skipped_ticks for step in steps], np.int64),
+    }
+
+
+_NEARLY = 0.95  # of the longest episode; a limit in seconds gives lengths that vary a little
+
+
+@dataclass(frozen=True)
+class Ending:
+    terminated: bool
+    success: bool | None
+    partial: bool
+    reason: str
+
+
+def split(outcomes: Rows, readings: Rows) -> Iterator[Rows]:
+    """Cut where a flag ends an episode. `outcomes` have a row for each action."""
+    count, start = len(outcomes[ACTION]), 0
+    flags = np.zeros(count, bool)
+    for role in outcomes.keys() & {DONE, TERMINATED, TRUNCATED}:
+        flags |= outcomes[role] > 0
+    for stop in (np.flatnonzero(flags[:-1] & ~flags[1:]) + 1).tolist():
+        yield {name: values[start:stop] for name, values in (readings | outcomes).items()}
+        start = stop
+    # LeRobot's evaluation and its PushT data add the last reading, in a copy of the last row.
+    stop = count - (flags[start:].sum() == 2)
+    seen = {name: values[start : stop + 1] for name, values in readings.items()}
+    yield seen | {name: values[start:stop] for name, values in outcomes.items()}
+
+
+def read_endings(episodes: Sequence[Rows], assume_success: bool, any_row: bool) -> list[Ending]:
+    """`any_row` is whether a success counts wherever it is in an episode, or only at its end."""
+    lengths = [len(rows[ACTION]) for rows in episodes]
+    longest = max(lengths)
+    is_limit = lengths.count(longest) > 1
+    endings = []
+    for rows, length, success in zip(episodes, lengths, _verdicts(episodes, any_row), strict=True):
+        flag = {role: bool(rows[role][-1] > 0) for role in rows.keys() & _FLAGS}
+        partial = flag.get(PARTIAL, False)
+        timed_out = flag.get(TRUNCATED, False)
+        if assume_success and success is None and not partial:
+            terminated = success = True
+        elif TERMINATED in flag:
+            terminated = flag[TERMINATED]
+        else:
+            is_done = flag.get(DONE, bool(success))
+            if TRUNCATED not in flag:
+                # One time limit ends them all, so only the longest episodes can have met it.
+                is_long = is_limit and length == longest if success else length >= _NEARLY * longest
+                timed_out = is_done and is_long
+            terminated = is_done and not timed_out
+        if terminated:
+            reason = {True: "success", False: "failure", None: "terminated"}[success]
+        else:
+            reason = "time limit" if timed_out and not partial else "end of the recording"
+        endings.append(Ending(terminated, success, partial, reason))
+    return endings
+
+
+_FLAGS = {DONE, TERMINATED, TRUNCATED, PARTIAL}
+
+
+def _verdicts(episodes: Sequence[Rows], any_row: bool) -> list[bool | None]:
+    if SUCCESS in episodes[0]:
+        told = [rows[SUCCESS].max() if any_row else rows[SUCCESS][-1] for rows in episodes]
+        return [bool(each) if each >= 0 else None for each in told]
+    if REWARD in episodes[0] and _pays_for_success(episodes):
+        return [bool(rows[REWARD].any()) for rows in episodes]
+    return [None] * len(episodes)
+
+
+def _pays_for_success(episodes: Sequence[Rows]) -> bool:
+    """HIL-SERL and gym-hil store no flag: the reward is 0, and becomes 1 at a success."""
+    rewards = [rows[REWARD] for rows in episodes]
+    paid = [each for each in rewards if each.any()]
+    is_binary = all(np.isin(each, (0, 1)).all() for each in paid)
+    return is_binary and 2 * sum(each[0] < each[-1] for each in paid) > len(paid)

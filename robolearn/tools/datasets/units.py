@@ -1,0 +1,246 @@
+"""Brings the joints of a LeRobot arm to degrees. Its datasets do not state which units they have.
+
+LeRobot records degrees from the middle of each calibrated range, or -100 to 100 across it. Before
+June 2025 it recorded degrees from a pose that was set by hand. A gripper always goes from 0 to 100.
+
+A servo reads whole ticks, so real readings lie on a grid, whose spacing shows the units.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.core.spec import Array, Box
+from robolearn.robot.drivers.calibration import TURN, Calibration, read_calibration
+from robolearn.robot.drivers.dynamixel import Dynamixel
+from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.robot.drivers.kinematics import SO101
+from robolearn.robot.drivers.so101 import NAMES, So101
+from robolearn.tools.datasets.fields import Field, ImportSettings
+from robolearn.tools.datasets.table import ACTION, Dataset, Rows
+
+log = logging.getLogger(__name__)
+
+_TICK = 360 / (TURN - 1)  # degrees, as LeRobot counts them
+_OFF_GRID = 1e-3  # ticks that float32 may have moved a reading
+_ENOUGH = 8  # different values of a joint, which do not lie on a grid by chance
+_SHORTEST_RANGE = 1500  # ticks; no joint of these arms has less
+_SAME_RANGE = 0.02
+_GRIPPER = "gripper"
+# The scale and offset that LeRobot's guide to backward compatibility gives for an SO arm.
+_FROM_LEGACY = {"shoulder_lift": (-1.0, 90.0), "elbow_flex": (1.0, -90.0)}
+_UNDER_TABLE = -0.05  # m
+
+_GIVE_CALIBRATION = "--dataset-calibration FILE of the recorded arm, which may be this robot"
+
+Joints = Mapping[str, Array]  # the values of each but the gripper
+
+
+def in_degrees(
+    fields: Mapping[str, Field],
+    episodes: Sequence[Rows],
+    dataset: Dataset,
+    machine: HardwareRobot | None,
+    settings: ImportSettings,
+) -> dict[str, Field]:
+    """Return those of `fields` that get a scale and an offset, or ask what the units are."""
+    angular = [each for each in fields.values() if each.units in ("deg", "deg/s")]
+    angular = [each for each in angular if each.scale is None]
+    is_told = settings.units or settings.dataset_calibration
+    if not angular or not dataset.is_lerobot or dataset.note:
+        if is_told:
+            cause = "--units and --dataset-calibration are for a LeRobot arm's joints in degrees"
+            raise InputError(f"{cause}, and no field is one", "Leave them out, or use --scale")
+        return {}
+    joints = min(angular, key=lambda each: (each.name == ACTION, each.units != "deg"))
+    parts = [joints.picked(rows) for rows in episodes]
+    values = np.concatenate(parts)
+    if not is_told:
+        joints.check_radians(values)
+    column, names = dataset.columns[joints.column], _names(joints, dataset)
+    seen = _by_joint(names, values)
+
+    is_dynamixel = isinstance(machine, Dynamixel)
+    if column.is_legacy or settings.units == "legacy":
+        maps = _from_legacy(joints.column, names, values, is_dynamixel, settings)
+    else:
+        _check_one_kind(joints.column, [_by_joint(names, part) for part in parts], seen)
+        units, calibration = _units(joints.column, seen, settings)
+        if is_dynamixel:
+            maps = _to_dynamixel(names, units, calibration)
+        elif units == "normalised":
+            scales = _scales(joints.column, seen, calibration)
+            if isinstance(machine, So101):
+                _check_travel(scales)
+            maps = {name: (scale, 0.0) for name, scale in scales.items()}
+            log.info("converted '%s' from -100..100 to degrees", joints.column)
+        else:
+            return {each.name: _mapped(each, [], {}) for each in angular if is_told}
+    return {each.name: _mapped(each, _names(each, dataset), maps) for each in angular}
+
+
+def _names(field: Field, dataset: Dataset) -> list[str]:
+    assert isinstance(field.space, Box) and field.picks is not None
+    theirs = dataset.columns[field.column].names
+    unnamed = field.space.names or [f"value {index + 1}" for index in field.picks]
+    return [theirs[index] for index in field.picks] if theirs else list(unnamed)
+
+
+def _by_joint(names: Sequence[str], values: Array) -> Joints:
+    pairs = zip(names, values.T, strict=True)
+    return {name: np.unique(each) for name, each in pairs if not name.endswith(_GRIPPER)}
+
+
+def _mapped(field: Field, names: Sequence[str], maps: Mapping[str, tuple[float, float]]) -> Field:
+    if unknown := [name for name in names if name not in maps and not name.endswith(_GRIPPER)]:
+        cause = f"The field '{field.column}' has {unknown[0]}, whose units are not known"
+        raise InputError(cause, f"Convert it with --scale {field.name}=X")
+    scale, offset = np.array([maps.get(name, (1, 0)) for name in names] or [(1, 0)], float).T
+    return replace(field, scale=scale, offset=field.offset + offset * field.holds_positions)
+
+
+def _units(column: str, seen: Joints, settings: ImportSettings) -> tuple[str, Calibration | None]:
+    """Return the units, and the calibration of the recorded arm if that is known."""
+    path, shown = settings.dataset_calibration, _shown_units(seen)
+    calibration = read_calibration(path) if path else None
+    if shown and settings.units and shown != settings.units:
+        cause = f"The values of '{column}' show that it is not in --units {settings.units}"
+        raise InputError(cause, f"Give --units {shown}")
+    if calibration is None and shown == "normalised" and settings.calibration:
+        own = read_calibration(settings.calibration)
+        if all(name in own and _on_grid(each, _span(own, name)) for name, each in seen.items()):
+            calibration = own
+    if units := settings.units or ("degrees" if shown == "degrees" or not seen else None):
+        return units, calibration
+    if calibration:
+        return "normalised", calibration
+    if shown:
+        raise InputError(
+            f"The field '{column}' goes from -100 to 100 over each joint's range, not in degrees",
+            f"Give {_GIVE_CALIBRATION}, or --units normalised to find the ranges from the values",
+        )
+    raise InputError(
+        f"The field '{column}' may be in degrees, or go from -100 to 100 over each joint's range, "
+        "which was LeRobot's default before 0.4.4",
+        f"For degrees, give --units degrees. For -100 to 100, give {_GIVE_CALIBRATION}",
+    )
+
+
+def _shown_units(seen: Joints) -> str | None:
+    if any(abs(each).max() > 100.001 for each in seen.values()):
+        return "degrees"
+    varied = [each for each in seen.values() if len(each) >= _ENOUGH and (each % 1).any()]
+    if varied and all(_is_whole(2 * each / _TICK).all() for each in varied):
+        return "degrees"  # from the middle of a range, which may lie between two ticks
+    return "normalised" if any(map(_span_shown, varied)) else None
+
+
+def _check_one_kind(column: str, episodes: Sequence[Joints], whole: Joints) -> None:
+    shown = [_shown_units(each) for each in episodes]
+    if "normalised" in shown and "degrees" in (*shown, _shown_units(whole)):
+        raise InputError(
+            f"In episode {shown.index('normalised') + 1} the field '{column}' goes from -100 to "
+            "100, and in others it is in degrees",
+            "Import the datasets that this one was merged from, one by one",
+        )
+
+
+def _is_whole(ticks: Array) -> Array:
+    return abs(ticks - ticks.round()) < _OFF_GRID
+
+
+def _on_grid(values: Array, spans: Array | int) -> Array:
+    return np.asarray(_is_whole(np.multiply.outer(spans, (values + 100) / 200)).all(-1))
+
+
+def _span_shown(values: Array) -> int | None:
+    """Return the ticks in the range that these values from -100 to 100 were spread over."""
+    if len(values) < _ENOUGH:
+        return None
+    spans = np.arange(1, TURN)
+    spans = spans[_on_grid(values[:_ENOUGH], spans)]
+    span = next((each for each in spans.tolist() if _on_grid(values, each)), 0)
+    return span if span >= _SHORTEST_RANGE and span % 100 else None  # rounded decimals fit those
+
+
+def _span(calibration: Calibration, name: str) -> int:
+    if name not in calibration:
+        cause = f"The calibration has no joint '{name}', only {', '.join(calibration)}"
+        raise InputError(cause, f"Give {_GIVE_CALIBRATION}")
+    return calibration[name].range_max - calibration[name].range_min
+
+
+def _scales(column: str, seen: Joints, calibration: Calibration | None) -> dict[str, float]:
+    scales = {}
+    for name, values in seen.items():
+        span, sign = _span_shown(values), 1
+        if calibration:
+            given = _span(calibration, name)
+            if span and not _on_grid(values, given) and abs(given / span - 1) > _SAME_RANGE:
+                raise InputError(
+                    f"The values of {name} come from a range of {span} ticks, and the calibration "
+                    f"has {given}, so it is not the recorded arm's",
+                    "Give that arm's, or --units normalised to find the ranges from the values",
+                )
+            span, sign = given, -1 if calibration[name].drive_mode else 1
+        if span is None:
+            cause = f"The values of '{column}' do not show how many degrees {name} has in its range"
+            raise InputError(cause, f"Give {_GIVE_CALIBRATION}")
+        scales[name] = sign * span * _TICK / 200
+    return scales
+
+
+def _check_travel(scales: Mapping[str, float]) -> None:
+    """A range that the joint cannot have has its middle, and so its zero, in the wrong place."""
+    for name in scales.keys() & NAMES:
+        if objection := So101.travel(name).objection(name, round(abs(scales[name]) * 200 / _TICK)):
+            cause = f"The recorded arm's calibration {objection}"
+            raise InputError(cause, "Record again, or convert it with --scale and --offset")
+
+
+def _to_dynamixel(
+    names: Sequence[str], units: str, calibration: Calibration | None
+) -> dict[str, tuple[float, float]]:
+    """LeRobot leaves a Dynamixel's drive mode to the servo, so no sign changes here."""
+    if calibration is None:
+        raise InputError(
+            "LeRobot counts a Dynamixel's joints and gripper from their calibrated ranges, and "
+            "robolearn counts degrees from the middle of a turn",
+            f"Give {_GIVE_CALIBRATION}",
+        )
+    maps = {}
+    for name in names:
+        span, low = _span(calibration, name), calibration[name].range_min
+        ticks, zero = (span / 200 if units == "normalised" else 1 / _TICK), low + span / 2
+        if name.endswith(_GRIPPER):
+            ticks, zero = span / 100, low
+        maps[name] = ticks * 360 / TURN, (zero - TURN / 2) * 360 / TURN
+    return maps
+
+
+def _from_legacy(
+    column: str, names: Sequence[str], values: Array, is_dynamixel: bool, settings: ImportSettings
+) -> dict[str, tuple[float, float]]:
+    cause = (
+        f"The field '{column}' was recorded under LeRobot's old calibration format, from before "
+        "June 2025, whose zero is the arm stretched out"
+    )
+    by_hand = "Convert it with --scale and --offset"
+    if is_dynamixel or not set(names) <= set(NAMES):
+        raise InputError(cause, by_hand)
+    if settings.units != "legacy":
+        remedy = "For an SO-100 or SO-101, give --units legacy, which applies LeRobot's own shifts"
+        raise InputError(cause, remedy)
+    maps = {name: _FROM_LEGACY.get(name, (1.0, 0.0)) for name in names}
+    if tuple(names) == NAMES:
+        scale, offset = np.array(list(maps.values())).T
+        poses = np.radians(values[:: 1 + len(values) // 1000] * scale + offset)
+        if (share := np.mean([SO101.tip(pose)[2] < _UNDER_TABLE for pose in poses])) > 0.05:
+            cause = f"With --units legacy, the tip would be under the table in {share:.0%} of steps"
+            raise InputError(f"{cause}, so that arm had other zeros", by_hand)
+    return maps

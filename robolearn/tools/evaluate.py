@@ -1,0 +1,225 @@
+"""`robolearn eval`: a policy's episodes, through the same control loop and guard as training."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import logging
+import math
+import statistics
+import time
+from collections.abc import Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from robolearn.core.compatibility import check_policy
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.files import output_path, writing
+from robolearn.core.process import Shutdown, give_way
+from robolearn.core.spec import Array
+from robolearn.core.step import Step
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.run import Run
+from robolearn.nets.loading import Saved
+from robolearn.robot.driver import Driver
+from robolearn.robot.eval_settings import EvalSettings
+from robolearn.robot.loop import Budget, ControlLoop
+from robolearn.robot.policy_client import LocalLink
+from robolearn.robot.service import taking_commands
+from robolearn.telemetry.events import EventWriter
+from robolearn.telemetry.video import Video
+from robolearn.tools.parameter_noise import Player
+
+log = logging.getLogger(__name__)
+CONFIDENCE = 0.95
+
+
+def confidence_interval(returns: Sequence[float]) -> tuple[float, float] | None:
+    """Return Student's interval for the mean. One episode gives none."""
+    if len(returns) < 2:
+        return None
+    error = statistics.stdev(returns) / math.sqrt(len(returns))
+    mean, reach = statistics.fmean(returns), _critical_t(len(returns) - 1) * error
+    return mean - reach, mean + reach
+
+
+def _critical_t(freedom: int) -> float:
+    """With t = √freedom · tan(angle), the density is cos(angle) to the power freedom - 1."""
+    edges = np.linspace(0, math.pi / 2, 10_001)
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
+    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+
+
+class Recording:
+    def __init__(self, robot: Driver, log: str | None, video: str | None) -> None:
+        self._robot, self._log = robot, output_path(log) if log else None
+        self._video = Video(output_path(video), robot.spec.period) if video else None
+        self._thread = ThreadPoolExecutor(1)
+        self._work: list[Future[None]] = []
+        self._lines: list[dict[str, Any]] = []
+        self._episode = 0
+
+    def note(self, step: Step) -> None:
+        cameras = self._robot.spec.cameras
+        if self._video and self._video.wants_next():
+            frames = [step.observation[name] for name in cameras] or [self._rendered()]
+            self._work.append(self._thread.submit(self._video.add, frames))
+        if self._log:
+            seen = step.observation.items()
+            self._lines.append(
+                {
+                    "episode": self._episode,
+                    "step": step.index,
+                    "observation": {name: v.tolist() for name, v in seen if name not in cameras},
+                    "action": None if step.applied is None else step.applied.tolist(),
+                    "source": step.source.name.lower() if step.index else None,
+                    "reward": step.reward,
+                    "terminated": bool(step.terminated),
+                    "truncated": bool(step.truncated),
+                    "end_reason": step.end_reason or None,
+                }
+            )
+
+    def note_cut(self, reason: str) -> None:
+        """Take note that the step noted last has turned out to be its episode's last."""
+        if self._lines and not self._lines[-1]["end_reason"]:
+            self._lines[-1] |= {"truncated": True, "end_reason": reason}
+
+    def end_episode(self) -> None:
+        if self._log and self._lines:
+            with writing(self._log), self._log.open("a" if self._episode else "w") as file:
+                file.writelines(json.dumps(line) + "\n" for line in self._lines)
+        work, self._work, self._lines = self._work, [], []
+        self._episode += 1
+        for each in work:
+            each.result()
+
+    def close(self) -> None:
+        """Keep what there is, also of an episode that failed."""
+        try:
+            self.end_episode()
+        finally:
+            self._thread.shutdown()
+            if self._video:
+                self._video.close()
+
+    def _rendered(self) -> Array:
+        if (frame := self._robot.render()) is None:
+            raise InputError(
+                "The robot has no camera and renders nothing, so there is nothing to film",
+                "Leave out --video, or give the robot a render() method",
+            )
+        return frame
+
+
+Result = dict[str, Any]
+
+
+def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdown) -> Result:
+    trained_on, player = saved.manifest.spec, Player(saved, str(path), settings)
+    filmed = settings.video is not None and not trained_on.cameras
+    with ExitStack() as stack:
+        robot = stack.enter_context(closing(Driver.open(settings, trained_on.period, filmed)))
+        check_policy(robot.spec, trained_on, f"{path} was trained on another robot")
+        recording = stack.enter_context(closing(Recording(robot, settings.log, settings.video)))
+        link = stack.enter_context(closing(LocalLink(player.act, recording.note)))
+        loop = ControlLoop(robot, link, settings, shutdown)
+        loop.on_cut = recording.note_cut
+        if not settings.follow:  # or a run's `arm` and `pause` would find a second robot
+            run_id = _run_id(path)
+            stack.enter_context(taking_commands([loop], settings.robot, lambda: run_id, shutdown))
+        seeds, successes, noises = itertools.count(settings.seed), [], []
+        for episode in range(settings.episodes):
+            deviation = player.deviation
+            player.begin(settings.seed + episode)
+            loop.run(Budget(episodes=episode + 1), seeds)
+            if len(loop.returns) <= episode:
+                raise RobolearnError(
+                    f"Interrupted after the returns {loop.returns}", "Run it again"
+                )
+            link.drain()
+            recording.end_episode()
+            successes.append(_succeeded(loop.returns[-1], robot, settings))
+            noises.append({"deviation": deviation, "distance": player.end()})
+    told = any(success is not None for success in successes)
+    return {
+        "mean_return": statistics.fmean(loop.returns),
+        "confidence_interval": confidence_interval(loop.returns),
+        "success_rate": statistics.fmean(map(bool, successes)) if told else None,
+        "returns": loop.returns,
+        "end_reasons": loop.end_reasons,
+        "checkpoint": str(path),
+        "missed_deadlines": loop.missed_deadlines,
+        "parameter_noise": noises if settings.parameter_noise else None,
+    }
+
+
+def _run_id(path: Path) -> str:
+    """Return the id of the run that holds this file, if one does, to obey that run's commands."""
+    for folder in (*path.parents, *path.resolve().parents):
+        with suppress(InputError, OSError):
+            return Run(folder).require().id
+    return ""
+
+
+def _succeeded(earned: float, robot: Driver, settings: EvalSettings) -> bool | None:
+    if settings.success_return is not None:
+        return earned >= settings.success_return
+    if robot.success is not None or robot.skilled_return is None:
+        return robot.success
+    return earned >= robot.skilled_return
+
+
+_INTERVAL = 0.25
+_KEPT = ("mean_return", "confidence_interval", "success_rate")
+
+
+def follow(run: Run, settings: EvalSettings, shutdown: Shutdown) -> None:
+    if settings.sample or settings.parameter_noise or settings.log or settings.video:
+        raise InputError(
+            "--follow scores checkpoints without noise, and keeps no log or video",
+            "Evaluate the one that interests you on its own",
+        )
+    give_way(leave_a_core=False)
+    unreadable: set[Path] = set()
+    with closing(EventWriter(run.events)) as events:
+        while not shutdown.requested:
+            paths = reversed(run.checkpoints().values())
+            waiting = (p for p in paths if p not in unreadable and run.evaluation(p) is None)
+            if (path := next(waiting, None)) is None:
+                time.sleep(_INTERVAL)
+                continue
+            try:
+                checkpoint = Checkpoint.load(path)
+            except InputError:  # pruned since, or damaged
+                unreadable.add(path)
+                continue
+            try:
+                _score(run, checkpoint, path, settings, events, shutdown)
+            except RobolearnError:
+                if not shutdown.requested:
+                    raise
+
+
+def _score(
+    run: Run,
+    checkpoint: Checkpoint,
+    path: Path,
+    settings: EvalSettings,
+    events: EventWriter,
+    shutdown: Shutdown,
+) -> None:
+    manifest = checkpoint.manifest
+    if not manifest.spec.simulated:
+        raise InputError(
+            "Evaluating beside training takes a second copy of the robot, and this one is hardware",
+            "Leave that out, and use `robolearn eval` when the robot is free",
+        )
+    result = evaluate(checkpoint, path, settings, shutdown)
+    events.emit("evaluation", steps=manifest.steps, **{key: result[key] for key in _KEPT})
+    run.save_evaluation(path, manifest.updates, result["mean_return"])
+    log.info("step %d earns %.4g without noise", manifest.steps, result["mean_return"])

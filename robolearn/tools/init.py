@@ -1,0 +1,145 @@
+"""`robolearn init`: finds the robots and cameras that are plugged in, and writes a config."""
+
+from __future__ import annotations
+
+import json
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import NamedTuple
+
+from serial.tools.list_ports import comports
+
+from robolearn.core.errors import RobolearnError
+from robolearn.robot.cameras import Capture
+from robolearn.robot.drivers.calibration import lerobot_files
+from robolearn.robot.drivers.so101 import So101
+from robolearn.robot.settings import DriverSettings
+from robolearn.testing.emulator import running_emulators
+
+DEVICES, SYSTEM = Path("/dev"), Path("/sys")
+
+# By USB vendor and product. Ports are not probed, since a Create takes any bytes for commands.
+_ADAPTERS = {
+    (0x1A86, 0x55D3): "so101",  # the CH343 on Waveshare's and Seeed's servo boards
+    (0x0403, 0x6014): "dynamixel",  # the U2D2
+    (0x0403, 0x6015): "create2",  # iRobot's cable
+    (0x2341, None): "serial",  # any Arduino
+}
+
+
+class Found(NamedTuple):
+    path: str
+    about: str
+    robot: str | None = None
+    camera: str | None = None  # an emulator's own
+    is_emulated: bool = False
+
+
+def find_ports() -> Iterator[Found]:
+    for emulator in running_emulators():
+        robot, camera = emulator.port.name.split("-")[1], emulator.switch()["camera"]
+        yield Found(str(emulator.port), "an emulator", robot, camera, is_emulated=True)
+    for port in sorted(comports()):
+        if port.vid is not None:
+            kind = _ADAPTERS.get((port.vid, port.pid or 0)) or _ADAPTERS.get((port.vid, None))
+            yield Found(_lasting_name(Path(port.device), "serial"), port.description, kind)
+
+
+def find_cameras() -> Iterator[Found]:
+    """Most cameras also have a second device, for metadata, which is left out."""
+    for folder in sorted(SYSTEM.glob("class/video4linux/video*")):
+        if (folder / "index").read_text().strip() != "0":
+            continue
+        path, name = _lasting_name(DEVICES / folder.name, "v4l"), (folder / "name").read_text()
+        try:
+            with closing(Capture(folder.name, path)) as capture:
+                height, width, _ = capture.open().shape
+            yield Found(path, f"{name.strip()}, {width}x{height}", camera=path)
+        except RobolearnError as error:
+            yield Found(path, f"{name.strip()}: {error}")
+
+
+def find_lerobot_calibration(port: str, robot: str) -> Path | None:
+    """Return the file that agrees with the servos on that port."""
+    for path in lerobot_files():
+        try:
+            So101(DriverSettings(robot=robot, port=port, calibration=str(path))).close()
+        except RobolearnError:
+            continue
+        return path
+    return None
+
+
+def latency_timer(port: str) -> tuple[Path, int] | None:
+    """Return the file that holds an FTDI adapter's delay, and that delay in ms."""
+    path = SYSTEM / "bus/usb-serial/devices" / Path(port).resolve().name / "latency_timer"
+    found = path.is_file() and re.match(r"\d+", path.read_text())
+    return (path, int(found[0])) if found else None
+
+
+def _lasting_name(device: Path, kind: str) -> str:
+    links = sorted(DEVICES.glob(f"{kind}/by-id/*"))
+    return str(next((link for link in links if link.resolve() == device.resolve()), device))
+
+
+_ARM = """
+# The joints that the policy moves. The fewer they are, the sooner it learns.
+joints = ["shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex"]
+max_speed = 60  # degrees a second
+"""
+_MOTION = {
+    "so100": _ARM,
+    "so101": _ARM
+    + """
+# The gripper's tip stays in this box: the lowest x, y and z, then the highest, in metres.
+# x is forwards from the base, y to its left, and z up from the table.
+workspace = [0.10, -0.20, 0.04, 0.35, 0.20, 0.30]
+# move_tip = true  # actions move the tip, in place of the joints
+""",
+    "dynamixel": """
+# servos = [1, 2]       # the default is all that answer
+# control = "velocity"  # for wheels, also take out `calibration`
+max_speed = 60  # degrees a second
+""",
+    "create2": """
+max_speed = 300  # mm/s
+reset = "random"  # back off and turn
+""",
+    "serial": """
+# Limits in the firmware's own units. A range needs the first sensors to be the positions.
+# min_position = -90
+# max_position = 90
+# max_speed = 45
+""",
+}
+_TASK = """
+# The task. Rewards from several goals add up.
+{mute}colour = [200, 40, 40]  # get this colour large and central; see `doctor --picture`
+{mute}colour_share = 0.03     # of the picture, for the full reward
+# joint_goal = [0, 0]   # or reach these positions
+{key}key_reward = true     # or press s for a success and f for a failure
+# reward_function = "my_task:reward"
+# action_penalty = 0.05
+
+period = 0.04        # seconds a step; `robolearn doctor` recommends one
+episode_steps = 100
+"""
+
+
+def config_text(robot: str, port: str, calibration: Path | None, cameras: Sequence[str]) -> str:
+    text = "# Each key is a flag of `robolearn train`, whose --help lists them all.\n\n"
+    text += f"robot = {_quoted(robot)}\nport = {_quoted(port)}\n"
+    if calibration:
+        text += f"calibration = {_quoted(str(calibration))}\n"
+    text += _MOTION[robot] + "\n# Each camera is a device, a video file or a URL.\n"
+    for index, source in enumerate(cameras or ["/dev/video0"]):
+        mute = "# " * (index > 0 or not cameras)
+        text += f"{mute}camera.{f'other_{index}' if index else 'main'} = {_quoted(source)}\n"
+    text += "# camera_crop.main = [0, 0, 160, 120]  # left, top, width and height\n"
+    return text + _TASK.format(mute="# " * (not cameras), key="# " * bool(cameras))
+
+
+def _quoted(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)

@@ -1,0 +1,120 @@
+import copy
+from dataclasses import replace
+
+import pytest
+import torch
+from agents import ACTION, BOTH, CPU, STATE, agent_for, fresh, tensors
+from plain_sac import PlainSac
+
+from robolearn import Image, Spec
+from robolearn.algos.image_reward import RewardSettings
+from robolearn.algos.registry import configure
+from robolearn.algos.sac_rad import SacRad, SacRadConfig, soft_target
+from robolearn.nets.encoder import Keypoints
+from robolearn.robot.sim.reach import Reach
+
+
+@pytest.mark.parametrize(("discount", "expected"), [(0.99, 3.079), (0.0, 1.0)])
+def test_the_target(discount, expected):
+    target = soft_target(1.0, discount, torch.tensor([[2.0], [3.0]]), 0.1 * -1)
+    assert target.item() == pytest.approx(expected)
+
+
+def test_terminal_rewards_are_learned():
+    agent = agent_for(Spec({"q": STATE}, ACTION, 0.1))
+    batch = replace(tensors(agent, 0), reward=torch.ones(16), discount=torch.zeros(16))
+    assert [agent.update(batch) for _ in range(100)][-1]["value"].item() == pytest.approx(
+        1, abs=0.02
+    )
+
+
+@pytest.mark.parametrize(
+    ("spec", "preset", "tuning"),
+    [
+        (BOTH, "paper", {}),
+        (BOTH, None, {"frame_stack": 2, "bold_updates": 3, "encoder_delay": 2}),
+        (Spec({"eye": Image(24, 24)}, ACTION, 0.1), None, {"encoder_delay": 0}),
+        (Spec({"q": STATE}, ACTION, 0.1), None, {}),
+        (Spec({"q": STATE}, ACTION, 0.1), "paper", {}),
+    ],
+    ids=["paper", "default", "pixels", "state", "paper-state"],
+)
+def test_the_tuned_update_is_the_plain_one(spec, preset, tuning):
+    agent = agent_for(spec, preset, **tuning)
+    seen = fresh(agent)
+    agent.observe(seen)
+    plain, start = PlainSac(agent, seen), copy.deepcopy(agent.state_dict())
+    for step in range(4):
+        torch.manual_seed(step)
+        tuned = agent.update(tensors(agent, step))
+        torch.manual_seed(step)
+        for name, value in plain.update(tensors(agent, step)).items():
+            assert tuned[name].item() == pytest.approx(value, rel=2e-3, abs=1e-4), (step, name)
+    # Adam turns rounding noise in a gradient of zero into a full step, so compare whole changes.
+    for part, expected in plain.weights().items():
+        before, after, expected = (
+            torch.cat([source[name].flatten() for name in expected])
+            for source in (start, agent.state_dict(), expected)
+        )
+        assert (after - expected).norm() < 0.02 * (expected - before).norm(), part
+
+
+@pytest.mark.parametrize(("preset", "encodings"), [("paper", 3), (None, 2)])
+def test_images_are_encoded_no_more_often_than_needed(monkeypatch, preset, encodings):
+    agent = agent_for(Spec({"eye": Image(40, 40)}, ACTION, 0.1), preset)
+    calls, forward = [], Keypoints.forward
+    monkeypatch.setattr(Keypoints, "forward", lambda *args: (calls.append(1), forward(*args))[1])
+    assert "actor_loss" in agent.update(tensors(agent, 0))
+    assert len(calls) == encodings
+
+
+def test_the_units_of_rewards_do_not_matter():
+    losses = []
+    for unit in (1, 1000):
+        agent = agent_for(BOTH)
+        seen, batch = fresh(agent), tensors(agent, 0)
+        agent.observe(replace(seen, rewards=unit * seen.rewards))
+        losses.append(
+            agent.update(replace(batch, reward=unit * batch.reward))["critic_loss"].item()
+        )
+    assert losses[1] == pytest.approx(losses[0], rel=1e-4)
+
+
+@pytest.mark.parametrize(("reward", "value"), [(0.0, 0), (0.01, 10), (-5.0, -10)])
+def test_a_reward_that_never_varies_gets_a_sane_scale(reward, value):
+    agent = agent_for(Spec({"q": STATE}, ACTION, 0.1))
+    rewards = torch.full([16], reward)
+    agent.observe(replace(fresh(agent), rewards=rewards))
+    batch = replace(tensors(agent, 0), reward=rewards, discount=torch.zeros(16))
+    assert agent.update(batch)["critic_loss"] ** 0.5 == pytest.approx(abs(value) * 2**0.5, abs=0.5)
+
+
+def test_the_state_dict_is_all_it_takes_to_go_on():
+    agent, heir = agent_for(BOTH, "paper"), agent_for(BOTH, "paper")
+    agent.observe(fresh(agent))
+    for step in range(3):
+        agent.update(tensors(agent, step))
+    heir.load_state_dict(agent.state_dict())
+    heir.updates = agent.updates
+    for each in (agent, heir):
+        torch.manual_seed(1)
+        each.update(tensors(agent, 3))
+        each.update(tensors(agent, 4))
+    torch.testing.assert_close(heir.state_dict(), agent.state_dict(), rtol=0, atol=0)
+
+
+def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
+    config = configure("sac-rad", Reach.spec, CPU, "paper", {})
+    assert config == configure("sac-rad", Reach.spec, torch.device("cuda"), "paper", {})
+    unset = set(SacRadConfig.model_fields) - config.model_fields_set
+    assert unset == {*RewardSettings.model_fields, "freeze_actor", "freeze_critic", "pretrained"}
+    assert (config.batch_size, config.n_step, config.warmup_steps) == (128, 1, 1000)
+    policy = SacRad(Reach.spec, config, CPU).policy
+    assert policy.preprocessor.cameras["image"].shape == (90, 160, 3)
+    shapes = [tuple(layer.weight.shape) for layer in policy.encoder.cameras[0].convolutions]
+    assert shapes == [(32, 9, 3, 3), *[(32, 32, 3, 3)] * 3]
+    assert [tuple(w.shape[1:]) for w in policy.actor.layers.weights] == [
+        (74, 1024),
+        (1024, 1024),
+        (1024, 10),
+    ]

@@ -1,0 +1,88 @@
+"""The frozen encoder, with ResNet-18's real weights from the Hugging Face Hub."""
+
+import shutil
+
+import numpy as np
+import pytest
+import safetensors.torch
+import torch
+from agents import agent_for
+from huggingface_hub import hf_hub_download
+from support import make_checkpoint, make_step
+from test_export import STEERED, assert_agrees
+from torch.nn import functional
+
+from robolearn.core.errors import InputError
+from robolearn.core.step import Features
+from robolearn.data import experience
+from robolearn.data.run import Run
+from robolearn.nets import resnet
+from robolearn.nets.policy import NumpyPolicy
+from robolearn.nets.pretrained import USUAL, read_pretrained
+
+pytestmark = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def file():
+    return hf_hub_download(USUAL, "model.safetensors")
+
+
+def textbook(weights, pixels):
+    def layer(x, conv, norm, stride):
+        kernel = weights[f"{conv}.weight"]
+        x = functional.conv2d(x, kernel, stride=stride, padding=kernel.shape[-1] // 2)
+        parts = ("running_mean", "running_var", "weight", "bias")
+        return functional.batch_norm(x, *(weights[f"{norm}.{part}"] for part in parts))
+
+    x = (pixels / 255 - torch.tensor([0.485, 0.456, 0.406])) / torch.tensor([0.229, 0.224, 0.225])
+    x = functional.max_pool2d(layer(x.permute(2, 0, 1)[None], "conv1", "bn1", 2).relu(), 3, 2, 1)
+    for block, stride in [("layer1.0", 1), ("layer1.1", 1), ("layer2.0", 2), ("layer2.1", 1)]:
+        inner = layer(x, f"{block}.conv1", f"{block}.bn1", stride).relu()
+        if stride == 2:
+            x = layer(x, f"{block}.downsample.0", f"{block}.downsample.1", 2)
+        x = (x + layer(inner, f"{block}.conv2", f"{block}.bn2", 1)).relu()
+    return x[0].permute(1, 2, 0).numpy()
+
+
+def test_it_computes_what_resnet_does(file):
+    frame = np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype=np.uint8)
+    expected = textbook(safetensors.torch.load_file(file), torch.from_numpy(frame))
+    assert resnet.ResNet(read_pretrained(USUAL)).maps(frame) == pytest.approx(expected, abs=1e-3)
+
+
+def test_a_folder_will_do_and_a_checkpoint_then_needs_neither(file, tmp_path):
+    (tmp_path / "my weights").mkdir()
+    shutil.copy(file, tmp_path / "my weights/model.safetensors")
+    checkpoint = make_checkpoint(STEERED, pretrained=str(tmp_path / "my weights"))
+    shutil.rmtree(tmp_path / "my weights")
+    assert_agrees(checkpoint, tmp_path / "policy.onnx")
+
+
+def test_features_that_came_with_a_step_are_not_worked_out_again(monkeypatch):
+    policy = NumpyPolicy.from_checkpoint(make_checkpoint(STEERED, pretrained=USUAL), "policy")
+    learner, step = (
+        agent_for(STEERED, pretrained=USUAL).policy.preprocessor,
+        make_step(STEERED, fill=1),
+    )
+    expected, enriched = learner.prepare(step, None).state, policy.with_features(step)
+    foreign = make_step(STEERED, fill=1, features=Features("other", 0 * enriched.features.values))
+    assert (learner.prepare(foreign, None).state == expected).all()
+    monkeypatch.setattr(resnet.ResNet, "maps", None)
+    assert (learner.prepare(enriched, None).state == expected).all()
+    assert (policy.observe(None, enriched).moments[-1].state == expected).all()
+
+
+def test_a_run_stores_them_with_each_step(processes, tmp_path):
+    flags = ("--robot", "robots:Dot", "--pace", "lockstep", "--warmup-steps", 20, "--steps", 40)
+    processes.run("train", "run", *flags, "--pretrained", USUAL)
+    records = [record for _, record in experience.read(Run(tmp_path / "run").experience)]
+    assert {len(record.features.values.data) for record in records} == {4 * resnet.ResNet.size}
+    assert "resumed from step 40" in processes.run("train", "run", "--resume", "--steps", 5)
+
+
+def test_other_files_are_refused(tmp_path):
+    make_checkpoint(STEERED).save(tmp_path / "model.safetensors")
+    for source, cause in [(tmp_path, "is no ResNet-18"), (tmp_path / "gone", "There is no folder")]:
+        with pytest.raises(InputError, match=cause):
+            read_pretrained(str(source))
