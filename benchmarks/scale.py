@@ -27,7 +27,7 @@ from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.device import prepare_process, tune_allocator
-from robolearn.nets.policy import NumpyPolicy, use_one_thread
+from robolearn.policy.loading import load_policy
 
 CASES: dict[str, dict[str, int]] = {
     "usual": {},
@@ -47,7 +47,6 @@ def milliseconds(call: Callable[[int], object], count: int) -> float:
 
 def measure(replay: int = 1, camera: int = 1, network: int = 1, episode: int = 1) -> dict[str, Any]:
     prepare_process(1)
-    use_one_thread()
     tune_allocator()
     image = Image(*(round(side * math.sqrt(camera)) for side in (90, 160)))
     spec = Spec({"image": image, "state": Box([0] * 10, [1] * 10)}, Box([0] * 5, [1] * 5), 0.04)
@@ -69,7 +68,7 @@ def measure(replay: int = 1, camera: int = 1, network: int = 1, episode: int = 1
 
     weights = {n: t.numpy() for n, t in agent.policy.state_dict(prefix=POLICY_PREFIX).items()}
     manifest = Manifest(spec, "sac-rad", {}, agent.policy.describe())
-    policy = NumpyPolicy.from_checkpoint(Checkpoint(manifest, weights), "untrained")
+    policy = load_policy(Checkpoint(manifest, weights), "untrained")
     return {
         "store_ms": milliseconds(lambda count: store.add(0, step(count)), rows),
         "update_ms": min(milliseconds(update, 20) for _ in range(3)),

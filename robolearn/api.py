@@ -15,7 +15,7 @@ from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
 from robolearn.learn.settings import validated
-from robolearn.nets.loading import read_policy
+from robolearn.policy.loading import read_policy
 from robolearn.robot.eval_settings import EvalSettings
 from robolearn.telemetry.events import Tail
 from robolearn.telemetry.terminal import Display

@@ -9,8 +9,6 @@ import torch
 from torch import nn
 from torch.distributions import Normal
 
-from robolearn.nets.layout import margins
-
 
 class Camera(nn.Module):
     def __init__(self, tuned, config):
@@ -82,7 +80,7 @@ class PlainSac:
         for frames, seen, image in zip(
             inputs.frames, self.seen.frames, self.view.cameras.values(), strict=True
         ):
-            dy, dx = margins(image, self.config.crop)
+            dy, dx = self.config.margins(image)
             tops, lefts = (torch.randint(2 * margin + 1, (len(frames),)) for margin in (dy, dx))
             crops = [
                 stack[:, top : top + image.height - 2 * dy, left : left + image.width - 2 * dx]

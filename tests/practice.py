@@ -12,7 +12,7 @@ from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.capacity import rows_needed
 from robolearn.learn.samplers import make_sampler
 from robolearn.learn.transfer import Transfer
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.policy.loading import load_policy
 from robolearn.robot.driver import Driver
 from robolearn.robot.settings import DriverSettings
 
@@ -65,7 +65,7 @@ class Practice:
         return Checkpoint(manifest, {name: t.cpu().numpy().copy() for name, t in state.items()})
 
     def policy(self):
-        return NumpyPolicy.from_checkpoint(self.checkpoint(whole=False), "the policy")
+        return load_policy(self.checkpoint(whole=False), "the policy")
 
     def train(self, steps):
         """Go on to the end of the episode in which the run has that many steps."""

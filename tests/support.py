@@ -63,13 +63,16 @@ def make_checkpoint(spec, seed=0, version=1, **tuning):
 
     from robolearn.algos.sac_rad import SacRad, SacRadConfig
     from robolearn.data.checkpoint import Checkpoint, Manifest
+    from robolearn.nets.inference import Packager, package
 
     torch.manual_seed(seed)
     config = SacRadConfig(**{"width": 16, "channels": 4, **tuning})
     agent = SacRad(spec, config, torch.device("cpu"))
     described = agent.policy.describe()
     manifest = Manifest(spec, "sac-rad", config.model_dump(), described, 0, 1, version)
-    return Checkpoint(manifest, {name: t.numpy().copy() for name, t in agent.state_dict().items()})
+    bare = Checkpoint(manifest, {name: t.numpy().copy() for name, t in agent.state_dict().items()})
+    is_plain = not (config.pretrained or config.user_networks)  # and so exported once for all tests
+    return package(bare, "it") if is_plain else Packager(agent.policy)(bare)
 
 
 class Process(subprocess.Popen):

@@ -18,7 +18,7 @@ from robolearn.core.spec import Spec
 from robolearn.data.batch import Needs, NewData
 from robolearn.nets.actors import Actor
 from robolearn.nets.network import PolicyNetwork
-from robolearn.nets.normaliser import Moments
+from robolearn.nets.preprocessing import Moments
 from robolearn.nets.settings import PolicySettings
 
 Metrics = dict[str, Tensor]

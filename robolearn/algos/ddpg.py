@@ -16,7 +16,7 @@ from robolearn.core.settings import LIVE, Count, Natural, Rate, Share, Weight
 from robolearn.core.spec import Box, Spec
 from robolearn.data.batch import Batch, Transitions
 from robolearn.nets.actors import DeterministicActor
-from robolearn.nets.mlp import Critics
+from robolearn.nets.critics import Critics
 from robolearn.nets.settings import DeterministicSettings
 
 ActorUpdate = Literal["inject", "backpropagate", "regress"]

@@ -17,8 +17,8 @@ from robolearn.core.settings import LIVE, Count, Natural, Positive, Rate, Share,
 from robolearn.core.spec import Box, Spec
 from robolearn.data.batch import Batch, Transitions
 from robolearn.nets.actors import SquashedActor
+from robolearn.nets.critics import Critics, LatentDynamics
 from robolearn.nets.distributions import squashed_gaussian
-from robolearn.nets.mlp import Critics, LatentDynamics
 from robolearn.nets.settings import SquashedSettings
 
 # A bold start: quick rates and targets, with weights kept small so that they cannot memorise the

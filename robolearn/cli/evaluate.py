@@ -11,8 +11,7 @@ from robolearn.cli.output import table
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.policy_store import REF_HELP, resolve
 from robolearn.data.run import Run
-from robolearn.nets.loading import read_policy
-from robolearn.nets.policy import use_one_thread
+from robolearn.policy.loading import read_policy
 from robolearn.robot.eval_settings import EvalSettings
 from robolearn.tools.evaluate import CONFIDENCE, Result, evaluate, follow
 
@@ -23,7 +22,6 @@ def evaluate_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_settings(EvalSettings)
     parsed = parser.parse_args(arguments)
     settings = EvalSettings.parse(parser.values(parsed))
-    use_one_thread()
     if settings.follow:
         follow(Run(parsed.ref).require(), settings, Shutdown().on_signals())
         return

@@ -20,8 +20,8 @@ from robolearn.core.spec import Box, Spec
 from robolearn.data.checkpoint import SUFFIX, Checkpoint, read_manifest
 from robolearn.data.policy_store import REF_HELP, PolicyStore, resolve
 from robolearn.data.run import Run
-from robolearn.nets.export import export
-from robolearn.nets.loading import build_policy
+from robolearn.policy.export import export
+from robolearn.policy.loading import build_policy
 from robolearn.robot.driver import Driver
 from robolearn.robot.settings import DriverSettings
 from robolearn.wire import control

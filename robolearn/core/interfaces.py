@@ -95,11 +95,11 @@ class Policy(Protocol):
     def observe(self, memory: Memory | None, step: Step) -> Memory:
         """Return the memory after `step`. Pass None to start afresh, or another policy's memory."""
 
-    def act(self, memories: Sequence[Memory], rng: np.random.Generator | None) -> list[Decision]:
+    def act(self, memories: Sequence[Memory], rng: np.random.Generator | None, /) -> list[Decision]:
         """Decide for several robots at once: exploring with `rng`, deterministic without."""
 
-    def sights(self, memory: Memory) -> dict[str, EncoderPreview]:
-        """Return what it makes of each camera, for a person to look at."""
+    def previews(self, memory: Memory) -> dict[str, EncoderPreview]:
+        """Return each camera's frame as the encoder gets it, with its keypoints."""
 
     def with_features(self, step: Step) -> Step:
-        """Return `step` with what a frozen encoder makes of it, if the policy has one."""
+        """Return `step` with the features of a frozen encoder, if the policy has one."""

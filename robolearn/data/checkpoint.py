@@ -1,7 +1,8 @@
 """Checkpoints and published policies: one safetensors file with a manifest and a hash inside.
 
 The header's metadata has two entries: `manifest`, which is JSON, and `sha256`, the hash of the
-whole file as it would be with 64 zeros in that entry's place.
+whole file as it would be with 64 zeros in that entry's place. Format 2 adds the tensors
+`graph/*` and `probe/*`.
 """
 
 from __future__ import annotations
@@ -22,13 +23,16 @@ from robolearn.core.errors import InputError, NewerFormatError, describe
 from robolearn.core.files import write_atomically
 from robolearn.core.spec import Array, Spec
 
-FORMAT = 1
+FORMAT = 2
 SUFFIX = ".safetensors"
 POLICY_PREFIX = "policy."
 
 _HASH_KEY, _NO_HASH = b'"sha256":"', b"0" * 64
 _LONGEST_HEADER = 2**24
-_DTYPES = {"F32": "<f4", "F64": "<f8", "I64": "<i8", "U8": "u1"}
+_GRAPH, _PROBE = "graph/", "probe/"
+_DTYPES = {"BOOL": "?", "U8": "u1"} | {
+    f"{kind.upper()}{8 * size}": f"<{kind}{size}" for kind in "fi" for size in (1, 2, 4, 8)
+}
 _REMEDY = "Copy it again, or use another checkpoint"
 
 
@@ -36,7 +40,7 @@ _REMEDY = "Copy it again, or use another checkpoint"
 class Manifest:
     """All that is not a tensor.
 
-    policy: what it takes to rebuild the acting network, with no knowledge of the algorithm.
+    policy: the kind of actor and its network's settings, which need no knowledge of the algorithm.
     score: the mean return of the last ten training episodes.
     """
 
@@ -85,22 +89,26 @@ class Manifest:
 
 @dataclass(frozen=True)
 class Checkpoint:
-    """With only the tensors named `policy.*` it can act; with all of them, go on learning."""
+    """With only the tensors named `policy.*` it can act; with all of them, go on learning.
+
+    graphs: ONNX models. `policy` takes those tensors as inputs, and is missing if the network does
+        not export. `pretrained` is the frozen encoder, with its weights inside.
+    probe: inputs, and the outputs that torch computed for them with these weights. It is empty
+        only in format 1, and in a checkpoint that the learner has not yet packaged.
+    """
 
     manifest: Manifest
     tensors: Mapping[str, Array] = field(repr=False)
+    graphs: Mapping[str, bytes] = field(default_factory=dict, repr=False)
+    probe: Mapping[str, Array] = field(default_factory=dict, repr=False)
 
     @property
     def policy_tensors(self) -> dict[str, Array]:
-        return {
-            name.removeprefix(POLICY_PREFIX): tensor
-            for name, tensor in self.tensors.items()
-            if name.startswith(POLICY_PREFIX)
-        }
+        return under(POLICY_PREFIX, self.tensors)
 
     def policy_alone(self) -> Checkpoint:
         kept = {name: t for name, t in self.tensors.items() if name.startswith(POLICY_PREFIX)}
-        return Checkpoint(self.manifest, kept)
+        return replace(self, tensors=kept)
 
     def non_finite(self) -> str | None:
         """Name a tensor that holds NaN or infinity."""
@@ -110,6 +118,8 @@ class Checkpoint:
         manifest = {"format": FORMAT, **self.manifest.to_json()}
         metadata = {"manifest": json.dumps(manifest), "sha256": _NO_HASH.decode()}
         tensors = {name: np.asarray(tensor, order="C") for name, tensor in self.tensors.items()}
+        tensors |= {_GRAPH + name: np.frombuffer(g, np.uint8) for name, g in self.graphs.items()}
+        tensors |= {_PROBE + name: np.asarray(t, order="C") for name, t in self.probe.items()}
         data = bytearray(safetensors.numpy.save(tensors, metadata))
         at = data.index(_HASH_KEY) + len(_HASH_KEY)
         data[at : at + len(_NO_HASH)] = hashlib.sha256(data).hexdigest().encode()
@@ -131,7 +141,9 @@ class Checkpoint:
             _verify(data, name)
             manifest = _manifest(metadata, name)
             tensors = {key: _view(data, start, **entry) for key, entry in header.items()}
-        checkpoint = cls(manifest, tensors)
+        state = {key: t for key, t in tensors.items() if not key.startswith((_GRAPH, _PROBE))}
+        graphs = {key: tensor.tobytes() for key, tensor in under(_GRAPH, tensors).items()}
+        checkpoint = cls(manifest, state, graphs, under(_PROBE, tensors))
         if broken := checkpoint.non_finite():
             raise InputError(f"{name} holds NaN or infinity in '{broken}'", "Use an earlier one")
         return checkpoint
@@ -141,6 +153,11 @@ class Checkpoint:
         _read_metadata(path)  # so that a huge file of something else is not read whole
         with _reading(str(path)):
             return cls.from_bytes(path.read_bytes(), str(path))
+
+
+def under(prefix: str, tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """Return the tensors whose names start with `prefix`, named without it."""
+    return {name.removeprefix(prefix): t for name, t in tensors.items() if name.startswith(prefix)}
 
 
 def read_manifest(path: Path) -> Manifest:
@@ -193,7 +210,7 @@ def _metadata(header: dict[str, Any], name: str) -> dict[str, str]:
 
 def _manifest(metadata: Mapping[str, str], name: str) -> Manifest:
     fields = json.loads(metadata["manifest"])
-    if (found := fields.pop("format")) != FORMAT:
+    if (found := fields.pop("format")) not in (1, FORMAT):
         raise NewerFormatError(name, found, FORMAT)
     try:
         return Manifest.from_json(fields)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Generic, Protocol, TypeVar
@@ -16,10 +16,12 @@ from robolearn.core.step import Features, Step
 A = TypeVar("A")
 B = TypeVar("B")
 
+FROZEN_IMAGE_SIZE, FROZEN_FEATURES = 96, 3 * 128
+
 
 @dataclass(frozen=True)
 class Inputs(Generic[A]):
-    """What a network sees, for a batch of moments.
+    """What a network sees, for a batch of steps.
 
     frames: for each camera, uint8 of shape (batch, stack, height, width, channels), oldest first.
     state: float32 of shape (batch, values), not yet normalised.
@@ -40,28 +42,34 @@ class ProcessedReading:
     state: Array
 
 
-class Frozen(Protocol):
-    """A pretrained encoder. Its features join the state, so they are worked out once a frame."""
+class FrozenEncoder(Protocol):
+    """A pretrained encoder. Its features join the state, so they are computed once for a step."""
 
-    name: str  # differs if its features would
-    size: int  # for each camera
+    @property
+    def name(self) -> str:
+        """Two encoders with the same name give the same features."""
 
-    def __call__(self, frame: Array) -> Array: ...
+    def encode(self, frames: Sequence[Array]) -> Array:
+        """Map each camera's frame, at `FROZEN_IMAGE_SIZE`, to `FROZEN_FEATURES` values for each."""
 
 
 @dataclass(frozen=True)
 class Preprocessor:
-    """How a policy looks at a robot."""
+    """Resizes frames, joins the state into one vector, and scales actions."""
 
     spec: Spec
     image_size: int
     frame_stack: int
     action_history: int
-    frozen: Frozen | None = None
+    frozen: FrozenEncoder | None = None
 
     @cached_property
     def cameras(self) -> dict[str, Image]:
         return {name: fit(image, self.image_size) for name, image in self.spec.cameras.items()}
+
+    @cached_property
+    def frozen_cameras(self) -> dict[str, Image]:
+        return {name: fit(image, FROZEN_IMAGE_SIZE) for name, image in self.spec.cameras.items()}
 
     @property
     def action_size(self) -> int:
@@ -73,7 +81,7 @@ class Preprocessor:
 
     @property
     def _feature_size(self) -> int:
-        return self.frozen.size * len(self.cameras) if self.frozen else 0
+        return FROZEN_FEATURES * len(self.cameras) if self.frozen else 0
 
     def with_features(self, step: Step) -> Step:
         frozen, known = self.frozen, step.features
@@ -81,11 +89,12 @@ class Preprocessor:
             known and (known.encoder, len(known.values)) == (frozen.name, self._feature_size)
         ):
             return step
-        values = np.concatenate([frozen(step.observation[name]) for name in self.cameras])
+        cameras = self.frozen_cameras.items()
+        values = frozen.encode([shrink(step.observation[name], to) for name, to in cameras])
         return replace(step, features=Features(frozen.name, values))
 
     def prepare(self, step: Step, previous: ProcessedReading | None) -> ProcessedReading:
-        """`previous` is the moment before in the same episode, if there is one."""
+        """`previous` is the reading before in the same episode, if there is one."""
         parts = [np.zeros(0, np.float32)]
         for name, space in self.spec.observations.items():
             if isinstance(space, Box):
@@ -108,24 +117,24 @@ class Preprocessor:
 
     def scaled(self, action: Array) -> Array:
         """Like `to_unit`, but a move that was made under wider limits keeps its true size."""
-        middle, scale = self._middle_and_scale
+        middle, scale = self.middle_and_scale
         return (action - middle) * scale
 
     def from_unit(self, action: Array) -> Array:
-        low, high = self._action_range
+        low, high = self.action_range
         action, space = np.minimum(low + (action + 1) / 2 * (high - low), high), self.spec.action
         return (action.round() if isinstance(space, Discrete) else action).astype(space.dtype)
 
     @cached_property
-    def _action_range(self) -> tuple[Array, Array]:
+    def action_range(self) -> tuple[Array, Array]:
         action = self.spec.action
         if isinstance(action, Discrete):
             return np.zeros(action.shape), np.subtract(action.counts, 1.0)
         return np.array(action.low), np.array(action.high)
 
     @cached_property
-    def _middle_and_scale(self) -> tuple[Array, Array]:
-        low, high = self._action_range
+    def middle_and_scale(self) -> tuple[Array, Array]:
+        low, high = self.action_range
         return (low + high) / 2, 2 / np.where(high > low, high - low, 1)
 
 
@@ -143,7 +152,7 @@ def shrink(frame: Array, to: Image) -> Array:
     """
     if frame.shape == to.shape:
         return frame
-    rows, columns = _boxes(frame.shape, to)
+    rows, columns = boxes(frame.shape, to)
     count = len(rows) * len(columns)
     wide_enough = np.min_scalar_type(256 * count)
     strips = frame.take(rows, 0).sum(0, wide_enough).reshape(to.height, -1)
@@ -152,12 +161,12 @@ def shrink(frame: Array, to: Image) -> Array:
 
 
 @lru_cache(maxsize=64)
-def _boxes(shape: tuple[int, ...], to: Image) -> tuple[Array, Array]:
+def boxes(shape: tuple[int, ...], to: Image) -> tuple[Array, Array]:
     """Return each box's rows, and its bytes within a row, along the first axis."""
 
-    def spans(side: int, boxes: int) -> Array:
-        span = math.ceil(side / boxes)
-        return np.linspace(0, side - span, boxes).round().astype(np.intp) + np.arange(span)[:, None]
+    def spans(side: int, count: int) -> Array:
+        span = math.ceil(side / count)
+        return np.linspace(0, side - span, count).round().astype(np.intp) + np.arange(span)[:, None]
 
     columns = spans(shape[1], to.width)[..., None] * to.channels + np.arange(to.channels)
     return spans(shape[0], to.height), columns.reshape(len(columns), -1)

@@ -34,7 +34,7 @@ from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.preprocessing import Inputs
 from robolearn.learn.prefetch import Prefetcher, StepMarker
 from robolearn.learn.trainer import Trainer
-from robolearn.nets.encoder import Standardise
+from robolearn.nets.encoders import Standardise
 
 log = logging.getLogger(__name__)
 

@@ -13,6 +13,7 @@ from robolearn.data.checkpoint import Checkpoint
 @dataclass(frozen=True)
 class Publication:
     policy: Checkpoint
+    package: Callable[[Checkpoint], Checkpoint]
 
     @property
     def version(self) -> int:
@@ -20,8 +21,8 @@ class Publication:
 
     @cached_property
     def data(self) -> bytes:
-        """Serialised and hashed by the thread that sends it, and only if a server asks."""
-        return bytes(self.policy.to_bytes())
+        """Packaged and serialised by the thread that sends it, and only if a server asks."""
+        return bytes(self.package(self.policy).to_bytes())
 
 
 class Publisher:
@@ -29,8 +30,8 @@ class Publisher:
 
     newest: Publication
 
-    def __init__(self, first: int) -> None:
-        self._next = first
+    def __init__(self, first: int, package: Callable[[Checkpoint], Checkpoint]) -> None:
+        self._next, self._package = first, package
         self._lock = threading.RLock()
         self.on_publish: Callable[[], None] = lambda: None
 
@@ -38,7 +39,7 @@ class Publisher:
         with self._lock:
             version, self._next = self._next, self._next + 1
             numbered = Checkpoint(replace(policy.manifest, policy_version=version), policy.tensors)
-            self.newest = Publication(numbered)
+            self.newest = Publication(numbered, self._package)
         self.on_publish()
         return version
 

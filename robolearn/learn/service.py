@@ -39,7 +39,6 @@ from robolearn.learn.settings import LearnSettings
 from robolearn.learn.trainer import Trainer, restore
 from robolearn.learn.transfer import Transfer
 from robolearn.learn.tuning import Tuner
-from robolearn.nets.parity import check_parity
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.metrics import Rate
 from robolearn.wire import control
@@ -158,7 +157,6 @@ class Learner:
         if checkpoint:
             manifest = replace(checkpoint.manifest.continued_as(manifest), spec=spec)
             restore(algorithm, checkpoint)
-        check_parity(algorithm.policy, manifest)
         if (source := algorithm.reward_source) and source.wants_examples:
             examples = read_images(Path(config.targets or ""), source.image)
             source.examples = torch.from_numpy(examples).to(device)

@@ -25,7 +25,9 @@ from robolearn.learn.publisher import Publisher
 from robolearn.learn.samplers import Sampler
 from robolearn.learn.settings import LearnSettings
 from robolearn.learn.transfer import Download
+from robolearn.nets.inference import Packager, without_pretrained
 from robolearn.nets.network import load_tensors
+from robolearn.policy.loading import build_policy
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.plots import draw_grid
 
@@ -72,7 +74,11 @@ class Trainer:
         self._saving: Future[None] | None = None
         self.rollbacks, self.busy_seconds = 0, 0.0
         self._good = self._snapshot(_whole_state(algorithm)).open()[0]
-        self.publisher = Publisher(first=manifest.policy_version + (manifest.steps > 0))
+        self._package = Packager(algorithm.policy)
+        # Refuse now what a server would refuse, before any robot waits for it.
+        named = algorithm.config.user_networks.values()
+        build_policy(self._package(self._good), f"The policy of {manifest.algorithm}", named)
+        self.publisher = Publisher(manifest.policy_version + (manifest.steps > 0), self._package)
 
     @property
     def updates(self) -> int:
@@ -198,7 +204,7 @@ class Trainer:
     def _write(self, checkpoint: Checkpoint, picture: Tensor | None) -> None:
         steps = checkpoint.manifest.steps
         path = self._run.checkpoint_path(steps)
-        checkpoint.save(path)
+        self._package(checkpoint).save(path)
         self._run.prune_checkpoints(self._settings.keep_checkpoints)
         self._events.emit("checkpoint", steps=steps, file=path.name)
         if picture is not None:
@@ -231,7 +237,7 @@ class Trainer:
 
 
 def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
-    tensors = dict(checkpoint.tensors)
+    tensors = without_pretrained(checkpoint.tensors)
     try:
         torch.set_rng_state(torch.tensor(tensors.pop(_RANDOM_STATE)))
         load_tensors(algorithm, tensors)

@@ -1,1 +1,1 @@
-"""Networks, and the policy that runs them."""
+"""The networks, as torch modules, and their export to ONNX."""

@@ -1,106 +1,131 @@
-"""A policy as one ONNX file: from a robot's raw reading to its action, with the manifest inside.
-
-The graph keeps nothing between steps. Frame stack, action history and a recurrent network's state
-go out as `next_memory`, for the caller to hand in again. Zeros start an episode.
-"""
+"""Joins a checkpoint's graphs and their preprocessing into one self-contained ONNX model."""
 
 from __future__ import annotations
 
-import hashlib
-import json
 import math
-from dataclasses import dataclass, field
-from itertools import accumulate, pairwise
-from pathlib import Path
-from typing import Any
+from collections.abc import Mapping
 
 import numpy as np
+import onnx
+import onnx_ir.passes.common
+import torch
+from onnx import compose, numpy_helper
+from torch import Tensor, nn
 
-from robolearn.core import plugins
-from robolearn.core.errors import InputError, NewerFormatError, describe
-from robolearn.core.files import write_atomically
-from robolearn.core.step import Step
-from robolearn.data.checkpoint import Checkpoint, Manifest
-from robolearn.data.preprocessing import Inputs, ProcessedReading
-from robolearn.nets.policy import NumpyPolicy
-from robolearn.nets.tracing import Graph
-
-FORMAT, SUFFIX = 1, ".onnx"
-OBSERVATION, APPLIED, MEMORY = "observation.", "applied", "memory"
-ACTION, NEXT_MEMORY = "action", "next_memory"
-
-_MANIFEST, _HASH, _NO_HASH = "robolearn", "robolearn_sha256", "0" * 64
-_FLOAT = np.dtype(np.float32)
+from robolearn.core.spec import Array, Box, Discrete, Image
+from robolearn.data.checkpoint import Checkpoint, under
+from robolearn.data.preprocessing import FROZEN_FEATURES, Preprocessor, boxes
+from robolearn.nets.inference import export_graph
+from robolearn.nets.runtime import INPUT, OUTPUT
 
 
-@dataclass(frozen=True)
-class Export:
-    manifest: Manifest
-    session: Any = field(repr=False)  # ONNX Runtime's
+def standalone_model(checkpoint: Checkpoint, preprocessor: Preprocessor) -> onnx.ModelProto:
+    surround = Surround(preprocessor, checkpoint.probe)
+    names = list(surround.outputs(*map(torch.tensor, surround.example.values())))
+    model = onnx.load_from_string(export_graph(surround, surround.example, names))
+    graph = model.graph
+    for name, data in checkpoint.graphs.items():
+        inner = onnx.load_from_string(data)
+        weights = [each.name for each in inner.graph.input if each.name in checkpoint.tensors]
+        inner.graph.initializer.extend(
+            numpy_helper.from_array(np.array(checkpoint.tensors[key]), key) for key in weights
+        )
+        inner = compose.add_prefix(inner, f"{name}/")
+        graph.node.extend(inner.graph.node)
+        graph.initializer.extend(inner.graph.initializer)
+        model.functions.extend(inner.functions)
+        domains = {each.domain for each in model.opset_import}
+        model.opset_import.extend(each for each in inner.opset_import if each.domain not in domains)
+        model.ir_version = max(model.ir_version, inner.ir_version)
 
-    @classmethod
-    def load(cls, path: Path) -> Export:
-        runtime = plugins.extra("onnxruntime", "onnx", f"Running {path.name}")
-        options, remedy = runtime.SessionOptions(), "Copy it again, or run `robolearn export`"
-        options.intra_op_num_threads, options.log_severity_level = 1, 4
-        try:
-            data = path.read_bytes()
-            session = runtime.InferenceSession(data, options, ["CPUExecutionProvider"])
-        except Exception as error:
-            cause = f"{path} is not a whole ONNX file ({describe(error)[:200]})"
-            raise InputError(cause, remedy) from error
-        metadata = session.get_modelmeta().custom_metadata_map
-        if _MANIFEST not in metadata:
-            raise InputError(f"{path} has no robolearn manifest", remedy)
-        claimed = metadata.get(_HASH, "")
-        if (
-            hashlib.sha256(data.replace(claimed.encode(), _NO_HASH.encode(), 1)).hexdigest()
-            != claimed
-        ):
-            raise InputError(f"{path} is damaged or was edited: its hash does not match", remedy)
-        fields = json.loads(metadata[_MANIFEST])
-        if (found := fields.pop("format")) != FORMAT:
-            raise NewerFormatError(path, found, FORMAT)
-        return cls(Manifest.from_json(fields), session)
-
-
-def export(checkpoint: Checkpoint, name: str, path: Path) -> None:
-    model = _trace(NumpyPolicy.from_checkpoint(checkpoint, name))
-    model.metadata_props.add(key=_HASH, value=_NO_HASH)
-    manifest = {"format": FORMAT, **checkpoint.manifest.to_json()}
-    model.metadata_props.add(key=_MANIFEST, value=json.dumps(manifest))
-    model.metadata_props[0].value = hashlib.sha256(model.SerializeToString()).hexdigest()
-    write_atomically(path, model.SerializeToString())
+    # A caller gives every input, even one that this policy ignores.
+    del graph.input[:]
+    for name, array in surround.example.items():
+        if name in surround.public_inputs:
+            kind = onnx.helper.np_dtype_to_tensor_dtype(array.dtype)
+            graph.input.append(onnx.helper.make_tensor_value_info(name, kind, array.shape))
+    del graph.output[2:]
+    joined = onnx_ir.from_proto(model)
+    joined.graph.sort()
+    onnx_ir.passes.common.RemoveUnusedNodesPass()(joined)
+    return onnx_ir.to_proto(joined)
 
 
-def _trace(policy: NumpyPolicy) -> Any:
-    graph, preprocessor, spec = Graph(), policy.preprocessor, policy.spec
-    seen = {n: graph.input(OBSERVATION + n, s.shape, s.dtype) for n, s in spec.observations.items()}
-    applied = graph.input(APPLIED, spec.action.shape, spec.action.dtype)
-    older = [
-        (preprocessor.frame_stack - 1, *image.shape) for image in preprocessor.cameras.values()
-    ]
-    history_size = preprocessor.action_history * preprocessor.action_size
-    carried_size = len(policy.acting.start(None)) * policy.acting.remembers
-    sizes = [1, history_size, carried_size, *map(math.prod, older)]
-    memory = graph.input(MEMORY, [sum(sizes)], _FLOAT)
-    bounds = pairwise(accumulate(sizes, initial=0))
-    has_begun, history, carried, *stacks = (
-        memory[a:b] if b > a else np.zeros(0, _FLOAT) for a, b in bounds
-    )
+class Surround(nn.Module):
+    """What `Preprocessor` and `NetworkPolicy` do before and after the network, for one robot.
 
-    moment = preprocessor.prepare(Step(0, 1, seen, applied), ProcessedReading((), history))
-    is_history = np.arange(preprocessor.state_size) >= preprocessor.state_size - history_size
-    state = moment.state * (1 - is_history * (1 - has_begun)) if history_size else moment.state
-    frames = []
-    for frame, stack, shape in zip(moment.frames, stacks, older, strict=True):
-        newest = frame.astype(_FLOAT)[None]
-        earlier = stack.reshape(shape) + (1 - has_begun) * newest if len(stack) else newest[:0]
-        frames.append(np.concatenate([earlier, newest]))
-    features = policy.features(Inputs(tuple(stack[None] for stack in frames), state[None]))
-    draws = policy.acting.act(features, carried[None], None)
+    A graph's inputs are among its outputs, and a graph's outputs among its inputs. Both are named
+    GRAPH/NAME, which is how they join up.
+    """
 
-    kept = [has_begun * 0 + 1, state[len(state) - history_size :], draws.carried[0]]
-    kept += [stack[1:].ravel() for stack in frames if len(stack) > 1]
-    outputs: dict[str, Any] = {ACTION: draws.actions[0], NEXT_MEMORY: np.concatenate(kept)}
-    return graph.model(outputs)
+    def __init__(self, preprocessor: Preprocessor, probe: Mapping[str, Array]) -> None:
+        super().__init__()
+        self._preprocessor, spec = preprocessor, preprocessor.spec
+        given, computed = under(INPUT, probe), under(OUTPUT, probe)
+        self._noise_size = given["noise"].shape[1]
+        self._older = [
+            (preprocessor.frame_stack - 1, *i.shape) for i in preprocessor.cameras.values()
+        ]
+        history = preprocessor.action_history * preprocessor.action_size
+        self._sizes = [1, history, given["memory"].shape[1], *map(math.prod, self._older)]
+
+        spaces = {f"observation.{name}": space for name, space in spec.observations.items()}
+        spaces["applied"] = spec.action
+        self.example = {name: np.zeros(space.shape, space.dtype) for name, space in spaces.items()}
+        self.example["memory"] = np.zeros(sum(self._sizes), np.float32)
+        self.public_inputs = set(self.example)
+        for name in sorted(computed.keys() & {"action", "next_memory"}):
+            self.example[f"policy/{name}"] = computed[name][:1]
+        if preprocessor.frozen:
+            size = FROZEN_FEATURES * len(spec.cameras)
+            self.example["pretrained/features"] = np.zeros(size, np.float32)
+
+    def forward(self, *values: Tensor) -> tuple[Tensor, ...]:
+        return tuple(self.outputs(*values).values())
+
+    def outputs(self, *values: Tensor) -> dict[str, Tensor]:
+        preprocessor, inputs = self._preprocessor, dict(zip(self.example, values, strict=True))
+        seen = {name: inputs[f"observation.{name}"] for name in preprocessor.spec.observations}
+        has_begun, history, hidden, *stacks = inputs["memory"].split(self._sizes)
+        if preprocessor.action_history:
+            middle, scale = map(torch.tensor, preprocessor.middle_and_scale)
+            applied = ((inputs["applied"] - middle) * scale).clamp(-1, 1).float()
+            history = torch.cat([history[preprocessor.action_size :], applied * has_begun])
+
+        state = []
+        for name, space in preprocessor.spec.observations.items():
+            if isinstance(space, Box):
+                state.append(seen[name])
+            elif isinstance(space, Discrete):
+                counts = enumerate(space.counts)
+                state += [(torch.arange(count) == seen[name][at]).float() for at, count in counts]
+        inner = {}
+        if preprocessor.frozen:
+            state.append(inputs["pretrained/features"])
+            for index, (name, image) in enumerate(preprocessor.frozen_cameras.items()):
+                inner[f"pretrained/frame.{index}"] = self._shrink(name, seen[name], image).byte()
+        inner["policy/state"] = torch.cat([part[None] for part in (*state, history)], 1)
+        inner["policy/noise"] = has_begun.new_zeros(1, self._noise_size)
+        inner["policy/memory"] = hidden[None]
+
+        kept = [torch.ones(1), history, inputs.get("policy/next_memory", hidden[None])[0]]
+        for index, (name, image) in enumerate(preprocessor.cameras.items()):
+            stack = self._shrink(name, seen[name], image)[None]
+            if preprocessor.frame_stack > 1:  # an episode's first frame fills the stack
+                older = stacks[index].view(self._older[index]) + (1 - has_begun) * stack
+                stack = torch.cat([older, stack])
+                kept.append(stack[1:].flatten())
+            inner[f"policy/frames.{index}"] = stack.byte()[None]
+
+        action = inputs["policy/action"][0]
+        if isinstance(preprocessor.spec.action, Box):
+            low, high = map(torch.tensor, preprocessor.action_range)
+            action = torch.minimum(low + (action.double() + 1) / 2 * (high - low), high).float()
+        return {"action": action, "next_memory": torch.cat(kept), **inner}
+
+    def _shrink(self, name: str, frame: Tensor, to: Image) -> Tensor:
+        rows, columns = boxes(self._preprocessor.spec.cameras[name].shape, to)
+        count = len(rows) * len(columns)
+        strips = frame[torch.tensor(rows)].float().sum(0).view(to.height, -1)
+        sums = strips.t()[torch.tensor(columns)].sum(0)
+        return ((sums + count // 2) / count).floor().t().reshape(to.shape)

@@ -1,29 +1,79 @@
-"""Perceptrons, and the critics that are made of them."""
+"""The networks behind actors and critics: MLPs, or copies of a module of the user's."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from itertools import pairwise
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robolearn.nets.settings import PolicySettings
+from robolearn.core import plugins
+from robolearn.core.errors import InputError, describe
+from robolearn.nets.settings import MLPS, PolicySettings
+
+
+def make_network(
+    role: Literal["actor", "critic"],
+    copies: int,
+    inputs: int,
+    outputs: int,
+    settings: PolicySettings,
+    gain: float = 0.1,
+) -> nn.Module:
+    """Build what --actor or --critic names. It maps (batch, inputs) to (copies, batch, outputs)."""
+    name = getattr(settings, role)
+    if (kind := plugins.find(role, name, MLPS)) is MlpEnsemble:
+        return MlpEnsemble(copies, inputs, outputs, settings, gain)
+    built = [
+        build_user_network(role, name, kind, [inputs, outputs], [inputs]) for _ in range(copies)
+    ]
+    if (shape := built[0][1]) != (outputs,):
+        raise InputError(
+            f"The {role} '{name}' gives the shape {shape} for each input, not ({outputs},)",
+            "End it with a layer of `outputs` units",
+        )
+    return Ensemble(module for module, _ in built)
+
+
+def build_user_network(
+    role: str, name: str, kind: Any, arguments: Sequence[object], takes: Sequence[int]
+) -> tuple[nn.Module, tuple[int, ...]]:
+    """Build a user's module and try it on zeros. Return it, and the shape of one output."""
+    call = f"{name.rpartition(':')[2]}({', '.join(map(str, arguments))})"
+    remedy = f"{call} must give an nn.Module that maps a batch of {tuple(takes)} to one tensor"
+    try:
+        module = kind(*arguments)
+        with torch.no_grad():  # this also gives lazy layers their sizes
+            batch, *shape = module.eval()(torch.zeros(2, *takes)).shape
+    except Exception as error:
+        raise InputError(f"The {role} '{name}' fails ({describe(error)})", remedy) from error
+    if batch != 2 or not shape:
+        raise InputError(f"The {role} '{name}' gives no row of values for each input", remedy)
+    return module.train(), tuple(shape)
+
+
+class Ensemble(nn.ModuleList):
+    def forward(self, inputs: Tensor) -> Tensor:
+        return torch.stack([module(inputs) for module in self])
 
 
 class MlpEnsemble(nn.Module):
-    """Several perceptrons, which run as one batched product a layer."""
+    """Several MLPs, which run as one batched matrix product for each layer."""
 
     precision = torch.float32  # of the products between hidden layers
 
     def __init__(
         self, copies: int, inputs: int, outputs: int, shape: PolicySettings, gain: float = 0.1
     ) -> None:
-        """`gain` is the size of the last layer's first weights."""
+        """`gain` is the scale of the last layer's initial weights."""
         super().__init__()
         shapes = list(pairwise([inputs, *[shape.width] * shape.depth, outputs]))
         self.weights = nn.ParameterList(torch.empty(copies, *shape) for shape in shapes)
         self.biases = nn.ParameterList(torch.empty(copies, 1, shape[1]) for shape in shapes)
+        self._copies, self._width = copies, shape.width
         self._norm, self._gains = shape.layer_norm, [*[1.0] * shape.depth, gain]
 
     @torch.no_grad()
@@ -38,7 +88,8 @@ class MlpEnsemble(nn.Module):
         (first, first_bias), *middle, (last, last_bias) = zip(
             self.weights.parameters(), self.biases.parameters(), strict=True
         )
-        values = self._activate(torch.baddbmm(first_bias, inputs.expand(len(first), -1, -1), first))
+        inputs = inputs[None] if self._copies == 1 else inputs.expand(self._copies, -1, -1)
+        values = self._activate(torch.baddbmm(first_bias, inputs, first))
         for weight, bias in middle:
             values = torch.baddbmm(*(each.to(self.precision) for each in (bias, values, weight)))
             values = self._activate(values.float())
@@ -46,32 +97,5 @@ class MlpEnsemble(nn.Module):
 
     def _activate(self, values: Tensor) -> Tensor:
         if self._norm:
-            values = functional.layer_norm(values, values.shape[-1:])
+            values = functional.layer_norm(values, (self._width,))
         return values.relu_()
-
-
-class Critics(nn.Module):
-    def __init__(self, copies: int, features: int, actions: int, settings: PolicySettings) -> None:
-        super().__init__()
-        self.layers = MlpEnsemble(copies, features + actions, 1, settings)
-
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        """Return the values, as (copies, batch)."""
-        return self.layers(torch.cat([features, action], 1)).squeeze(2)
-
-
-class LatentDynamics(nn.Module):
-    """Predicts how an action will change the features.
-
-    What an action does shows in every step, and is learned long before what it is worth. Told the
-    forecast, critics need only learn which changes are good.
-    """
-
-    _ACTION_GAIN = 4.0  # or the features would drown the action
-
-    def __init__(self, features: int, actions: int, width: int) -> None:
-        super().__init__()
-        self.layers = MlpEnsemble(1, features + actions, features, PolicySettings(width=width))
-
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        return self.layers(torch.cat([features, action * self._ACTION_GAIN], 1)).squeeze(0)

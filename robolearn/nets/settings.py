@@ -1,4 +1,4 @@
-"""The settings that a policy carries with it: all it takes to rebuild it from its tensors."""
+"""The settings that describe a policy's network. This module imports no torch."""
 
 from __future__ import annotations
 
@@ -6,14 +6,26 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from robolearn.core.errors import InputError
 from robolearn.core.settings import Settings, Share, Weight
-from robolearn.core.spec import Spec
-from robolearn.data.preprocessing import Frozen, Preprocessor
+from robolearn.core.spec import Image, Spec
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.preprocessing import FrozenEncoder, Preprocessor
 
 Width = Annotated[int, Field(ge=1, le=4096)]
 
+# The built-in networks. Any other is found as an entry point, or as module:Class.
+ENCODERS = {"keypoints": "robolearn.nets.encoders:Keypoints"}
+MLPS = {"mlp": "robolearn.nets.mlp:MlpEnsemble"}
+
 
 class PolicySettings(Settings):
+    encoder: str = "keypoints"
+    """The image encoder (feature extractor): keypoints, an entry point or module:Class."""
+    actor: str = "mlp"
+    """The actor's network: mlp, an entry point or module:Class."""
+    critic: str = "mlp"
+    """The network of the critics or the value function: mlp, an entry point or module:Class."""
     image_size: Annotated[int, Field(ge=4, le=1024)] = 48
     """Shrink frames to about this many pixels squared, in their own proportions."""
     frame_stack: Annotated[int, Field(ge=1, le=16)] = 1
@@ -35,7 +47,7 @@ class PolicySettings(Settings):
     padding: bool = True
     """Pad convolutions, so that keypoints can reach the edges of the frame."""
     pretrained: str | None = None
-    """Also see through this frozen ResNet-18: timm/resnet18.a1_in1k, or a folder that holds it."""
+    """Add the features of a frozen ResNet-18: timm/resnet18.a1_in1k, or a folder that holds it."""
     width: Width = 128
     """Units in each hidden layer of the actor and the critics."""
     depth: Annotated[int, Field(ge=1, le=8)] = 2
@@ -43,13 +55,34 @@ class PolicySettings(Settings):
     layer_norm: bool = True
     """Normalise the hidden layers."""
 
-    def preprocessor(self, spec: Spec, frozen: Frozen | None) -> Preprocessor:
+    def preprocessor(self, spec: Spec, frozen: FrozenEncoder | None) -> Preprocessor:
         return Preprocessor(spec, self.image_size, self.frame_stack, self.action_history, frozen)
+
+    def margins(self, image: Image) -> tuple[int, int]:
+        """Return the pixels that cropping takes off each side, vertically and horizontally."""
+        top, left = (
+            min(max(1, round(self.crop * side)), side // 4) if self.crop else 0
+            for side in (image.height, image.width)
+        )
+        return top, left
+
+    @property
+    def user_networks(self) -> dict[str, str]:
+        """The settings that name code from outside robolearn which acting depends on."""
+        named = {"encoder": (self.encoder, ENCODERS), "actor": (self.actor, MLPS)}
+        return {key: name for key, (name, built_in) in named.items() if name not in built_in}
 
 
 class SquashedSettings(PolicySettings):
     noise_correlation: Annotated[float, Field(ge=0, lt=1)] = 0.85
     """How much exploration noise carries over from one step to the next."""
+
+
+class Ur5Settings(SquashedSettings):
+    """For a network that was imported from ur5_async_rl, where a margin may round to zero."""
+
+    def margins(self, image: Image) -> tuple[int, int]:
+        return round(self.crop * image.height), round(self.crop * image.width)
 
 
 class DeterministicSettings(PolicySettings):
@@ -66,3 +99,33 @@ class SequentialSettings(PolicySettings):
     """Carry a memory, of a gated recurrent unit, through each episode."""
     autoregressive: bool = True
     """Make each choice knowing those before it in the same action."""
+
+
+# By the `kind` in a manifest's description of its policy.
+KINDS: dict[str, type[PolicySettings]] = {
+    "squashed-gaussian": SquashedSettings,
+    "deterministic": DeterministicSettings,
+    "clipped-gaussian": PolicySettings,
+    "categorical": PolicySettings,
+    "sequential": SequentialSettings,
+}
+UR5_GRID = "encoder.cameras.0.places"  # only an imported network stores this tensor
+
+
+def settings_of(checkpoint: Checkpoint, name: str) -> PolicySettings:
+    described = dict(checkpoint.manifest.policy)
+    if (kind := str(described.pop("kind", None))) not in KINDS:
+        raise InputError(f"{name} holds a policy of the kind {kind}", "Upgrade robolearn")
+    described.pop("features", None)
+    try:
+        is_imported = UR5_GRID in checkpoint.policy_tensors
+        return (Ur5Settings if is_imported else KINDS[kind]).parse(described)
+    except InputError as error:
+        raise not_as_described(name, error.cause) from error
+
+
+def not_as_described(name: str, cause: str) -> InputError:
+    return InputError(
+        f"{name} does not hold the network that it describes ({' '.join(cause.split())[:300]})",
+        "Use another checkpoint",
+    )

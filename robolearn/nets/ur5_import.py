@@ -13,9 +13,10 @@ import torch
 from robolearn.core.errors import InputError, describe
 from robolearn.core.spec import Array, Box, Image, Spec
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
-from robolearn.nets import layout
-from robolearn.nets.acting import Squashed
-from robolearn.nets.settings import SquashedSettings
+from robolearn.nets.actors import UNIT_STD, SquashedActor
+from robolearn.nets.encoders import Keypoints
+from robolearn.nets.inference import package
+from robolearn.nets.settings import UR5_GRID, Ur5Settings
 
 Tensors = dict[str, Array]
 
@@ -50,16 +51,17 @@ def _converted(
         "normaliser.state.mean": np.zeros(spec.state_size),
         "normaliser.state.scale": np.full(spec.state_size, 1 / _HEADROOM),
     }
-    chosen = SquashedSettings.parse(settings)
+    chosen = Ur5Settings.parse(settings)
     for image in spec.cameras.values():
         chosen = _with_camera(chosen, convolutions, image, crop)
         tensors |= _camera(actor, convolutions, image, chosen, bgr)
     tensors |= _actor(layers, spec, keypoints=2 * chosen.channels * len(spec.cameras))
     named = {POLICY_PREFIX + name: tensor for name, tensor in tensors.items()}
     named |= {f"imported_critic.{name}": t for name, t in critic.items() if name.startswith("Q")}
-    described = {"kind": Squashed.kind, **chosen.model_dump(mode="json")}
+    described = {"kind": SquashedActor.kind, **chosen.model_dump(mode="json")}
     manifest = Manifest(spec, "sac-rad", {}, described, steps, updates=1)  # 0 would mean untrained
-    return Checkpoint(manifest, {name: np.asarray(t, np.float32) for name, t in named.items()})
+    arrays = {name: np.asarray(tensor, np.float32) for name, tensor in named.items()}
+    return package(Checkpoint(manifest, arrays), "The imported network")
 
 
 def _read_pair(paths: Sequence[Path]) -> tuple[Tensors, Tensors, int]:
@@ -105,8 +107,8 @@ def _layers(tensors: Tensors, prefix: str) -> list[tuple[Array, Array]]:
 
 
 def _with_camera(
-    settings: SquashedSettings, convolutions: list[tuple[Array, Array]], image: Image, crop: float
-) -> SquashedSettings:
+    settings: Ur5Settings, convolutions: list[tuple[Array, Array]], image: Image, crop: float
+) -> Ur5Settings:
     channels, planes = convolutions[0][0].shape[:2]
     if planes % image.channels:
         raise InputError(f"The actor takes {planes} colour planes", _OTHER_ROBOT)
@@ -124,14 +126,13 @@ def _camera(
     actor: Tensors,
     convolutions: list[tuple[Array, Array]],
     image: Image,
-    settings: SquashedSettings,
+    settings: Ur5Settings,
     bgr: bool,
 ) -> Tensors:
     """The softmax's grid is taken from the file, since its order is not ours."""
-    margins = round(settings.crop * image.height), round(settings.crop * image.width)
-    last = layout.layers(image, settings, margins)[-1]
+    places = Keypoints(image, settings).pool.places[:2].numpy()
     grid = [actor.get(f"encoder.ss.pos_{axis}", np.zeros(0)) for axis in "xy"]
-    if sorted(len(np.unique(axis)) for axis in grid) != sorted([last.height, last.width]):
+    if sorted(len(np.unique(axis)) for axis in grid) != sorted(len(np.unique(a)) for a in places):
         raise InputError(
             f"The actor was not trained on {image.width}x{image.height} frames "
             f"with a crop of {settings.crop}",
@@ -141,8 +142,7 @@ def _camera(
     tensors = {
         "normaliser.colours.0.mean": np.zeros(image.channels),
         "normaliser.colours.0.mix": mix[::-1] if bgr else mix,
-        "encoder.cameras.0.margins": np.array(margins),
-        "encoder.cameras.0.places": np.array([*grid, np.ones_like(grid[0])]),
+        UR5_GRID: np.array([*grid, np.ones_like(grid[0])]),
     }
     for index, (weight, bias) in enumerate(convolutions):
         name = f"encoder.cameras.0.convolutions.{index}"
@@ -160,6 +160,6 @@ def _actor(layers: list[tuple[Array, Array]], spec: Spec, keypoints: int) -> Ten
         )
     weights, biases = [w.T.copy() for w, _ in layers], [bias.copy() for _, bias in layers]
     weights[0][keypoints:] *= _HEADROOM
-    biases[-1][actions:] -= layout.UNIT_STD
+    biases[-1][actions:] -= UNIT_STD
     tensors = {f"actor.layers.weights.{index}": w[None] for index, w in enumerate(weights)}
     return tensors | {f"actor.layers.biases.{i}": b[None, None] for i, b in enumerate(biases)}

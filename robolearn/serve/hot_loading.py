@@ -7,7 +7,7 @@ import math
 import threading
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -18,8 +18,8 @@ from robolearn.core.interfaces import Policy
 from robolearn.core.process import Shutdown
 from robolearn.core.spec import Spec
 from robolearn.data.checkpoint import SUFFIX, Manifest
-from robolearn.nets import export
-from robolearn.nets.loading import Saved, build_policy
+from robolearn.policy import exported
+from robolearn.policy.loading import Saved, build_policy
 
 log = logging.getLogger(__name__)
 _HISTORY = 8
@@ -42,16 +42,13 @@ class Loaded:
         """As after a double click, which a rollback should undo whole."""
         return self.data == other.data
 
-    @classmethod
-    def build(cls, saved: Saved, name: str, data: bytes) -> Loaded:
-        return cls(build_policy(saved, name), saved.manifest, name, data)
-
 
 class PolicySlot:
     """Follows the learner's newest policy unless one is pinned. Safe to use from any thread."""
 
-    def __init__(self, lag: int = 0) -> None:
-        """With a `lag`, it follows that many versions behind."""
+    def __init__(self, lag: int = 0, named: Collection[str | None] = ()) -> None:
+        """With a `lag`, it follows that many versions behind. It may import what is `named`."""
+        self._named = named
         self.lock = threading.Lock()  # held while acting: after a swap, the old policy is done
         self.answered, self._building = threading.Event(), threading.Lock()
         self.current: Loaded | None = None
@@ -61,11 +58,14 @@ class PolicySlot:
         self._offers: deque[Loaded] = deque(maxlen=lag + 1)
         self.history: deque[Loaded] = deque(maxlen=_HISTORY)
 
+    def build(self, saved: Saved, name: str, data: bytes) -> Loaded:
+        return Loaded(build_policy(saved, name, self._named), saved.manifest, name, data)
+
     def build_in_a_lull(self, saved: Saved, name: str, data: bytes) -> Loaded:
-        """Building a network holds the interpreter for milliseconds, so no answer may be due."""
+        """Checking a policy takes processor time, so do it when no answer is due."""
         with self._building:
             self.await_lull()
-            return Loaded.build(saved, name, data)
+            return self.build(saved, name, data)
 
     def await_lull(self) -> None:
         """Return just after an answer, when there is most time before the next."""
@@ -172,7 +172,7 @@ class FolderWatch:
     def _look(self) -> dict[Path, Stamp]:
         stamps = {}
         for path in self._folder.glob("[!.]*"):
-            if path.suffix.lower() in (SUFFIX, export.SUFFIX):
+            if path.suffix.lower() in (SUFFIX, exported.SUFFIX):
                 with suppress(OSError):
                     found = path.stat()
                     stamps[path] = (found.st_ctime_ns, found.st_size, found.st_ino)

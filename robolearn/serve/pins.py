@@ -20,9 +20,8 @@ from robolearn.core.files import write_atomically
 from robolearn.core.interfaces import Policy
 from robolearn.data.checkpoint import SUFFIX
 from robolearn.data.run import Run
-from robolearn.nets import export
-from robolearn.nets.exported import OnnxPolicy
-from robolearn.nets.loading import read_policy
+from robolearn.policy import exported
+from robolearn.policy.loading import read_policy
 from robolearn.serve.hot_loading import Loaded, PolicySlot
 from robolearn.serve.settings import ServeSettings
 from robolearn.telemetry.events import EventWriter
@@ -86,7 +85,7 @@ class PolicyCommands:
         for name, file in self._pin.policies:
             try:
                 path = self._run.live / file
-                loaded = Loaded.build(read_policy(path), name, path.read_bytes())
+                loaded = self._slot.build(read_policy(path), name, path.read_bytes())
             except InputError as error:
                 raise _damaged(self._run) from error
             self._files[loaded.policy] = file
@@ -141,7 +140,7 @@ class PolicyCommands:
 
     def _copy(self, loaded: Loaded) -> None:
         """The original may be pruned or replaced, and the learner's policy has none."""
-        suffix = export.SUFFIX if isinstance(loaded.policy, OnnxPolicy) else SUFFIX
+        suffix = exported.SUFFIX if isinstance(loaded.policy, exported.ExportedPolicy) else SUFFIX
         path = self._run.live / f"pin-{hashlib.sha256(loaded.data).hexdigest()[:16]}{suffix}"
         write_atomically(path, loaded.data)
         self._files[loaded.policy] = path.name

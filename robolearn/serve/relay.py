@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.serve.hot_loading import Loaded, PolicySlot
+from robolearn.serve.hot_loading import PolicySlot
 from robolearn.wire import codec
 from robolearn.wire.keys import Keys
 from robolearn.wire.sockets import Redialler, Router
@@ -58,7 +58,7 @@ class WeightReceiver:
         if policy.manifest.policy_version < self.version:  # overtaken on the other way
             return
         is_awaited = lockstep or weights.binds_realtime
-        build = Loaded.build if is_awaited else self._slot.build_in_a_lull
+        build = self._slot.build if is_awaited else self._slot.build_in_a_lull
         self._slot.offer(build(policy, _NAME, weights.data))
         self.valid_until, self.binds_realtime = weights.valid_until, weights.binds_realtime
         self.on_weights()

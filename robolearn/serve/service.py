@@ -15,7 +15,6 @@ from robolearn.data.checkpoint import read_manifest
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
-from robolearn.nets.policy import use_one_thread
 from robolearn.serve.hot_loading import FolderWatch, PolicySlot
 from robolearn.serve.learner_link import LearnerLink
 from robolearn.serve.outbox import Outbox
@@ -46,8 +45,11 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         stack.enter_context(run.ending_if_deleted(shutdown))
         events = stack.enter_context(closing(EventWriter(run.events)))
         earlier = last_report(run, "serve")
-        slot, progress, uplink = PolicySlot(settings.policy_lag), Progress(events, earlier), None
-        use_one_thread()
+        slot, progress, uplink = (
+            PolicySlot(settings.policy_lag, (settings.encoder, settings.actor)),
+            Progress(events, earlier),
+            None,
+        )
         policies = PolicyCommands(run, pin, slot, events)
         endpoints = {"endpoint": str(router.endpoint)}
         if learner:
@@ -86,7 +88,7 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
 
         stack.enter_context(control.listening(control.server_socket(run.id), obey, shutdown))
         watched = control.preview_socket(run.id)
-        stack.enter_context(control.listening(watched, partial(_glimpse, server, slot), shutdown))
+        stack.enter_context(control.listening(watched, partial(_preview, server, slot), shutdown))
         if uplink:
             flushed = Shutdown()
             stack.callback(shutdown.spawn(uplink.run, flushed).join)
@@ -111,13 +113,13 @@ def _route(uplink: LearnerLink, endpoints: str) -> str:
     return "routed"
 
 
-def _glimpse(server: Server, slot: PolicySlot, verb: str, which: str) -> bytes:
+def _preview(server: Server, slot: PolicySlot, verb: str, which: str) -> bytes:
     slot.await_lull()
     robots, loaded = server.listed_sessions(), slot.current
     if not (loaded and which.isdecimal() and int(which) < len(robots)):
         return preview(slot.robot_spec, None)
     robot = robots[int(which)]
-    return preview(slot.robot_spec, robot.last, loaded.policy.sights(robot.memory))
+    return preview(slot.robot_spec, robot.last, loaded.policy.previews(robot.memory))
 
 
 def _describe(

@@ -32,6 +32,10 @@ class ServeSettings(ListenerSettings, ServingSettings):
     """Fetch them from that server's --relay, and from the learner only while it is silent."""
     checkpoint: str | None = None
     """Start with this policy (a REF), pinned. With no learner it acts deterministically."""
+    encoder: str | None = None
+    """Allow a policy that has no ONNX graph to import this encoder, which torch then runs."""
+    actor: str | None = None
+    """Allow it to import this network of its actor."""
     keep_pin: bool = False
     """Go on with what was last pinned even after a clean end, as a system service should."""
     seed: Seed | None = None

@@ -16,9 +16,10 @@ from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.preprocessing import Inputs, Preprocessor
 from robolearn.nets.actors import DeterministicActor
-from robolearn.nets.classifier import ALGORITHM
+from robolearn.nets.inference import Packager
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import DeterministicSettings
+from robolearn.policy.classifier import ALGORITHM
 from robolearn.tools.reward_classifier import FitSettings, Marked
 
 _BATCH, _RATE, _ENCODER_RATE, _DECAY = 64, 2e-3, 3e-4, 0.1
@@ -60,7 +61,7 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
     described["threshold"] = settings.classifier_threshold or _strictest(sure)
     manifest = Manifest(spec, ALGORITHM, described, network.describe(), 0, settings.updates)
     weights = network.state_dict(prefix=POLICY_PREFIX)
-    return Checkpoint(manifest, {name: tensor.numpy() for name, tensor in weights.items()})
+    return Packager(network)(Checkpoint(manifest, {k: t.numpy() for k, t in weights.items()}))
 
 
 def _strictest(successes: Tensor) -> float:
@@ -72,12 +73,12 @@ def _strictest(successes: Tensor) -> float:
 
 
 def _prepared(preprocessor: Preprocessor, episodes: Sequence[Marked]) -> Inputs[Tensor]:
-    moments = [
+    readings = [
         preprocessor.prepare(Step(0, 0, seen), None) for each in episodes for seen in each.frames
     ]
-    cameras = zip(*(moment.frames for moment in moments), strict=True)
+    cameras = zip(*(reading.frames for reading in readings), strict=True)
     frames = tuple(np.array(camera)[:, None] for camera in cameras)
-    return Inputs(frames, np.array([moment.state for moment in moments])).map(torch.from_numpy)
+    return Inputs(frames, np.array([reading.state for reading in readings])).map(torch.from_numpy)
 
 
 def _relit(frames: Tensor) -> Tensor:

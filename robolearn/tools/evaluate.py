@@ -24,7 +24,7 @@ from robolearn.core.spec import Array
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run
-from robolearn.nets.loading import Saved
+from robolearn.policy.loading import Saved
 from robolearn.robot.driver import Driver
 from robolearn.robot.eval_settings import EvalSettings
 from robolearn.robot.loop import Budget, ControlLoop

@@ -17,8 +17,8 @@ from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.capacity import memory_bytes, rows_needed
 from robolearn.learn.device import choose_device
 from robolearn.learn.settings import ComputeSettings
-from robolearn.nets.loading import build_policy
-from robolearn.nets.policy import use_one_thread
+from robolearn.nets.inference import Packager
+from robolearn.policy.loading import build_policy
 
 _ANSWERS = 200
 _REST = 0.002  # seconds between them, in which caches cool as they do in a run
@@ -35,8 +35,8 @@ def measure_needs(spec: Spec, settings: ComputeSettings, tuning: Mapping[str, An
     algorithm = find_algorithm(settings.algo)(spec, config, torch.device("cpu"))
     manifest = Manifest(spec, settings.algo, {}, algorithm.policy.describe(), updates=1)
     tensors = {name: tensor.numpy() for name, tensor in algorithm.state_dict().items()}
-    policy = build_policy(Checkpoint(manifest, tensors), "A new policy")
-    use_one_thread()
+    packaged = Packager(algorithm.policy)(Checkpoint(manifest, tensors))
+    policy = build_policy(packaged, "A new policy", config.user_networks.values())
     step = Step(0, 0, {name: np.zeros(s.shape, s.dtype) for name, s in spec.observations.items()})
     rng, seconds = np.random.default_rng(0), []
     for _ in range(_ANSWERS):

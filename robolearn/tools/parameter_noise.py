@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -12,11 +13,12 @@ from robolearn.core.spec import Array, Discrete
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint
 from robolearn.data.conversion import resized
-from robolearn.nets.loading import Saved, build_policy
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.policy.loading import Saved, build_policy, load_policy, with_graph
+from robolearn.policy.network_policy import NetworkPolicy
 from robolearn.robot.eval_settings import EvalSettings
 
 _ACTOR = f"{POLICY_PREFIX}actor."
+_SPARED = ("log_std", "running_mean", "running_var")
 _ADAPTATION = 1.01
 
 
@@ -25,9 +27,9 @@ def perturbed(checkpoint: Checkpoint, deviation: float, rng: np.random.Generator
     noisy = {
         name: tensor + deviation * rng.standard_normal(tensor.shape, np.float32)
         for name, tensor in sorted(checkpoint.tensors.items())
-        if name.startswith(_ACTOR) and not name.endswith("log_std")
+        if name.startswith(_ACTOR) and tensor.dtype == np.float32 and not name.endswith(_SPARED)
     }
-    return Checkpoint(checkpoint.manifest, {**checkpoint.tensors, **noisy})
+    return replace(checkpoint, tensors={**checkpoint.tensors, **noisy})
 
 
 def distance(actions: Sequence[Array], others: Sequence[Array]) -> float:
@@ -62,15 +64,16 @@ class Player:
             cause = f"{name} is an export, which has no noise to --sample and no weights to perturb"
             raise InputError(cause, "Evaluate its checkpoint")
         self._saved, self._name, self._settings = saved, name, settings
-        self._clean = build_policy(saved, name)
+        self._named = settings.encoder, settings.actor
+        self._clean = build_policy(saved, name, self._named)
         self.deviation = settings.parameter_noise
 
     def begin(self, seed: int) -> None:
         """Before each episode, which then depends on its seed and the deviation alone."""
         rng, policy = np.random.default_rng([seed, 1]), self._clean
         if self.deviation and isinstance(self._saved, Checkpoint):
-            noisy = perturbed(self._saved, self.deviation, rng)
-            policy = NumpyPolicy.from_checkpoint(noisy, self._name)
+            noisy = perturbed(with_graph(self._saved, self._name), self.deviation, rng)
+            policy = load_policy(noisy, self._name, self._named, check=False)
         self._rng = rng if self._settings.sample else None
         self._acting = _Running(policy)
         self._compared = _Running(self._clean), _Running(policy)
@@ -95,5 +98,5 @@ class Player:
         if isinstance(space := self._clean.spec.action, Discrete):
             pairs = zip(action, space.counts, strict=True)
             return np.concatenate([np.arange(count) == choice for choice, count in pairs]) * 1.0
-        assert isinstance(self._clean, NumpyPolicy)
+        assert isinstance(self._clean, NetworkPolicy)
         return self._clean.preprocessor.to_unit(action)

@@ -19,7 +19,7 @@ from robolearn.data.checkpoint import SUFFIX
 from robolearn.data.conversion import resized
 from robolearn.data.episodes import Episode, numbered_episodes, outcome, stored_spec
 from robolearn.data.run import Run
-from robolearn.nets.classifier import Classifier, classifier_spec
+from robolearn.policy.classifier import Classifier, classifier_spec
 from robolearn.telemetry.plots import draw_rows
 
 Fraction = Annotated[float, Field(gt=0, lt=1)]

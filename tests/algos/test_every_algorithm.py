@@ -18,7 +18,7 @@ from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
 from robolearn.nets.network import load_tensors
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.policy.loading import load_policy
 from robolearn.telemetry.events import Tail
 
 SMALL = {"warmup_steps": 100, "width": 32, "discount": 0.3}
@@ -93,7 +93,7 @@ def test_it_learns_from_pixels(algo):
 def test_it_acts_the_same_after_saving_and_loading(tmp_path, algo, seed):
     practice = trained(algo)
     practice.checkpoint().save(tmp_path / "saved")
-    loaded = NumpyPolicy.from_checkpoint(Checkpoint.load(tmp_path / "saved"), "saved")
+    loaded = load_policy(Checkpoint.load(tmp_path / "saved"), "saved")
     found = [
         actions(practice, policy, seed and np.random.default_rng(seed))
         for policy in (practice.policy(), loaded)

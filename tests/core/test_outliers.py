@@ -13,7 +13,7 @@ from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.prefetch import Prefetcher
 from robolearn.learn.samplers import TransitionSampler
 from robolearn.learn.transfer import Transfer
-from robolearn.nets.normaliser import ZFilter
+from robolearn.nets.preprocessing import ZFilter
 
 
 def clipped(rewards, ending=()):

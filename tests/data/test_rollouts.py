@@ -16,7 +16,7 @@ from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.capacity import rows_needed
 from robolearn.learn.samplers import RolloutSampler
-from robolearn.serve.hot_loading import Loaded, PolicySlot
+from robolearn.serve.hot_loading import PolicySlot
 from robolearn.wire import codec
 from robolearn.wire.v1.learner_pb2 import Record
 
@@ -166,6 +166,6 @@ def test_a_behaviour_that_makes_no_sense_is_left_out_and_its_step_kept(change, i
 def test_a_server_can_hold_weights_back():
     slot, driving, spec = PolicySlot(lag=2), [], replace(SPEC, action=Box([0], [1]))
     for version in range(5):
-        slot.offer(Loaded.build(make_checkpoint(spec, version=version), "", b""))
+        slot.offer(slot.build(make_checkpoint(spec, version=version), "", b""))
         driving.append(slot.current.manifest.policy_version)
     assert driving == [0, 0, 0, 1, 2] and slot.follow().manifest.policy_version == 2

@@ -1,6 +1,7 @@
 """The frozen encoder, with ResNet-18's real weights from the Hugging Face Hub."""
 
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -8,17 +9,19 @@ import safetensors.torch
 import torch
 from agents import agent_for
 from huggingface_hub import hf_hub_download
+from policies import STEERED, assert_export_agrees
 from support import make_checkpoint, make_step
-from test_export import STEERED, assert_agrees
 from torch.nn import functional
 
+from robolearn import Image
 from robolearn.core.errors import InputError
 from robolearn.core.step import Features
 from robolearn.data import experience
+from robolearn.data.preprocessing import FROZEN_FEATURES
 from robolearn.data.run import Run
-from robolearn.nets import resnet
-from robolearn.nets.policy import NumpyPolicy
-from robolearn.nets.pretrained import USUAL, read_pretrained
+from robolearn.nets.pretrained import USUAL, ResNetFeatures, read_pretrained
+from robolearn.nets.runtime import OnnxFrozenEncoder
+from robolearn.policy.loading import load_policy
 
 pytestmark = pytest.mark.slow
 
@@ -48,7 +51,11 @@ def textbook(weights, pixels):
 def test_it_computes_what_resnet_does(file):
     frame = np.random.default_rng(0).integers(256, size=(45, 70, 3), dtype=np.uint8)
     expected = textbook(safetensors.torch.load_file(file), torch.from_numpy(frame))
-    assert resnet.ResNet(read_pretrained(USUAL)).maps(frame) == pytest.approx(expected, abs=1e-3)
+    encoder = ResNetFeatures(
+        read_pretrained(USUAL), replace(STEERED, observations={"eye": Image(45, 70)})
+    )
+    mass = encoder.encode([frame])[-128:] ** 2
+    assert mass == pytest.approx(expected.mean((0, 1)) + 0.005, abs=1e-4)
 
 
 def test_a_folder_will_do_and_a_checkpoint_then_needs_neither(file, tmp_path):
@@ -56,11 +63,11 @@ def test_a_folder_will_do_and_a_checkpoint_then_needs_neither(file, tmp_path):
     shutil.copy(file, tmp_path / "my weights/model.safetensors")
     checkpoint = make_checkpoint(STEERED, pretrained=str(tmp_path / "my weights"))
     shutil.rmtree(tmp_path / "my weights")
-    assert_agrees(checkpoint, tmp_path / "policy.onnx")
+    assert_export_agrees(checkpoint, tmp_path / "policy.onnx")
 
 
 def test_features_that_came_with_a_step_are_not_worked_out_again(monkeypatch):
-    policy = NumpyPolicy.from_checkpoint(make_checkpoint(STEERED, pretrained=USUAL), "policy")
+    policy = load_policy(make_checkpoint(STEERED, pretrained=USUAL), "policy")
     learner, step = (
         agent_for(STEERED, pretrained=USUAL).policy.preprocessor,
         make_step(STEERED, fill=1),
@@ -68,16 +75,17 @@ def test_features_that_came_with_a_step_are_not_worked_out_again(monkeypatch):
     expected, enriched = learner.prepare(step, None).state, policy.with_features(step)
     foreign = make_step(STEERED, fill=1, features=Features("other", 0 * enriched.features.values))
     assert (learner.prepare(foreign, None).state == expected).all()
-    monkeypatch.setattr(resnet.ResNet, "maps", None)
-    assert (learner.prepare(enriched, None).state == expected).all()
-    assert (policy.observe(None, enriched).moments[-1].state == expected).all()
+    monkeypatch.setattr(ResNetFeatures, "encode", None)
+    monkeypatch.setattr(OnnxFrozenEncoder, "encode", None)
+    assert learner.prepare(enriched, None).state == pytest.approx(expected, abs=1e-4)
+    assert policy.observe(None, enriched).readings[-1].state == pytest.approx(expected, abs=1e-4)
 
 
 def test_a_run_stores_them_with_each_step(processes, tmp_path):
     flags = ("--robot", "robots:Dot", "--pace", "lockstep", "--warmup-steps", 20, "--steps", 40)
     processes.run("train", "run", *flags, "--pretrained", USUAL)
     records = [record for _, record in experience.read(Run(tmp_path / "run").experience)]
-    assert {len(record.features.values.data) for record in records} == {4 * resnet.ResNet.size}
+    assert {len(record.features.values.data) for record in records} == {4 * FROZEN_FEATURES}
     assert "resumed from step 40" in processes.run("train", "run", "--resume", "--steps", 5)
 
 

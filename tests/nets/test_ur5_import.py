@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from policies import assert_export_agrees
 from robots import Counter
 from torch.nn import functional
 
@@ -10,7 +11,8 @@ from robolearn import Box, Image, Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.policy_store import resolve
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.nets.ur5_import import convert
+from robolearn.policy.loading import load_policy
 
 STRIDES = (2, 2, 2, 1)
 
@@ -87,7 +89,7 @@ def test_it_acts_as_that_network_does(cli, tmp_path, sizes, bgr):
     stored = Checkpoint.load(resolve("ur5"))
     assert stored.manifest.steps == 5000 and "imported_critic.Q1.trunk.0.weight" in stored.tensors
     policy, memory, frames, image = (
-        NumpyPolicy.from_checkpoint(stored, ""),
+        load_policy(stored, ""),
         None,
         [],
         spec.cameras.get("image"),
@@ -101,6 +103,12 @@ def test_it_acts_as_that_network_does(cli, tmp_path, sizes, bgr):
     expected = their_output(actor, frames, seen["joint"], image)
     assert policy.act([memory], None)[0].action == pytest.approx(np.tanh(expected[:2]), abs=1e-4)
     assert policy.act([memory], rng)[0].behaviour.distribution == pytest.approx(expected, abs=1e-3)
+
+
+def test_an_imported_policy_exports(tmp_path):
+    torch.save(random_actor(Arm().spec), tmp_path / "actor_1.pt")
+    checkpoint = convert([tmp_path / "actor_1.pt"], Arm().spec, 0.01, False)
+    assert_export_agrees(checkpoint, tmp_path / "policy.onnx")
 
 
 class Trap:

@@ -24,7 +24,7 @@ from robolearn.data.episodes import read_episodes, stored_spec
 from robolearn.data.policy_store import STORE_VARIABLE, PolicyStore, resolve
 from robolearn.data.run import Run
 from robolearn.nets.network import load_tensors
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.policy.loading import load_policy
 
 FOLDER = ROOT / "tests/golden"
 GOLDEN, ROLLOUTS = FOLDER / "run-1", FOLDER / "run-1-rollouts"
@@ -96,7 +96,7 @@ def test_each_algorithm_loads_its_checkpoint_whole(algo, robot, likeliest, explo
     spec, robot = saved.manifest.spec, open_robot(f"robots:{robot}")
     config = configure(algo, spec, CPU, None, {}, saved.manifest)
     load_tensors(find_algorithm(algo)(spec, config, CPU), dict(saved.tensors))
-    policy = NumpyPolicy.from_checkpoint(saved, algo)
+    policy = load_policy(saved, algo)
     earned = [mean_return(robot, policy, 2, rng) for rng in (None, np.random.default_rng(0))]
     assert earned == pytest.approx([likeliest, exploring], abs=1e-4)
 

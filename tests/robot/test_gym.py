@@ -9,7 +9,7 @@ from support import make_checkpoint
 from robolearn import Box, Discrete, Image
 from robolearn.core.errors import InputError
 from robolearn.core.step import Step
-from robolearn.nets.loading import build_policy
+from robolearn.policy.loading import build_policy
 from robolearn.robot.driver import Driver
 from robolearn.robot.guard import Guard
 from robolearn.robot.gym import GymRobot

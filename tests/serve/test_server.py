@@ -16,7 +16,8 @@ from robolearn import Box, Image, Spec
 from robolearn.core.process import Shutdown
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run
-from robolearn.nets.policy import NumpyPolicy
+from robolearn.policy.loading import load_policy
+from robolearn.policy.network_policy import NetworkPolicy
 from robolearn.serve import server as server_module
 from robolearn.serve.hot_loading import FolderWatch
 from robolearn.serve.service import run_server
@@ -65,7 +66,7 @@ def save(folder, version, spec=SPEC, **tuning):
 
 
 def action_of(path, fill=1):
-    policy = NumpyPolicy.from_checkpoint(Checkpoint.load(path), "")
+    policy = load_policy(Checkpoint.load(path), "")
     return policy.act([policy.observe(None, make_step(SPEC, fill=fill))], None)[0].action[0]
 
 
@@ -190,14 +191,14 @@ def test_the_frame_stack_restarts_with_each_episode(tmp_path):
 @contextmanager
 def stalled_inference(monkeypatch):
     """Yields the sizes of the batches acted on. The first waits until the block ends."""
-    act, release, sizes = NumpyPolicy.act, threading.Event(), []
+    act, release, sizes = NetworkPolicy.act, threading.Event(), []
 
     def stalling(self, memories, rng):
         sizes.append(len(memories))
         release.wait(20)
         return act(self, memories, rng)
 
-    monkeypatch.setattr(NumpyPolicy, "act", stalling)
+    monkeypatch.setattr(NetworkPolicy, "act", stalling)
     try:
         yield sizes
     finally:

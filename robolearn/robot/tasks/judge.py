@@ -7,8 +7,7 @@ from pathlib import Path
 
 from robolearn.core.compatibility import accepting
 from robolearn.core.spec import Observation, Spec
-from robolearn.nets.classifier import Classifier
-from robolearn.nets.policy import use_one_thread
+from robolearn.policy.classifier import Classifier
 from robolearn.robot.settings import DriverSettings
 
 
@@ -21,7 +20,6 @@ class ClassifierThread:
         self._threshold = settings.classifier_threshold or self._classifier.threshold
         self._enough, self._waits = settings.classifier_frames, settings.pace == "lockstep"
         self._thread = ThreadPoolExecutor(1)
-        use_one_thread()
         self.begin()
 
     def begin(self) -> None:

@@ -24,7 +24,6 @@ from robolearn.core.process import settle
 from robolearn.core.step import Step
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
-from robolearn.nets.policy import use_one_thread
 from robolearn.robot.policy_client import ServerLink
 from robolearn.robot.settings import RobotSettings
 from robolearn.robot.sim.reach import Reach
@@ -60,7 +59,6 @@ def measure(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]
         while not link.connected:
             check()
             link.connect(0.05)
-        use_one_thread()
         settle()
         trips = _trips(link, echo)
         while not link.answer.policy_version or not read_status(run, exact=False)["updates"]:

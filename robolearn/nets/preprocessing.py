@@ -1,4 +1,4 @@
-"""Brings observations in any units to a scale that networks learn from quickly."""
+"""Observation normalisation, colour whitening, and random crops (the augmentation of RAD)."""
 
 from __future__ import annotations
 
@@ -9,10 +9,9 @@ import torch
 from torch import Tensor, nn
 
 from robolearn.data.preprocessing import Inputs, Preprocessor
-from robolearn.nets.crop import crop
-from robolearn.nets.layout import CLIP, margins
 from robolearn.nets.settings import PolicySettings
 
+CLIP = 5.0  # normalised values are clipped to this many standard deviations
 _COLOUR_FLOOR = 8.0  # of 255: differences as small as a camera's noise are not blown up
 _GLITCH, _LEAST_SPREAD = 1000, 0.1  # deviations, or units if that is more
 _PIECE = 2**20  # pixel values
@@ -49,6 +48,8 @@ class Moments(nn.Module):
 
 
 class ZFilter(nn.Module):
+    """Normalises the state by its running mean and standard deviation."""
+
     mean: Tensor
     scale: Tensor
 
@@ -64,7 +65,7 @@ class ZFilter(nn.Module):
         self.scale.copy_(1 / (self.moments.variance.sqrt() + 1e-8))
 
     def _without_glitches(self, rows: Tensor) -> Tensor:
-        """One absurd reading would flatten a value for good. Lasting ones still widen its scale."""
+        """Pull outliers in, because one absurd reading would inflate a variance for good."""
         median = rows.median(0).values
         centre = torch.where(self.moments.count > 0, self.mean, median)
         spread = torch.maximum(self.moments.variance.sqrt().float(), (median - centre).abs())
@@ -84,18 +85,21 @@ class Picture(NamedTuple):
     """
 
     pixels: Tensor  # uint8 (batch, height, width, stack * channels)
-    mean: Tensor | None  # (channels,)
+    mean: Tensor | None  # (stack * channels,)
     mix: Tensor  # (channels, channels)
 
     def pieces(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """Yield the batch less its mean, channels first, in parts that a CPU's cache holds."""
+        if torch.onnx.is_in_onnx_export():  # a graph must take a batch of any size whole
+            values = self.pixels.permute(0, 3, 1, 2).to(dtype)
+            yield values if self.mean is None else values - self.mean.view(-1, 1, 1)
+            return
         batch, height, width, planes = self.pixels.shape
-        size = batch if self.pixels.is_cuda else max(1, _PIECE // (height * width * planes))
+        size = batch if not self.pixels.is_cpu else max(1, _PIECE // (height * width * planes))
         for piece in self.pixels.split(size):
             values = piece.to(dtype)
             if self.mean is not None:  # a whole row of means at once keeps the inner loop long
-                row = self.mean.repeat(width * planes // len(self.mean))
-                values.flatten(2).sub_(row.to(dtype))
+                values.flatten(2).sub_(self.mean.repeat(width).to(dtype))
             yield values.permute(0, 3, 1, 2)
 
 
@@ -119,11 +123,13 @@ class Colours(nn.Module):
 
 
 class Normaliser(nn.Module):
+    """Turns a batch of observations into what the encoder takes."""
+
     def __init__(self, preprocessor: Preprocessor, settings: PolicySettings) -> None:
         super().__init__()
         images = preprocessor.cameras.values()
-        self._whiten = settings.whiten
-        self._margins = [margins(image, settings.crop) for image in images]
+        self._whiten, self._stack = settings.whiten, settings.frame_stack
+        self._margins = [settings.margins(image) for image in images]
         self.state = ZFilter(preprocessor.state_size)
         self.colours = nn.ModuleList(Colours(image.channels) for image in images)
 
@@ -138,6 +144,42 @@ class Normaliser(nn.Module):
         pictures = []
         for camera, frames, margin in zip(self.colours, inputs.frames, self._margins, strict=True):
             assert isinstance(camera, Colours)
-            mean = camera.mean if self._whiten else None
-            pictures.append(Picture(crop(frames, margin, augment), mean, camera.mix))
+            mean = camera.mean.repeat(self._stack) if self._whiten else None
+            pixels = random_crop(frames, margin) if augment else centre_crop(frames, margin)
+            pictures.append(Picture(_stacked(pixels, self._stack), mean, camera.mix))
         return pictures, self.state(inputs.state)
+
+
+def centre_crop(frames: Tensor, margin: tuple[int, int]) -> Tensor:
+    top, left = margin
+    return frames[:, :, top : -top or None, left : -left or None]
+
+
+def random_crop(frames: Tensor, margin: tuple[int, int]) -> Tensor:
+    """Crop each stack of (batch, stack, height, width, channels) at an offset of its own.
+
+    Gathering whole rows of pixels is several times faster than indexing single bytes.
+    """
+    batch, stack, full_height, full_width, channels = frames.shape
+    height, width = full_height - 2 * margin[0], full_width - 2 * margin[1]
+    top, left = (torch.randint(2 * m + 1, (batch,), device=frames.device) for m in margin)
+    every_row = frames.reshape(-1).unfold(0, width * channels, channels)  # one from each pixel on
+    frame = torch.arange(batch * stack, device=frames.device).view(batch, stack, 1)
+    row = frame * full_height + top.view(-1, 1, 1) + torch.arange(height, device=frames.device)
+    first_pixel = row * full_width + left.view(-1, 1, 1)
+    rows = every_row.index_select(0, first_pixel.flatten())
+    return rows.view(batch, stack, height, width, channels)
+
+
+def _stacked(frames: Tensor, stack: int) -> Tensor:
+    """Move the frame stack into the channels, which stay last."""
+    if stack == 1:
+        return frames[:, 0]
+    if torch.onnx.is_in_onnx_export():
+        return torch.cat(frames.unbind(1), 3)
+    # Plane by plane is five times faster than one copy, whose inner loop is one pixel long.
+    batch, _, height, width, channels = frames.shape
+    pixels = frames.new_empty((batch, height, width, stack * channels))
+    for plane in range(stack * channels):
+        pixels[..., plane] = frames[:, plane // channels, :, :, plane % channels]
+    return pixels

@@ -1,4 +1,4 @@
-"""A success classifier. Its file is a policy's, whose one action is the chance of success."""
+"""The reward classifier. It is stored as a policy whose one action is the chance of success."""
 
 from __future__ import annotations
 
@@ -12,13 +12,13 @@ from robolearn.core.spec import Box, Observation, Provenance, Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.conversion import resized
-from robolearn.nets.loading import build_policy
+from robolearn.policy.loading import build_policy
 
 ALGORITHM = "success-classifier"
 
 
 def classifier_spec(robot: Spec, names: Iterable[str]) -> Spec:
-    """Return that of a classifier which sees these of the robot's cameras."""
+    """Return the spec of a classifier which sees these of the robot's cameras."""
     cameras, crops = {name: robot.cameras[name] for name in names}, robot.provenance.cameras
     provenance = Provenance(cameras={name: crops[name] for name in cameras.keys() & crops.keys()})
     return Spec(cameras, Box([0], [1], names=["success"]), 1.0, True, provenance)

@@ -1,0 +1,108 @@
+"""A checkpoint's policy: preprocessing, exploration noise, and a runtime for its network."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from robolearn.core.interfaces import EncoderPreview
+from robolearn.core.spec import Array, Discrete
+from robolearn.core.step import Behaviour, Decision, Step
+from robolearn.data.checkpoint import Checkpoint, under
+from robolearn.data.preprocessing import Inputs, Preprocessor, ProcessedReading
+from robolearn.nets.runtime import INPUT, OnnxFrozenEncoder, Runtime
+from robolearn.nets.settings import PolicySettings
+from robolearn.policy.exploration import correlated, noise_for, uniform
+
+
+@dataclass
+class PolicyState:
+    """What a policy keeps for one robot during an episode. It outlasts a swap of weights."""
+
+    preprocessor: Preprocessor
+    readings: list[ProcessedReading]  # the frame stack, oldest first
+    actor: object = None  # the kind of actor that the next two belong to
+    noise: Array | None = None
+    memory: Array | None = None  # a recurrent network's hidden state
+
+
+class NetworkPolicy:
+    """Implements `Policy`."""
+
+    def __init__(self, checkpoint: Checkpoint, settings: PolicySettings, runtime: Runtime) -> None:
+        manifest, frozen = checkpoint.manifest, OnnxFrozenEncoder.of(checkpoint)
+        self.spec, self.preprocessor = manifest.spec, settings.preprocessor(manifest.spec, frozen)
+        self._settings, self._runtime, self._updates = settings, runtime, manifest.updates
+        self._is_discrete = isinstance(self.spec.action, Discrete)
+        self._noise = noise_for(settings, self._is_discrete)
+        inputs = under(INPUT, checkpoint.probe)
+        self._no_noise, self._no_memory = (np.zeros_like(inputs[n][0]) for n in ("noise", "memory"))
+        self._actor = manifest.policy["kind"], len(self._no_memory)
+
+    def observe(self, memory: object, step: Step) -> PolicyState:
+        preprocessor = self.preprocessor
+        if not isinstance(memory, PolicyState) or memory.preprocessor != preprocessor:
+            first = preprocessor.prepare(step, None)
+            return PolicyState(preprocessor, [first] * preprocessor.frame_stack)
+        readings = [*memory.readings[1:], preprocessor.prepare(step, memory.readings[-1])]
+        return PolicyState(preprocessor, readings, memory.actor, memory.noise, memory.memory)
+
+    def act(
+        self, states: Sequence[PolicyState], rng: np.random.Generator | None, /
+    ) -> list[Decision]:
+        for state in states:
+            if state.actor != self._actor:
+                state.actor, state.memory = self._actor, self._no_memory
+                state.noise = self._noise.start(len(self._no_noise), rng) if rng else self._no_noise
+        noise = np.array([state.noise if rng else self._no_noise for state in states])
+        if rng is not None:
+            warm_up = self._noise.warm_up_correlation if self._updates == 0 else None
+            noise = (
+                self._noise.next(noise, rng) if warm_up is None else correlated(noise, warm_up, rng)
+            )
+            for state, drawn in zip(states, noise, strict=True):
+                state.noise = drawn
+            if warm_up is not None:
+                return list(map(Decision, self.preprocessor.from_unit(uniform(noise))))
+
+        memory = np.array([state.memory for state in states])
+        outputs = self._run(states, noise, memory)
+        for state, following in zip(states, outputs.get("next_memory", memory), strict=True):
+            state.memory = following
+        actions = outputs["action"]
+        actions = actions if self._is_discrete else self.preprocessor.from_unit(actions)
+        if rng is None or "sample" not in outputs:
+            return list(map(Decision, actions))
+        drawn = outputs["sample"], outputs["log_prob"].tolist(), outputs["distribution"], memory
+        behaviours = (Behaviour(*row, self._updates) for row in zip(*drawn, strict=True))
+        return list(map(Decision, actions, behaviours))
+
+    def previews(self, memory: object) -> dict[str, EncoderPreview]:
+        if not isinstance(memory, PolicyState) or memory.preprocessor != self.preprocessor:
+            return {}
+        outputs, previews = self._run([memory], self._no_noise[None], self._no_memory[None]), {}
+        for index, (name, image) in enumerate(self.preprocessor.cameras.items()):
+            [keypoints] = outputs.get(f"keypoints.{index}", np.zeros((1, 0, 3), np.float32))
+            keypoints[:, 2] /= keypoints[:, 2].max(initial=1e-9)
+            (top, left), frame = self._settings.margins(image), memory.readings[-1].frames[index]
+            previews[name] = EncoderPreview(
+                frame[top : -top or None, left : -left or None], keypoints
+            )
+        return previews
+
+    def with_features(self, step: Step) -> Step:
+        return self.preprocessor.with_features(step)
+
+    def inputs(self, states: Sequence[PolicyState]) -> Inputs[Array]:
+        frames = tuple(
+            np.array([[reading.frames[camera] for reading in state.readings] for state in states])
+            for camera in range(len(self.preprocessor.cameras))
+        )
+        return Inputs(frames, np.array([state.readings[-1].state for state in states], np.float32))
+
+    def _run(self, states: Sequence[PolicyState], noise: Array, memory: Array) -> dict[str, Array]:
+        inputs = self.inputs(states)
+        feed = {f"frames.{index}": frames for index, frames in enumerate(inputs.frames)}
+        return self._runtime.run(feed | {"state": inputs.state, "noise": noise, "memory": memory})
