@@ -175,7 +175,7 @@ def _export_policy(network: PolicyNetwork) -> bytes:
     with torch.no_grad():  # other weights than the export's, and none that is still zero
         for weight in changed.parameters():
             noise = torch.randn(weight.shape, generator=generator)
-            weight += noise * (0.01 + 0.1 * weight.abs().mean())
+            weight.add_(noise * (0.01 + 0.1 * weight.abs().mean()))
     weights = {name: tensor.numpy() for name, tensor in changed.state_dict().items()}
 
     def check(graph: bytes) -> None:
@@ -223,7 +223,8 @@ def export_graph(
 
 def _by_tracing(export: partial[Any], for_any_weights: bool) -> bytes:
     # A trace would keep just one side of an `if` on a tensor. torch's own layers only test sizes.
-    warnings.filterwarnings("error", category=torch.jit.TracerWarning, module=r"(?!torch\.)")
+    category = torch.jit.TracerWarning  # type: ignore[attr-defined]
+    warnings.filterwarnings("error", category=category, module=r"(?!torch\.)")
     file, names = io.BytesIO(), export.keywords["input_names"]
     export(
         file,

@@ -9,7 +9,7 @@ import safetensors.torch
 import torch
 from agents import agent_for
 from huggingface_hub import hf_hub_download
-from policies import STEERED, assert_export_agrees
+from policies import STEERED, actions, assert_export_agrees
 from support import make_checkpoint, make_step
 from torch.nn import functional
 
@@ -18,6 +18,8 @@ from robolearn.core.errors import InputError
 from robolearn.core.step import Features
 from robolearn.data import experience
 from robolearn.data.preprocessing import FROZEN_FEATURES
+from robolearn.data.checkpoint import Checkpoint
+from robolearn.learn.trainer import restore
 from robolearn.data.run import Run
 from robolearn.nets.pretrained import USUAL, ResNetFeatures, read_pretrained
 from robolearn.nets.runtime import OnnxFrozenEncoder
@@ -79,6 +81,18 @@ def test_features_that_came_with_a_step_are_not_worked_out_again(monkeypatch):
     monkeypatch.setattr(OnnxFrozenEncoder, "encode", None)
     assert learner.prepare(enriched, None).state == pytest.approx(expected, abs=1e-4)
     assert policy.observe(None, enriched).readings[-1].state == pytest.approx(expected, abs=1e-4)
+
+
+def test_format_1_with_its_weights_among_the_tensors_acts_the_same_and_resumes():
+    new = make_checkpoint(STEERED, pretrained=USUAL)
+    described = dict(new.manifest.policy)
+    assert described.pop("features") == "resnet18/2/96/5e7ba671"  # as stored logs name it
+    frozen = {f"policy.frozen.{name}": tensor for name, tensor in read_pretrained(USUAL).items()}
+    state = {**new.tensors, **frozen, "random_state": torch.get_rng_state().numpy()}
+    old = Checkpoint(replace(new.manifest, policy=described | {"pretrained": "gone"}), state)
+    assert actions(load_policy(old, "it")) == pytest.approx(actions(load_policy(new, "it")))
+    restore(agent := agent_for(STEERED, pretrained=USUAL, width=16, channels=4), old)
+    assert agent.updates == 1
 
 
 def test_a_run_stores_them_with_each_step(processes, tmp_path):
