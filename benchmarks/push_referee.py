@@ -1,4 +1,4 @@
-"""Notes where the cube really is at every step of teaching.py. Nothing that learns reads this."""
+"""Logs for teaching.py whether the cube really is on its target. The learner never sees this."""
 
 import json
 import time
@@ -7,10 +7,12 @@ from pathlib import Path
 import numpy as np
 from scripted_push import look
 
+from robolearn.core.spec import Observation
 from robolearn.testing.scene.model import TARGET_RADIUS
 
 
-def watch(observation, steps):
+def watch(observation: Observation, steps: int) -> bool:
+    """Serve as an --end-function that never ends the episode."""
     cube, target = look()
     on_target = bool(np.linalg.norm(cube - target) <= TARGET_RADIUS)
     with Path("truth.jsonl").open("a") as file:

@@ -1,27 +1,32 @@
-"""The real control loop in a thread, in real time, with a script in place of the policy server."""
+"""Rigs that run the real control loop, with a scripted policy in place of the server."""
 
 import threading
 import time
 
 import numpy as np
+import robots
 from support import wait_for
 
 from robolearn.core.process import Shutdown
 from robolearn.robot.driver import Driver
-from robolearn.robot.intervention import Takeover
 from robolearn.robot.loop import Budget, ControlLoop
+from robolearn.robot.settings import DriverSettings
+from robolearn.robot.teleoperators import Teleoperation
 
 
 class Rig:
-    """`policy` is an action, or a function of the step. One number stands for all of an action."""
+    """Runs the loop in a thread, in real time.
+
+    `policy` is an action, or a function of the step. One number stands for a whole action.
+    """
 
     connected = True
 
     def __init__(self, settings, policy):
         self.robot, self.policy, self.steps = Driver.open(settings), policy, []
         self._shutdown, self._idle = Shutdown(), threading.Event()
-        self._takeover = Takeover(self.robot, settings)
-        self.loop = ControlLoop(self.robot, self, settings, self._shutdown, takeover=self._takeover)
+        self._teleop = Teleoperation(self.robot, settings)
+        self.loop = ControlLoop(self.robot, self, settings, self._shutdown, teleop=self._teleop)
         self._thread = self._shutdown.spawn(self.loop.run, Budget(), iter([0]))
 
     def send(self, step):
@@ -61,18 +66,75 @@ class Rig:
     def close(self):
         self._shutdown.request()
         self._thread.join()
-        self._takeover.close()
+        self._teleop.close()
         self.robot.close()
         self._shutdown.check()
 
 
+class FakeClock:
+    def __init__(self, overshoot=0.0):
+        self.now, self.overshoot = 0.0, overshoot
+
+    def monotonic(self):
+        return self.now
+
+    def sleep(self, seconds):
+        self.now += seconds + self.overshoot
+
+
+class FakeClockRig:
+    """Runs the loop on a fake clock. The policy answers 0.5 after `delay(step)`, never for None."""
+
+    def __init__(self, robot=None, delay=lambda step: 0.001, **settings):
+        self.clock, self.robot, self.delay = FakeClock(), robot or robots.Counter(), delay
+        self.connected, self.sent, self.applied, self.idled = True, [], [], []
+        self.on_idle, self.shutdown = lambda: None, Shutdown()
+        apply = self.robot.apply
+        self.robot.apply = lambda a: (self.applied.append((self.clock.now, a[0])), apply(a))[1]
+        settings = DriverSettings(robot="test", **settings)
+        driver = Driver(self.robot, settings)
+        teleop = Teleoperation(driver, settings)
+        self.loop = ControlLoop(driver, self, settings, self.shutdown, self.clock, teleop)
+
+    def run(self, **budget):
+        self.loop.run(Budget(**budget), iter([]))
+        return [step for step in self.sent if step.is_transition]
+
+    def connect(self, timeout):
+        self.connected = True
+
+    def send(self, step):
+        self.sent.append(step)
+
+    def receive(self, timeout):
+        delay = self.delay(self.sent[-1])
+        self.clock.sleep(timeout if delay is None else delay)
+        return None if delay is None else np.float32([0.5])
+
+    def idle(self, reason):
+        self.idled.append(reason)
+        self.on_idle()
+
+
+def during(rig, method, act, when=lambda: True):
+    """Call `act` once, on entering the robot's method while `when()` is true."""
+    original, acts = getattr(rig.robot, method), [act]
+
+    def call(*arguments):
+        if acts and when():
+            acts.pop()()
+        return original(*arguments)
+
+    setattr(rig.robot, method, call)
+
+
 def swing(size, steps=5):
-    """A policy that goes to and fro."""
+    """Return a policy that changes direction every `steps` steps."""
     return lambda step: size * (-1) ** (step.index // steps)
 
 
 def lapse(emulator, seconds):
-    """Return once that long has passed for the device."""
+    """Wait until that many seconds have passed for the emulated device."""
     passed, advance = [], emulator.device.advance
     emulator.device.advance = lambda more: (passed.append(more), advance(more))[1]
     wait_for(lambda: sum(passed) >= seconds)

@@ -214,6 +214,19 @@ class SlowReset(Hardware):
         return super().reset(seed)
 
 
+class Homing(Hardware):
+    """Its second reset goes on until an emergency stop."""
+
+    episode_steps = 10**6
+
+    def reset(self, seed):
+        if self.calls.count("reset") == 1:
+            self.note("homing")
+            while "estop" not in self.calls:
+                time.sleep(0.01)
+        return super().reset(seed)
+
+
 class GoesNan(Counter):
     def read(self):
         return Reading({"count": [np.nan if self.count == 10 else self.count]})
@@ -250,7 +263,7 @@ gym.register("Unbounded-v0", Spaces, kwargs={"action_space": spaces.Box(-np.inf,
 
 
 class Park(Robot):
-    """Drive a dot to the right edge of the picture. The robot itself pays nothing."""
+    """Drive a dot to the right edge of the picture. The robot itself gives no reward."""
 
     spec = Spec({"camera": Image(12, 32)}, Box([-1], [1], names=["slide"]), 0.02, simulated=True)
     rng = np.random.default_rng(0)

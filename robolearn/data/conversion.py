@@ -1,16 +1,14 @@
-"""Makes steps and actions fit another spec, where `core/compatibility.py` lets the two meet."""
+"""Converts steps and actions between specs that `core/compatibility.py` finds compatible."""
 
 from __future__ import annotations
 
-import json
-from collections.abc import Mapping
 from dataclasses import replace
 
 import numpy as np
 import PIL.Image
 
 from robolearn.core.compatibility import can_recompute, is_judged
-from robolearn.core.goals import GoalReward, GoalSettings
+from robolearn.core.rewards import GoalReward, Relabeller
 from robolearn.core.spec import Array, Box, Discrete, Image, Spec
 from robolearn.core.step import Step
 
@@ -32,45 +30,22 @@ def _resize(frame: Array, to: Image) -> Array:
 
 
 def within(action: Array, space: Box | Discrete) -> Array:
-    """Return an action in the robot's units, cut to a range that may be narrower than its own."""
+    """Clip an action to the robot's range, which may be narrower than the policy's."""
     if isinstance(space, Discrete):
         return action
     return np.minimum(np.maximum(action, space.low), space.high, dtype=np.float32)
 
 
 class Conversion:
-    """Of steps that were taken under the spec `source`. Give it each robot's steps in order."""
+    """Resizes and relabels steps that were stored under `source`, so that they fit `target`."""
 
     def __init__(self, source: Spec, target: Spec) -> None:
-        self._target, self._previous = target, dict[int, Array | None]()
+        self._target, self._relabel = target, None
         old, new = source.provenance.reward, target.provenance.reward
-        self._is_judged = is_judged(old)
-        self._rewards = None
         if can_recompute(old, new):
-            self._rewards = _goal_reward(source, old), _goal_reward(source, new)
+            before, after = (GoalReward.from_definition(source, each) for each in (old, new))
+            self._relabel = Relabeller(before, after, keep_success=is_judged(old))
 
     def __call__(self, session: int, step: Step) -> Step:
-        if self._rewards:
-            step = self._rewarded_anew(step, self._previous.get(session), *self._rewards)
-            self._previous[session] = step.applied
-        return resized(step, self._target)
-
-    def _rewarded_anew(
-        self, step: Step, previous: Array | None, old: GoalReward, new: GoalReward
-    ) -> Step:
-        """Only the built-in part changes hands, so what the robot itself paid stays."""
-        if step.applied is None:
-            return step
-        was, now = (each(step.observation, step.applied, previous) for each in (old, new))
-        reward, success = step.reward - was.reward + now.reward, step.success
-        if self._is_judged and step.terminated and step.success:
-            reward += new.settings.success_reward - old.settings.success_reward
-        if not self._is_judged and (old.goals or new.goals):
-            success = now.is_reached
-        return replace(step, reward=reward, success=success)
-
-
-def _goal_reward(spec: Spec, definition: Mapping[str, str]) -> GoalReward:
-    values = {key: json.loads(text) for key, text in GoalSettings.pick(definition).items()}
-    positions = json.loads(definition.get("positions", "null"))
-    return GoalReward(spec, GoalSettings.parse(values), positions)
+        """Convert a step. Each session's steps must come in order."""
+        return resized(self._relabel(session, step) if self._relabel else step, self._target)

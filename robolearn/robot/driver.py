@@ -18,9 +18,9 @@ from robolearn.core.settings import flag, read_assignments
 from robolearn.core.spec import Array, Limits, Spec, as_frame, conform
 from robolearn.core.step import MAX_REWARD
 from robolearn.robot.drivers.hardware import DeviceSettings, HardwareRobot
-from robolearn.robot.provenance import provenance
+from robolearn.robot.rewards import reward_definition
 from robolearn.robot.settings import DriverSettings
-from robolearn.robot.tasks.task import Task, wants_task
+from robolearn.robot.task import Task, needs_task
 
 BUILT_IN = {
     "so101": "robolearn.robot.drivers.so101:So101",
@@ -38,12 +38,12 @@ T = TypeVar("T")
 
 
 class Driver(Robot):
-    """A robot whose readings fit its spec, and whose exceptions say where they came from."""
+    """Wraps any robot. It checks readings against the spec, and says where an exception arose."""
 
     def __init__(self, robot: Robot, settings: DriverSettings) -> None:
         self._options = read_assignments(settings.reset_option)
         self.skilled_return = robot.skilled_return
-        self.success: bool | None = None  # as the last reading told
+        self.success: bool | None = None  # from the last reading
         _check_arguments(robot.reset, "--reset-option", None, **self._options)
         if not isinstance(getattr(robot, "spec", None), Spec):
             raise InputError(
@@ -55,21 +55,22 @@ class Driver(Robot):
                 "Hardware cannot run in lockstep, because the world does not wait",
                 "Use --pace realtime, or set simulated=True in the spec of a simulator",
             )
-        self.machine = robot if isinstance(robot, HardwareRobot) else None
-        self.limits = robot.limits if self.machine else _tighten(robot.limits, settings)
-        self.task = Task(robot, self.limits, settings) if wants_task(robot, settings) else None
+        self.hardware = robot if isinstance(robot, HardwareRobot) else None
+        self.limits = robot.limits if self.hardware else _tighten(robot.limits, settings)
+        self.task = Task(robot, self.limits, settings) if needs_task(robot, settings) else None
         self._robot = robot = self.task or robot
-        self._steps, self._most_steps = 0, settings.episode_steps or math.inf
+        self._steps, self._max_steps = 0, settings.episode_steps or math.inf
         self.waits_for_user = "wait" in (settings.reset or ())
         period = settings.period or robot.spec.period
-        origin = provenance(robot, settings)
-        self.spec = replace(robot.spec, period=period, simulated=simulated, provenance=origin)
+        reward = reward_definition(settings, self.limits)
+        provenance = replace(robot.spec.provenance, reward=reward, accepted=settings.accept_changes)
+        self.spec = replace(robot.spec, period=period, simulated=simulated, provenance=provenance)
 
     @classmethod
     def open(
         cls, settings: DriverSettings, usual_period: float | None = None, filmed: bool = False
     ) -> Driver:
-        """`usual_period` is for an environment that does not tell its own."""
+        """Open `settings.robot`. `usual_period` serves an environment that declares no period."""
         robot = _construct(settings, usual_period, filmed)
         try:
             return cls(robot, settings)
@@ -77,16 +78,16 @@ class Driver(Robot):
             robot.close()
             raise
 
-    def mind(self, halted: Callable[[], bool]) -> None:
-        """Have the built-in resets give up as soon as `halted()`."""
-        if self.machine:
-            self.machine.halted = halted
+    def halt_when(self, halted: Callable[[], bool]) -> None:
+        """Make a built-in driver stop moving, even during a reset, as soon as `halted()`."""
+        if self.hardware:
+            self.hardware.halted = halted
 
-    def mark(self, success: bool) -> str:
-        """Take the user's verdict on the episode, from any thread."""
-        if self.task is None or self.task.marks is None:
+    def label(self, success: bool) -> str:
+        """Label the current episode as a success or a failure. Any thread may call this."""
+        if self.task is None or self.task.reward.labels is None:
             raise InputError("This robot's task takes no marks", "Start it with --key-reward")
-        return self.task.marks.put(success)
+        return self.task.reward.labels.put(success)
 
     def engage(self) -> None:
         _call("engage", self._robot.engage)
@@ -129,7 +130,7 @@ class Driver(Robot):
             raise InputError(f"The reward is {reward}", "Fix the robot's code: keep it within ±1e9")
         observation = self.spec.conform(reading.observation)
         age = math.inf if math.isnan(reading.age) else reading.age
-        truncated = bool(reading.truncated) or self._steps >= self._most_steps
+        truncated = bool(reading.truncated) or self._steps >= self._max_steps
         self.success = None if reading.success is None else bool(reading.success)
         terminated, intervened = bool(reading.terminated), bool(reading.intervened)
         return Reading(observation, reward, terminated, truncated, age, self.success, intervened)
@@ -155,12 +156,12 @@ def _construct(settings: DriverSettings, usual_period: float | None, filmed: boo
         )
     arguments = read_assignments(settings.env_arg)
     if issubclass(kind, HardwareRobot):
-        _refuse_device_settings(settings, but=kind.takes)
+        _refuse_device_settings(settings, allowed=kind.takes)
         if arguments:
             raise InputError(f"{name} takes no --env-arg", "Leave it out")
         return kind(settings)
     takes = inspect.signature(kind).parameters
-    _refuse_device_settings(settings, but=takes)
+    _refuse_device_settings(settings, allowed=takes)
     for key in ("targets", *DeviceSettings.model_fields):
         if key in takes and (value := getattr(settings, key)) is not None:
             arguments[key] = value
@@ -168,10 +169,10 @@ def _construct(settings: DriverSettings, usual_period: float | None, filmed: boo
     return _call("__init__", lambda: kind(**arguments), InputError)
 
 
-def _refuse_device_settings(settings: DriverSettings, but: Container[str] = ()) -> None:
-    """A limit that was silently ignored would be worse than none."""
+def _refuse_device_settings(settings: DriverSettings, allowed: Container[str] = ()) -> None:
+    """Refuse settings that the robot would ignore, since the user may rely on them for safety."""
     for key in DeviceSettings.model_fields:
-        if key not in but and getattr(settings, key) is not None:
+        if key not in allowed and getattr(settings, key) is not None:
             raise InputError(f"The robot '{settings.robot}' takes no {flag(key)}", "Leave it out")
 
 
@@ -188,6 +189,7 @@ def _check_arguments(call: Callable[..., object], flag: str, /, *args: Any, **na
 
 
 def _call(method: str, call: Callable[[], T], kind: type[RobolearnError] = RobolearnError) -> T:
+    """Call the robot's code, and report any exception with the line that raised it."""
     try:
         return call()
     except RobolearnError:
@@ -201,7 +203,7 @@ def _call(method: str, call: Callable[[], T], kind: type[RobolearnError] = Robol
 
 
 def _tighten(limits: Limits, settings: DriverSettings) -> Limits:
-    """Settings can narrow the limits that a robot declares, but not widen them."""
+    """Apply the settings' limits, which can narrow the robot's own but never widen them."""
     changes: dict[str, Any] = {
         "control": settings.control or limits.control,
         "positions": settings.positions or limits.positions,

@@ -1,4 +1,4 @@
-"""The one check between any command, from any source, and the motors."""
+"""The safety guard, through which every action passes on its way to the motors."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from robolearn.core.step import Source
 
 
 class Guard:
-    """Turns whatever was asked for into the nearest action that the robot's limits allow.
+    """Replaces an action by the nearest one that the robot's limits allow.
 
     Where limits conflict, the action's range wins over speed, speed over position, and position
     over change per tick. Velocity and delta commands brake early enough that they do not.
@@ -26,7 +26,7 @@ class Guard:
         self._max_position = self._per_action("max_position", limits.max_position, np.inf)
         self._max_speed = self._per_action("max_speed", limits.max_speed, np.inf)
         self._max_change = self._per_action("max_change", limits.max_change, np.inf)
-        self._rest = self._per_action("fallback", limits.fallback, 0.0)
+        self._fallback = self._per_action("fallback", limits.fallback, 0.0)
         self._has_range = limits.min_position is not None or limits.max_position is not None
         self._has_rate = limits.max_speed is not None or limits.max_change is not None
         self._low = np.array(spec.action.low if isinstance(spec.action, Box) else 0.0)
@@ -37,37 +37,37 @@ class Guard:
         self._period = spec.period
         self._last: Array | None = None
 
-    def rest(self) -> None:
-        """Take note that the robot has been stopped or reset."""
+    def reset(self) -> None:
+        """Forget the last action, because the robot has been stopped or reset."""
         self._last = None
 
-    def filter(self, command: ArrayLike | None, seen: Observation) -> tuple[Array, Source]:
-        """Return the action to apply, and who chose it. A missing or unusable one falls back."""
+    def filter(self, command: ArrayLike | None, observation: Observation) -> tuple[Array, Source]:
+        """Return the action to apply and its source, or the fallback for an unusable command."""
         action, source = self._usable(command), Source.POLICY
         if action is None:
-            action = self.still(seen) if self._limits.fallback is None else self._rest
+            action = self.still(observation) if self._limits.fallback is None else self._fallback
             source = Source.FALLBACK
-        safe = self.nearest(action, seen)
+        safe = self.nearest(action, observation)
         self._last = safe.astype(np.float64)
         return safe, source
 
-    def nearest(self, action: Array, seen: Observation) -> Array:
-        """Return what `filter` would make of a usable action, without taking it as applied."""
+    def nearest(self, action: Array, observation: Observation) -> Array:
+        """Return what `filter` would make of a usable action, without recording it as applied."""
         if self._has_range or self._has_rate:
             limit = self._limit_target if self._by_position else self._limit_move
-            last = self.still(seen) if self._last is None else self._last
-            action = limit(action, last, self._positions(seen))
+            last = self.still(observation) if self._last is None else self._last
+            action = limit(action, last, self._positions(observation))
         return _clip(action, self._low, self._high).astype(self._space.dtype)
 
-    def still(self, seen: Observation) -> Array:
+    def still(self, observation: Observation) -> Array:
         """Return the action that moves nothing."""
         if not self._by_position:
-            return self._rest
-        return cast(Array, self._positions(seen)) if self._last is None else self._last
+            return self._fallback
+        return cast(Array, self._positions(observation)) if self._last is None else self._last
 
-    def _positions(self, seen: Observation) -> Array | None:
+    def _positions(self, observation: Observation) -> Array | None:
         name = self._limits.positions
-        return None if name is None else seen[name][: self._size].astype(np.float64)
+        return None if name is None else observation[name][: self._size].astype(np.float64)
 
     def _usable(self, command: ArrayLike | None) -> Array | None:
         if command is None:
@@ -76,21 +76,21 @@ class Guard:
         if action.shape != self._space.shape or not np.isfinite(action).all():
             return None
         if isinstance(self._space, Discrete) and (_clip(action, 0, self._high) != action).any():
-            return None  # the nearest choice is not a milder one
+            return None  # A discrete action is not clipped, since its neighbour is no safer.
         return action
 
     def _limit_target(self, action: Array, last: Array, positions: Array | None) -> Array:
-        reach = np.minimum(self._max_speed * self._period, self._max_change)
+        max_step = np.minimum(self._max_speed * self._period, self._max_change)
         action = _clip(action, self._min_position, self._max_position)
-        return _clip(action, last - reach, last + reach)
+        return _clip(action, last - max_step, last + max_step)
 
     def _limit_move(self, action: Array, last: Array, positions: Array | None) -> Array:
-        # How far a joint goes in one tick for an action of 1.
+        # This is how far a joint goes in one tick for an action of 1.
         stride = self._period if self._limits.control == "velocity" else 1.0
         action = _clip(action, last - self._max_change, last + self._max_change)
         if self._has_range and positions is not None:
-            down = _stoppable((positions - self._min_position) / stride, self._max_change)
-            up = _stoppable((self._max_position - positions) / stride, self._max_change)
+            down = _braking_speed((positions - self._min_position) / stride, self._max_change)
+            up = _braking_speed((self._max_position - positions) / stride, self._max_change)
             action = _clip(action, -down, up)
         fastest = self._max_speed * self._period / stride
         return _clip(action, -fastest, fastest)
@@ -115,7 +115,7 @@ class Guard:
             raise InputError("A limit on speed, change or age is not positive", "Raise it above 0")
         if (self._min_position > self._max_position).any():
             raise InputError("min_position is above max_position", "Swap them")
-        if not np.isfinite(self._rest).all():
+        if not np.isfinite(self._fallback).all():
             raise InputError("The fallback action is not finite", "Give an action that is safe")
         if limited and not by_position and ((self._low > 0) | (self._high < 0)).any():
             raise InputError(
@@ -132,7 +132,7 @@ class Guard:
                 )
 
 
-def _stoppable(room: Array, max_change: Array) -> Array:
+def _braking_speed(room: Array, max_change: Array) -> Array:
     """Return the largest v for which v + (v - c) + (v - 2c) + ..., down to 0, fits in `room`."""
     room = _clip(room, 0.0, 1e30)
     change = np.minimum(max_change, 1e30)
@@ -141,4 +141,4 @@ def _stoppable(room: Array, max_change: Array) -> Array:
 
 
 def _clip(value: Array, low: Array | float, high: Array | float) -> Array:
-    return np.minimum(np.maximum(value, low), high)  # several times quicker than np.clip
+    return np.minimum(np.maximum(value, low), high)  # This is several times faster than np.clip.

@@ -20,59 +20,21 @@ from robolearn.robot.gym_spaces import action_adapter, action_from_env, observat
 from robolearn.robot.old_gym import ApiCheck, refuse_if_old
 from robolearn.robot.settings import DriverSettings
 
+# These are the keys under which environments report success and interventions in `info`.
 _SUCCESS = ("is_success", "success", "succeed")
-_MARKED_SUCCESS = "next.success"  # gym-hil's button, which is False when only the task succeeded
+_SUCCESS_BUTTON = "next.success"  # gym-hil's button, which is False when only the task succeeded
 _INTERVENED = ("is_intervention", "intervene_flag")
-_OWN_ACTION = "intervene_action"  # only there while a person intervenes
-_ANY_ACTION = ("teleop_action", "action_intervention")  # there on every step
-_KEYS = (*_SUCCESS, _MARKED_SUCCESS, *_INTERVENED, _OWN_ACTION, *_ANY_ACTION)
-
-
-def reported_success(info: Mapping[str, Any]) -> bool | None:
-    told = [info[key] for key in (_first(info, *_SUCCESS), _MARKED_SUCCESS) if key in info]
-    return any(map(bool, told)) if told else None
-
-
-def intervention(info: Mapping[str, Any]) -> str | None:
-    """Return the key of the action that a person gave in place of the policy's, if one did."""
-    flag = _first(info, *_INTERVENED)
-    if not (info[flag] if flag else _OWN_ACTION in info):
-        return None
-    if key := _first(info, _OWN_ACTION, *_ANY_ACTION):
-        return key
-    raise InputError(
-        f"The environment's info['{flag}'] says that a person took over, but not what they did",
-        f"Put the action that ran into info['{_OWN_ACTION}']",
-    )
-
-
-def one_copy(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Return the part of a vector environment's infos that one copy's robot reads."""
-    return _unbatched(infos, index, _KEYS)
-
-
-def _unbatched(infos: Mapping[str, Any], index: int, keys: Any) -> dict[str, Any]:
-    """`_key` says which copies have `key`. Nested dicts are batched leaf by leaf."""
-    found = {}
-    for key in keys:
-        if key in infos and infos.get(f"_{key}", {index: True})[index]:
-            value = infos[key]
-            is_nested = isinstance(value, Mapping)
-            found[key] = _unbatched(value, index, value) if is_nested else value[index]
-    return {key: value for key, value in found.items() if value is not None}
-
-
-def _first(info: Mapping[str, Any], *keys: str) -> str:
-    return next((key for key in keys if key in info), "")
-
+_HUMAN_ACTION = "intervene_action"  # only there while a person intervenes
+_TELEOP_ACTIONS = ("teleop_action", "action_intervention")  # there on every step
+_INFO_KEYS = (*_SUCCESS, _SUCCESS_BUTTON, *_INTERVENED, _HUMAN_ACTION, *_TELEOP_ACTIONS)
 
 _RENDER = "render"
-_TO_RENDER = "Classic control needs `pip install pygame-ce`, and headless MuJoCo MUJOCO_GL=egl"
+_RENDER_REMEDY = "Classic control needs `pip install pygame-ce`, and headless MuJoCo MUJOCO_GL=egl"
 _NOMINAL_PERIOD = 1.0  # for lockstep, where nothing waits for it
 
 
 class GymRobot(Robot):
-    """Steps the environment in `apply`, in the slack after the answer, and reports it in `read`."""
+    """Steps the environment in `apply`, where the tick has time to spare. `read` only reports."""
 
     def __init__(
         self,
@@ -118,8 +80,8 @@ class GymRobot(Robot):
         options = read_assignments(settings.env_arg)
         if filmed or settings.render != "off":
             options["render_mode"] = "rgb_array"
-            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # or pygame asks for a display
-        with making(name, settings):
+            os.environ.setdefault("SDL_VIDEODRIVER", "dummy")  # Otherwise pygame needs a display.
+        with explaining_errors(name, settings):
             env = gymnasium.make(name, disable_env_checker=True, **options)
         try:
             return cls(env, settings, usual_period)
@@ -128,7 +90,7 @@ class GymRobot(Robot):
             raise
 
     def reset(self, seed: int | None, **options: Any) -> Reading:
-        self._end_episode()  # which a time limit of the task's may have ended
+        self._end_episode()  # The task's time limit may have ended the last one.
         observation, _ = self._env.reset(seed=seed, options=options or None)
         self._reading = Reading(self._observe(observation))
         return self._reading
@@ -139,20 +101,20 @@ class GymRobot(Robot):
     def apply(self, action: Array) -> Array:
         observation, reward, terminated, truncated, info = self._env.step(self._to_env(action))
         reward = np.asarray(reward).item()
-        seen, key = self._observe(observation), intervention(info)
+        converted, key = self._observe(observation), _intervention_key(info)
         if key:
             label, space = f"The environment's info['{key}']", self._env.action_space
             action = action_from_env(label, space, self.spec.action, info[key])
         if terminated or truncated:
             self._end_episode()
-        success = reported_success(info)
+        success = _reported_success(info)
         self._reading = Reading(
-            seen, reward, terminated, truncated, success=success, intervened=bool(key)
+            converted, reward, terminated, truncated, success=success, intervened=bool(key)
         )
         return action
 
     def stop(self) -> None:
-        """An environment stands still between steps. One that wraps hardware has its own `stop`."""
+        """Stop hardware. A simulated environment stands still between steps anyway."""
         if self._hardware:
             self._env.get_wrapper_attr("stop")()
 
@@ -165,7 +127,7 @@ class GymRobot(Robot):
                 part.scale.end_episode()
 
     def _observe(self, observation: Any) -> dict[str, Array]:
-        observed = {part.name: part.take(observation) for part in self._parts}
+        observed = {part.name: part.extract(observation) for part in self._parts}
         if self._camera is not None:
             observed[_RENDER] = shrink(self._frame(), self._camera)
         return observed
@@ -179,10 +141,48 @@ class GymRobot(Robot):
         return as_frame(picture)
 
     def _probe_camera(self, size: int) -> Image:
-        """Only rendering a frame tells its size."""
+        """Render one frame to find the camera's size."""
         with _rendering():
             self._env.reset()
             return fit(Image(*self._frame().shape), size)
+
+
+def _reported_success(info: Mapping[str, Any]) -> bool | None:
+    reported = [info[key] for key in (_first_key(info, *_SUCCESS), _SUCCESS_BUTTON) if key in info]
+    return any(map(bool, reported)) if reported else None
+
+
+def _intervention_key(info: Mapping[str, Any]) -> str | None:
+    """Return the key of the action that a person gave in place of the policy's, if one did."""
+    flag = _first_key(info, *_INTERVENED)
+    if not (info[flag] if flag else _HUMAN_ACTION in info):
+        return None
+    if key := _first_key(info, _HUMAN_ACTION, *_TELEOP_ACTIONS):
+        return key
+    raise InputError(
+        f"The environment's info['{flag}'] says that a person took over, but not what they did",
+        f"Put the action that ran into info['{_HUMAN_ACTION}']",
+    )
+
+
+def unbatch_info(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
+    """Return the part of a vector environment's infos that one copy's robot reads."""
+    return _unbatched(infos, index, _INFO_KEYS)
+
+
+def _unbatched(infos: Mapping[str, Any], index: int, keys: Any) -> dict[str, Any]:
+    """Take one copy's values. Gymnasium's mask `_key` says which copies have `key`."""
+    found = {}
+    for key in keys:
+        if key in infos and infos.get(f"_{key}", {index: True})[index]:
+            value = infos[key]
+            is_nested = isinstance(value, Mapping)
+            found[key] = _unbatched(value, index, value) if is_nested else value[index]
+    return {key: value for key, value in found.items() if value is not None}
+
+
+def _first_key(info: Mapping[str, Any], *keys: str) -> str:
+    return next((key for key in keys if key in info), "")
 
 
 @contextmanager
@@ -193,11 +193,12 @@ def _rendering() -> Iterator[None]:
         raise
     except Exception as error:
         cause = f"The environment cannot render an RGB frame ({describe(error)})"
-        raise InputError(cause, _TO_RENDER) from error
+        raise InputError(cause, _RENDER_REMEDY) from error
 
 
 @contextmanager
-def making(name: str, settings: DriverSettings) -> Iterator[None]:
+def explaining_errors(name: str, settings: DriverSettings) -> Iterator[None]:
+    """Turn a failure to make the environment `name` into an error that says what to do."""
     plugins.search_working_directory()
     try:
         yield

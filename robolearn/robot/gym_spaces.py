@@ -1,4 +1,4 @@
-"""Translates the spaces that Gymnasium environments declare, and checks their pictures' scale."""
+"""Converts Gymnasium's spaces and values to ours, and checks that images have the right scale."""
 
 from __future__ import annotations
 
@@ -13,14 +13,17 @@ from gymnasium import spaces
 from robolearn.core.errors import InputError
 from robolearn.core.spec import Array, Box, Discrete, Image, Space, conform
 
-_SMALLEST_PICTURE = 5  # pixels a side; anything smaller is a table of numbers
-_FIX = "Fix the environment, or the observation_space that it declares"
+_MIN_IMAGE_SIDE = 5  # pixels a side; anything smaller is a table of numbers
+_REMEDY = "Fix the environment, or the observation_space that it declares"
+_DIM_FRAMES = 50  # This many dim frames show a wrong scale before the episode ends.
+_NOISE, _MAX_OUTSIDE = 0.1, 0.25  # shares of the range, and of the values
+_FAR_BELOW, _FAR_ABOVE = -0.5, 2.0  # where the range is from 0 to 1
 
 Path = tuple[str | int, ...]
 
 
 @dataclass(frozen=True)
-class Part:
+class ObservationPart:
     """One named observation: where it is in the environment's, and how to convert it."""
 
     name: str
@@ -30,24 +33,24 @@ class Part:
     convert: Callable[[Array], Array]
     scale: ScaleCheck | None = None
 
-    def take(self, observation: Any) -> Array:
+    def extract(self, observation: Any) -> Array:
         try:
             for key in self.path:
                 observation = observation[key]
         except (LookupError, TypeError) as error:
-            raise InputError(f"The observation has no '{self.name}'", _FIX) from error
+            raise InputError(f"The observation has no '{self.name}'", _REMEDY) from error
         value = np.asarray(observation)
         if value.shape != self.shape and not value.size == math.prod(self.shape) == 1:
             cause = f"Observation '{self.name}' has the shape {value.shape}, not {self.shape}"
-            raise InputError(cause, _FIX)
+            raise InputError(cause, _REMEDY)
         if value.dtype.kind == "f" and not np.isfinite(value).all():
-            raise InputError(f"Observation '{self.name}' holds NaN or infinity", _FIX)
+            raise InputError(f"Observation '{self.name}' holds NaN or infinity", _REMEDY)
         if self.scale:
-            self.scale.see(value)
+            self.scale.check(value)
         return self.convert(value)
 
 
-def observation_parts(space: spaces.Space[Any], path: Path = ()) -> list[Part]:
+def observation_parts(space: spaces.Space[Any], path: Path = ()) -> list[ObservationPart]:
     """Flatten dicts and tuples into names such as `arm.joints` and `cameras.0`."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         children = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
@@ -60,17 +63,23 @@ def observation_parts(space: spaces.Space[Any], path: Path = ()) -> list[Part]:
         if cameras:
             names = [name] if len(cameras) == 1 else [f"{name}.{i}" for i in range(len(cameras))]
             return [
-                Part(name, image, path, shape, convert, scale if name == names[0] else None)
+                ObservationPart(
+                    name, image, path, shape, convert, scale if name == names[0] else None
+                )
                 for name, (image, convert) in zip(names, cameras, strict=True)
             ]
         box = Box(space.low.tolist(), space.high.tolist())
-        return [Part(name, box, path, shape, np.ravel, scale)]
+        return [ObservationPart(name, box, path, shape, np.ravel, scale)]
     if isinstance(space, spaces.MultiBinary):
         size = int(np.prod(shape))
-        return [Part(name, Box([0] * size, [1] * size), path, shape, np.ravel)]
+        return [ObservationPart(name, Box([0] * size, [1] * size), path, shape, np.ravel)]
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
         start = space.start
-        return [Part(name, _choices(space), path, shape, lambda value: np.ravel(value - start))]
+        return [
+            ObservationPart(
+                name, _discrete(space), path, shape, lambda value: np.ravel(value - start)
+            )
+        ]
     raise InputError(
         f"Observation '{name}' is a {type(space).__name__} space, which a network cannot take",
         "Wrap the environment so that it gives boxes or discrete values",
@@ -78,13 +87,13 @@ def observation_parts(space: spaces.Space[Any], path: Path = ()) -> list[Part]:
 
 
 def _scale_check(name: str, space: spaces.Box, is_camera: bool) -> ScaleCheck | None:
-    """Floats have no scale of their own. Pictures from -1 to 1 are taken as vectors."""
+    """Return a check for an image of floats, even one from -1 to 1, which is used as a vector."""
     if np.dtype(space.dtype).kind != "f":
         return None
     if is_camera:
         return ScaleCheck(name, 0, float(space.high.max()))
     sides = sorted(space.shape)
-    is_picture = len(sides) == 3 and sides[0] in (1, 3) and sides[1] >= _SMALLEST_PICTURE
+    is_picture = len(sides) == 3 and sides[0] in (1, 3) and sides[1] >= _MIN_IMAGE_SIDE
     is_centred = (space.low == -1).all() and (space.high == 1).all()
     return ScaleCheck(name, -1, 1) if is_picture and is_centred else None
 
@@ -97,7 +106,7 @@ def _cameras(space: spaces.Box) -> Iterator[tuple[Image, Callable[[Array], Array
     if not (2 <= len(shape) <= 4 and (is_bytes or spans_a_range)):
         return
     if len(shape) == 2 and top != 255:
-        return  # a board, not a grey picture
+        return  # This is a game board, not a grey image.
 
     def as_stack(value: Array) -> Array:
         """View as (pictures, height, width, channels)."""
@@ -109,7 +118,7 @@ def _cameras(space: spaces.Box) -> Iterator[tuple[Image, Callable[[Array], Array
         return value if value.shape[-1] in (1, 3) else _planes(value)
 
     pictures, height, width, channels = as_stack(space.low).shape
-    if min(height, width) < _SMALLEST_PICTURE:
+    if min(height, width) < _MIN_IMAGE_SIDE:
         return
 
     def converter(index: int) -> Callable[[Array], Array]:
@@ -128,7 +137,7 @@ def _planes(stack: Array) -> Array:
     return np.moveaxis(stack, -1, 1).reshape(-1, *stack.shape[1:3], 1)
 
 
-def _choices(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> Discrete:
+def _discrete(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> Discrete:
     return Discrete(
         np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
     )
@@ -137,9 +146,9 @@ def _choices(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> Discrete:
 def action_adapter(space: spaces.Space[Any]) -> tuple[Box | Discrete, Callable[[Array], Any]]:
     """Return the spec's action space, and what turns such an action into the environment's."""
     if isinstance(space, spaces.Discrete):
-        return _choices(space), lambda action: int(action[0] + space.start)
+        return _discrete(space), lambda action: int(action[0] + space.start)
     if isinstance(space, spaces.MultiDiscrete):
-        return _choices(space), lambda action: action.reshape(space.shape) + space.start
+        return _discrete(space), lambda action: action.reshape(space.shape) + space.start
     if isinstance(space, spaces.MultiBinary):
         counts = [2] * int(np.prod(space.shape))
         return Discrete(counts), lambda action: action.reshape(space.shape).astype(space.dtype)
@@ -184,13 +193,8 @@ def _is_continuous(space: spaces.Space[Any]) -> bool:
     return isinstance(space, spaces.Box) and np.dtype(space.dtype).kind == "f"
 
 
-_DIM_FRAMES = 50  # which are enough to go by, in a long episode
-_NOISE, _MOST_OUTSIDE = 0.1, 0.25  # shares of the range, and of the values
-_FAR_BELOW, _FAR_ABOVE = -0.5, 2.0  # where the range is from 0 to 1
-
-
 class ScaleCheck:
-    """Watches one observation until an episode has shown that it keeps to its scale.
+    """Checks an image's values against its declared range, until one episode has passed.
 
     Values far outside the range prove a wrong scale at once. Values that only fill the lowest of
     its 255 levels may be a camera that is starting up, so they must stay there.
@@ -198,47 +202,47 @@ class ScaleCheck:
 
     def __init__(self, name: str, low: float, high: float) -> None:
         self._name, self._low, self._high = name, low, high
-        self._least, self._most = np.inf, -np.inf
-        self._dim_frames, self._has_light, self._is_sound = 0, False, False
+        self._min, self._max = np.inf, -np.inf
+        self._dim_frames, self._has_light, self._has_passed = 0, False, False
 
-    def see(self, picture: Array) -> None:
-        if self._is_sound:
+    def check(self, picture: Array) -> None:
+        if self._has_passed:
             return
-        self._least = min(self._least, float(picture.min()))
-        self._most = max(self._most, float(picture.max()))
+        self._min = min(self._min, float(picture.min()))
+        self._max = max(self._max, float(picture.max()))
         shares = (picture.astype(np.float32) - self._low) / (self._high - self._low)
         outside = np.mean((shares < -_NOISE) | (shares > 1 + _NOISE))
-        if shares.min() < _FAR_BELOW or shares.max() > _FAR_ABOVE or outside > _MOST_OUTSIDE:
-            raise self._refusal()
+        if shares.min() < _FAR_BELOW or shares.max() > _FAR_ABOVE or outside > _MAX_OUTSIDE:
+            raise self._error()
         if not self._has_light:
-            self._note(255 * shares)
+            self._track_brightness(255 * shares)
 
     def end_episode(self) -> None:
         if self._dim_frames > 1 and not self._has_light:
-            raise self._refusal()
-        self._is_sound = self._has_light
+            raise self._error()
+        self._has_passed = self._has_light
 
-    def _note(self, levels: Array) -> None:
+    def _track_brightness(self, levels: Array) -> None:
         is_centred = levels.min() < -0.5 and levels.max() < 8  # as standardised pictures are
         if levels.max() > 1.5 and not is_centred:
             self._has_light = True
         elif _shows_more_than_darkness(levels):
             self._dim_frames += 1
             if self._dim_frames >= _DIM_FRAMES:
-                raise self._refusal()
+                raise self._error()
 
-    def _refusal(self) -> InputError:
+    def _error(self) -> InputError:
         return InputError(
             f"Observation '{self._name}' is declared as a picture from {self._low:g} to "
-            f"{self._high:g}, but its values are from {round(self._least, 3):g} to "
-            f"{round(self._most, 3):g}",
+            f"{self._high:g}, but its values are from {round(self._min, 3):g} to "
+            f"{round(self._max, 3):g}",
             "Scale it to the declared range, or declare the one that it has: 0 to 1, or 0 to 255. "
             "Then start a new run, since any frames stored so far are spoilt",
         )
 
 
 def _shows_more_than_darkness(levels: Array) -> bool:
-    """A camera in the dark gives whole levels, and its ones are noise that forms no shapes."""
+    """Tell a wrongly scaled image from a dark one, whose levels are whole and form no shapes."""
     if np.ptp(levels) == 0:
         return False
     if not np.allclose(levels, levels.round(), atol=1e-3):

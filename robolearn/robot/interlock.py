@@ -1,4 +1,4 @@
-"""Whether the robot may move: only while it is armed, and while someone could stop it."""
+"""A robot may move only while it is armed (`Latch`) and someone could stop it (`Interlock`)."""
 
 from __future__ import annotations
 
@@ -12,17 +12,20 @@ from robolearn.core.errors import InputError, RobolearnError, describe
 from robolearn.core.process import HeartbeatReceiver, is_main_thread
 
 EMERGENCY = "emergency stop"
+_STALL = 0.4  # seconds; a shorter stop or sleep counts as missed ticks, like a busy machine's
+_FREEZE = 1.0  # seconds of stall that count as a freeze even when the system reports none
+_COOLDOWN = 0.5  # seconds after a fault in which commands sent during it may still arrive
 
 
 class Latch:
-    """Shared by the control loop and the thread that takes the user's commands."""
+    """Records whether the robot is armed or held, for the control loop and the command thread."""
 
     def __init__(self, simulated: bool, estop: Callable[[], None]) -> None:
         self._simulated, self._estop = simulated, estop
         self._lock = threading.RLock()
         self._needs_reset = True
         self.held_by: str | None = None if simulated else "not armed yet"
-        # These outlast `arm`, so that the loop notices a hold that has already been lifted.
+        # `arm` does not clear these, so that the loop notices a hold that has already been lifted.
         self.holds = self.estops = 0
         self.last_cause = ""
 
@@ -34,13 +37,13 @@ class Latch:
                 self._hold(cause, "stopped: ")
 
     def trip_if_armed(self, cause: str) -> None:
-        """Report trouble that does not concern a robot at rest."""
+        """Report a fault that matters only if the robot is armed."""
         with self._lock:
             if self.held_by is None:
                 self.trip(cause)
 
     def pause(self, cause: str = "paused") -> None:
-        """Hold without asking for a reset. It does not soften a stop."""
+        """Hold the robot without asking for a reset. An earlier stop stays in force."""
         with self._lock:
             if self.held_by is None:
                 self._hold(cause)
@@ -81,28 +84,26 @@ class Latch:
             raise RobolearnError(cause, "Cut its power") from error
 
     def _hold(self, cause: str, prefix: str = "") -> None:
-        if self.held_by != EMERGENCY:  # the faults that it causes must not hide it
+        if self.held_by != EMERGENCY:  # The faults that follow it must not hide it.
             self.held_by, self.last_cause = prefix + cause, cause
         self.holds += 1
 
 
-_STALL = 0.4  # seconds; a shorter stop or sleep counts as missed ticks, like a busy machine's
-_FREEZE = 1.0  # seconds of stall that count as a freeze even when the system reports none
-_AFTERMATH = 0.5  # seconds in which commands from before the trouble's end may still arrive
-
-
 class Interlock:
-    """Someone must `check` it many times a second, since a gap between checks is a stall."""
+    """Detects that this process or its supervisor is frozen, and so could not stop the robot.
+
+    Call `check` many times a second, because a gap between checks counts as a stall.
+    """
 
     def __init__(self, period: float, heartbeat: HeartbeatReceiver | None) -> None:
-        self._longest_stall, self._heartbeat = max(_FREEZE, 3 * period), heartbeat
+        self._max_stall, self._heartbeat = max(_FREEZE, 3 * period), heartbeat
         self._lock = threading.Lock()
         self._checked, self._wall_clock = time.monotonic(), time.time()
-        self._stalled = self._troubled = -math.inf
-        self._trouble = ""
+        self._stalled = self._fault_time = -math.inf
+        self._fault = ""
         self._was_continued = self._is_suspending = False
-        self._hears_sigcont = is_main_thread()
-        self.is_in_robots_code = False
+        self._gets_sigcont = is_main_thread()
+        self.is_in_robot_code = False
 
     def on_sigcont(self, *_: object) -> None:
         self._was_continued = True
@@ -117,36 +118,36 @@ class Interlock:
             self._is_suspending = False
 
     @contextmanager
-    def in_robots_code(self) -> Iterator[None]:
-        """A maker's library may keep the interpreter throughout a long move. That is no freeze."""
-        self.is_in_robots_code = True
+    def in_robot_code(self) -> Iterator[None]:
+        """Tolerate stalls, since a vendor's library may hold the GIL throughout a long move."""
+        self.is_in_robot_code = True
         try:
             yield
         finally:
             self.check()
-            self.is_in_robots_code = False
+            self.is_in_robot_code = False
 
     def check(self) -> str | None:
-        """Return why hardware must not move, until a little after the trouble is over."""
+        """Return why hardware must not move, until shortly after the cause is gone."""
         with self._lock:
             if self._was_frozen() or self._is_suspending:
-                self._trouble, self._troubled = "its process was suspended", self._checked
+                self._fault, self._fault_time = "its process was suspended", self._checked
             elif self._heartbeat and self._heartbeat.until() < self._checked:
-                self._trouble, self._troubled = "its supervisor did not respond", self._checked
-            return self._trouble if self._checked - self._troubled < _AFTERMATH else None
+                self._fault, self._fault_time = "its supervisor did not respond", self._checked
+            return self._fault if self._checked - self._fault_time < _COOLDOWN else None
 
     def _was_frozen(self) -> bool:
         if was_continued := self._was_continued:
             self._was_continued = False
         now, wall_clock = time.monotonic(), time.time()
         gap = now - self._checked
-        slept = wall_clock - self._wall_clock - gap  # the monotonic clock stops with the machine
+        slept = wall_clock - self._wall_clock - gap  # The monotonic clock stops during sleep.
         self._checked, self._wall_clock = now, wall_clock
         if gap > _STALL:
             self._stalled = now
         if slept > _STALL:
             return True
-        if self.is_in_robots_code and self._hears_sigcont:
+        if self.is_in_robot_code and self._gets_sigcont:
             return was_continued
         # The signal's handler may run a moment after another thread has seen the gap.
-        return gap > self._longest_stall or (was_continued and now - self._stalled < _STALL)
+        return gap > self._max_stall or (was_continued and now - self._stalled < _STALL)

@@ -1,4 +1,8 @@
-"""The control loop: read, ask, guard, apply, at a fixed rate and never waiting past a deadline."""
+"""The control loop, which runs at a fixed rate and never waits past a deadline.
+
+Each tick sends an observation to the policy, passes the action through the guard, applies it, and
+reads the next observation. A hold (a pause, a stop, or a fault of hardware) lasts until `arm`.
+"""
 
 from __future__ import annotations
 
@@ -8,7 +12,7 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
-from typing import Protocol, cast
+from typing import cast
 
 from robolearn.core.clock import Clock, Ticker
 from robolearn.core.errors import Fault, InputError, RobolearnError
@@ -19,33 +23,17 @@ from robolearn.core.step import Source, Step
 from robolearn.robot.driver import Driver
 from robolearn.robot.guard import Guard
 from robolearn.robot.interlock import EMERGENCY, Interlock, Latch
-from robolearn.robot.intervention import Takeover
+from robolearn.robot.policy_client import PolicyClient
 from robolearn.robot.settings import DriverSettings
+from robolearn.robot.teleoperators import Teleoperation
 from robolearn.telemetry.metrics import end_reason
 
 log = logging.getLogger(__name__)
 
-_PATIENCE = 0.05  # seconds between looks at the latch and the budget, when nothing sets the pace
+_POLL = 0.05  # seconds between checks of the latch and the budget, while there are no ticks
 _PAUSE_AFTER_FAULT = 0.25  # seconds, so that a simulator with a lasting fault does not spin
-_SECONDS_TO_ARM = 0.75  # for the server to answer; any later start is at a moment nobody chose
+_SECONDS_TO_ARM = 0.75  # for the server to answer; a later start would surprise the user
 _SERVER_IS_SILENT = "the policy server does not answer"
-
-
-class Link(Protocol):
-    """Where actions come from: a policy server, or a policy in this process."""
-
-    connected: bool
-
-    def connect(self, timeout: float) -> None:
-        """Try for that long to become connected."""
-
-    def send(self, step: Step) -> None: ...
-
-    def receive(self, timeout: float) -> Array | None:
-        """Return the answer to the step sent last, if it comes in time."""
-
-    def idle(self, reason: str) -> None:
-        """Called often while the robot is held."""
 
 
 @dataclass(frozen=True)
@@ -59,16 +47,16 @@ class ControlLoop:
     def __init__(
         self,
         robot: Driver,
-        link: Link,
+        client: PolicyClient,
         settings: DriverSettings,
         shutdown: Shutdown,
         clock: Clock = time,
-        takeover: Takeover | None = None,
+        teleop: Teleoperation | None = None,
         ping: Callable[[float, float], bool] | None = None,
     ) -> None:
-        """`ping` is `ServerLink.ping`, if the policy is in another process."""
-        self._takeover, self._ping = takeover, ping
-        self._robot, self._link, self._shutdown, self._clock = robot, link, shutdown, clock
+        """`ping` is `RemoteClient.ping`, if the policy is in another process."""
+        self._teleop, self._ping = teleop, ping
+        self._robot, self._client, self._shutdown, self._clock = robot, client, shutdown, clock
         self.period = period = robot.spec.period
         self.is_hardware = not robot.spec.simulated
         self._ticker = (
@@ -81,53 +69,53 @@ class ControlLoop:
         self.is_moving = self._is_arming = False
         self.steps = self.missed_deadlines = 0
         self.returns: list[float] = []  # of the episodes that the robot itself ended
-        self.end_reasons: list[str] = []  # of the same
-        # Called with why an episode ended, if its last step had already been sent by then.
+        self.end_reasons: list[str] = []  # of the same episodes
+        # This gets the reason when an episode is cut short after its last step was sent.
         self.on_cut: Callable[[str], object] = str
         self._episode, self._return = 0, 0.0
         self._first_tick = math.inf
-        self._unanswered = 0.0  # seconds of ticks; a new episode does not start the count again
+        self._unanswered = 0.0  # seconds without an answer, counted across episodes
         self._fault: str | None = None
-        self._remedy, self._scene_is_set = "", False
-        robot.mind(self._is_halted)
+        self._remedy, self._is_reset = "", False
+        robot.halt_when(self._is_halted)
 
     @property
     def state(self) -> str:
         return self.latch.held_by or (
-            "running" if self._link.connected else "waiting for the policy server"
+            "running" if self._client.connected else "waiting for the policy server"
         )
 
     def command(self, verb: str, detail: str = "") -> str:
-        """Take a user's command, from any thread."""
+        """Handle a user's command. Any thread may call this."""
         if verb == "state":
             return self.state
         if verb == "arm" and self.is_hardware:
             return self._arm()
         if verb in ("success", "failure"):
-            return self._robot.mark(verb == "success")
+            return self._robot.label(verb == "success")
         if verb == "redo":
             raise InputError("Only a recording can redo an episode", "Mark it as a failure")
         if verb in ("steer", "takeover"):
-            if self._takeover is None:
+            if self._teleop is None:
                 raise InputError("Evaluations and vectors cannot be steered", "Pause or stop it")
-            return self._takeover.command(verb, detail)
+            return self._teleop.command(verb, detail)
         return self.latch.command(verb)
 
     def _arm(self) -> str:
-        if not self._link.connected:
+        if not self._client.connected:
             raise RobolearnError(
                 "The robot has no policy server, and would start moving whenever one came",
                 "Arm it when it says that it is waiting for that",
             )
-        if trouble := self.check_interlock():
+        if cause := self.check_interlock():
             raise RobolearnError(
-                f"The robot was not armed, because {trouble}",
+                f"The robot was not armed, because {cause}",
                 "If you pressed Ctrl-Z, type `fg` there. Then arm it again",
             )
         if self.latch.held_by is not None:
             self._is_arming = True
             self.latch.command("arm")
-        deadline = time.monotonic() + _SECONDS_TO_ARM + 3 * _PATIENCE
+        deadline = time.monotonic() + _SECONDS_TO_ARM + 3 * _POLL
         while self._ping and self._is_arming and not self.is_moving and time.monotonic() < deadline:
             if self.latch.held_by and self._is_arming:
                 cause = f"The robot was not armed: {self.latch.last_cause}"
@@ -136,16 +124,16 @@ class ControlLoop:
         return "armed"
 
     def check_interlock(self) -> str | None:
-        """Hold hardware if nobody could stop it, and return why. Call it from any thread."""
-        if trouble := self.interlock and self.interlock.check():
-            self.latch.trip_if_armed(trouble)
-        return trouble or None
+        """Hold hardware if nobody could stop it, and return why. Any thread may call this."""
+        if cause := self.interlock and self.interlock.check():
+            self.latch.trip_if_armed(cause)
+        return cause or None
 
     def run(self, budget: Budget, seeds: Iterator[int]) -> None:
         """Run episodes until the budget is spent. However this ends, the robot is stopped."""
         self._budget = budget
         try:
-            while self._await_go():
+            while self._await_start():
                 self._run_episode(seeds)
         finally:
             self._stop()
@@ -160,43 +148,44 @@ class ControlLoop:
             or self._clock.monotonic() - self._first_tick >= self._budget.seconds
         )
 
-    def _await_go(self) -> bool:
-        """Wait, at rest, until there is someone to ask and the robot may move."""
-        told = None
+    def _await_start(self) -> bool:
+        """Wait until a policy is connected and the robot may move. Return False if finished."""
+        logged = None
         while not self._finished:
             self._holds = self.latch.holds
-            if not self._link.connected:
+            if not self._client.connected:
                 self._unanswered = 0.0
                 self.latch.trip_if_armed("the policy server was away")
-                self._link.connect(_PATIENCE)
+                self._client.connect(_POLL)
                 if reason := self.latch.held_by:
-                    self._link.idle(reason)
+                    self._client.idle(reason)
             elif reason := self.latch.held_by:
-                self._link.idle(reason)
-                if reason != told:
-                    log.info("%s; waiting for `robolearn arm`", told := reason)
-                self._clock.sleep(_PATIENCE)
+                self._client.idle(reason)
+                if reason != logged:
+                    log.info("%s; waiting for `robolearn arm`", logged := reason)
+                self._clock.sleep(_POLL)
             elif self._server_answers():
                 self._is_arming = False
                 return True
         return False
 
     def _server_answers(self) -> bool:
-        """Ask afresh, since it may have died while no step was waiting for an answer."""
+        """Ping the server, which may have died while no step was waiting for an answer."""
         since = self._clock.monotonic()
-        patience = _SECONDS_TO_ARM if self._is_arming else self._watchdog
+        timeout = _SECONDS_TO_ARM if self._is_arming else self._watchdog
         while not self._interrupted:
-            if self._ping is None or self._ping(since, _PATIENCE):
+            if self._ping is None or self._ping(since, _POLL):
                 return True
-            if self._clock.monotonic() - since > patience:
-                self._link.connected = False
-        if not self._link.connected:
+            if self._clock.monotonic() - since > timeout:
+                self._client.connected = False
+        if not self._client.connected:
             self._fault = _SERVER_IS_SILENT
             self._report_fault()
         return False
 
     @property
     def _held(self) -> bool:
+        """Whether there has been a hold since this episode began, even if it is lifted now."""
         self.check_interlock()
         return self.latch.holds != self._holds
 
@@ -205,59 +194,60 @@ class ControlLoop:
 
     @property
     def _interrupted(self) -> bool:
-        return self._held or not self._link.connected or self._finished
+        return self._held or not self._client.connected or self._finished
 
     def _run_episode(self, seeds: Iterator[int]) -> None:
         needs_reset = self.latch.take_reset()
-        whole, self._scene_is_set = needs_reset or self._scene_is_set, False
+        # An episode that goes on after a pause, with no reset, is stored as partial.
+        from_reset, self._is_reset = needs_reset or self._is_reset, False
         step: Step | None = None
         self.is_moving = True
         try:
             reading = self._begin(needs_reset, seeds)
             if reading is None or (needs_reset and (self._held or self._robot.waits_for_user)):
-                self._hold_before_episode(needs_reset, whole)
+                self._hold_before_episode(needs_reset, from_reset)
                 return
-            step = self._first_step(reading, whole)
+            step = self._first_step(reading, from_reset)
             while step and not step.is_last and not self._interrupted:
                 step = self._tick(step)
         except Fault as fault:
             step = None
-            self._note(fault)
+            self._record_fault(fault)
         except RobolearnError as error:
             self.on_cut(error.cause)
             raise
-        self._end_episode(step, whole)
+        self._end_episode(step, from_reset)
 
     def _begin(self, needs_reset: bool, seeds: Iterator[int]) -> Reading | None:
         """Return the first reading, or None if a hold came first. Engaging can take seconds."""
         if not self._held:
-            with self._in_robots_code():
+            with self._in_robot_code():
                 self._robot.engage()
         if self._is_halted():
             return None
         if not needs_reset:
             return self._robot.read()
-        with nullcontext() if self._robot.machine else self._in_robots_code():
+        with nullcontext() if self._robot.hardware else self._in_robot_code():
             return self._robot.reset(next(seeds, None))
 
-    def _in_robots_code(self) -> AbstractContextManager[None]:
-        return self.interlock.in_robots_code() if self.interlock else nullcontext()
+    def _in_robot_code(self) -> AbstractContextManager[None]:
+        return self.interlock.in_robot_code() if self.interlock else nullcontext()
 
-    def _hold_before_episode(self, needed_reset: bool, whole: bool) -> None:
-        """A reset that a command came into may be unfinished, so it is done again."""
+    def _hold_before_episode(self, needed_reset: bool, from_reset: bool) -> None:
+        """Stop before the first step. An interrupted reset may be unfinished, so it is redone."""
         was_interrupted = self._is_halted()
         self._stop()
-        self._scene_is_set = whole
+        self._is_reset = from_reset
         if not was_interrupted:
             self.latch.pause("waiting for the scene to be set")
         elif needed_reset:
             self.latch.require_reset()
         self._report_fault()
 
-    def _first_step(self, reading: Reading, whole: bool) -> Step | None:
-        self.guard.rest()
+    def _first_step(self, reading: Reading, from_reset: bool) -> Step | None:
+        self.guard.reset()
         self._episode += 1
-        self._return = 0.0 if whole else self._return
+        self._return = 0.0 if from_reset else self._return
         now = self._clock.monotonic()
         self._first_tick = min(self._first_tick, now)
         if self._ticker:
@@ -266,26 +256,26 @@ class ControlLoop:
             return None
         return Step(self._episode, 0, cast(Observation, reading.observation), capture_time=now)
 
-    def _end_episode(self, step: Step | None, whole: bool) -> None:
-        self._stop()  # before anything that could be slow: a message, a log line, a reset
-        if not self._link.connected:
+    def _end_episode(self, step: Step | None, from_reset: bool) -> None:
+        self._stop()  # This comes before anything that could be slow, such as a message.
+        if not self._client.connected:
             self._fault = self._fault or _SERVER_IS_SILENT
         if step and step.is_last:
-            self._link.send(replace(step, partial=not whole, end_reason=end_reason(step)))
+            self._client.send(replace(step, partial=not from_reset, end_reason=end_reason(step)))
             self.returns.append(self._return)
             self.end_reasons.append(end_reason(step))
             self.latch.require_reset()
         elif step and step.is_transition:
-            cut = replace(step, truncated=True, partial=True, end_reason=self._cut_by)
-            self._link.send(replace(cut, success=None))  # nobody knows how it would have ended
-        elif step:  # not even its first step has been sent
-            self._scene_is_set = whole
+            cut = replace(step, truncated=True, partial=True, end_reason=self._cut_reason)
+            self._client.send(replace(cut, success=None))  # Its outcome is unknown.
+        elif step:  # Not even the first step was sent.
+            self._is_reset = from_reset
         else:
-            self.on_cut(self._cut_by)
+            self.on_cut(self._cut_reason)
         self._report_fault()
 
     @property
-    def _cut_by(self) -> str:
+    def _cut_reason(self) -> str:
         if self._held and (not self._fault or self.latch.held_by == EMERGENCY):
             return self.latch.last_cause
         return self._fault or ("shutdown" if self._shutdown.requested else "end of the run")
@@ -294,11 +284,11 @@ class ControlLoop:
         try:
             self._robot.stop()
         except Fault as fault:
-            self._note(fault)
+            self._record_fault(fault)
         self.is_moving = False
 
-    def _note(self, fault: Fault) -> None:
-        """Keep the first: a cable that is out also fails the stop that follows."""
+    def _record_fault(self, fault: Fault) -> None:
+        """Keep only the first fault, because a loose cable also fails the stop that follows."""
         if self._fault is None:
             self._fault, self._remedy = fault.cause[:1].lower() + fault.cause[1:], fault.remedy
 
@@ -311,38 +301,38 @@ class ControlLoop:
                 self._clock.sleep(_PAUSE_AFTER_FAULT)
 
     def _tick(self, step: Step) -> Step | None:
-        """Send `step`, act, and return the next. Return None if the episode cannot go on."""
-        asked = self._clock.monotonic()
-        self._link.send(step)
+        """Send `step`, act, and return the next step, or None if the episode cannot go on."""
+        sent_at = self._clock.monotonic()
+        self._client.send(step)
         command = self._await_answer()
-        answered = self._clock.monotonic()
+        answered_at = self._clock.monotonic()
         if command is None and not self._ticker:
             return None
-        action, source = self._choose(command, step)
+        action, source = self._select_action(command, step)
         is_unanswered = command is None or source is Source.FALLBACK
         estops = self.latch.estops
-        if self._held:  # as late as can be, since a --teleop function takes its time
+        if self._held:  # This is checked last, because a --teleop function can be slow.
             return None
         applied = self._robot.apply(action)
-        if self.latch.estops != estops:  # nobody can tell whether the action reached the motors
+        if self.latch.estops != estops:  # The action may not have reached the motors.
             return None
-        if self._robot.machine and self._is_halted() and (applied != action).any():
-            return None  # a built-in driver sees a hold by itself, and then applies nothing
+        if self._robot.hardware and self._is_halted() and (applied != action).any():
+            return None  # A built-in driver saw the hold itself, and applied nothing.
         if self.check_interlock():
             self._robot.stop()
-        if is_unanswered and self._unanswered + answered - asked > self._watchdog:
-            self._link.connected = False
+        if is_unanswered and self._unanswered + answered_at - sent_at > self._watchdog:
+            self._client.connected = False
 
         skipped = self._ticker.wait() if self._ticker else 0
-        self._unanswered += self._clock.monotonic() - asked
+        self._unanswered += self._clock.monotonic() - sent_at
         if not is_unanswered:
             self._unanswered = 0.0
         self.missed_deadlines += skipped + (source is Source.FALLBACK)
         reading = self._robot.read()
         if not self._is_fresh(reading):
             return None
-        if reading.intervened:  # or the guard would limit from an action that never ran
-            self.guard.rest()
+        if reading.intervened:  # The guard must not limit from an action that never ran.
+            self.guard.reset()
         self.steps += 1
         self._return += reading.reward
         return Step(
@@ -356,23 +346,24 @@ class ControlLoop:
             reading.truncated,
             skipped,
             capture_time=self._clock.monotonic() - reading.age,
-            applied_time=answered,
-            latency=answered - asked,
+            applied_time=answered_at,
+            latency=answered_at - sent_at,
             success=reading.success,
         )
 
-    def _choose(self, command: Array | None, step: Step) -> tuple[Array, Source]:
-        """A person's action goes before the policy's, and through the same guard."""
-        seen = step.observation
-        steered = self._takeover.action(step, self.guard.still(seen)) if self._takeover else None
-        action, source = self.guard.filter(command if steered is None else steered, seen)
-        return action, Source.HUMAN if steered is not None and source is Source.POLICY else source
+    def _select_action(self, command: Array | None, step: Step) -> tuple[Array, Source]:
+        """Return the guarded action and its source. An intervention overrides the policy."""
+        observation, human = step.observation, None
+        if self._teleop:
+            human = self._teleop.action(step, self.guard.still(observation))
+        action, source = self.guard.filter(command if human is None else human, observation)
+        return action, Source.HUMAN if human is not None and source is Source.POLICY else source
 
     def _await_answer(self) -> Array | None:
         if self._ticker:
-            command = self._link.receive(self._ticker.deadline - self._clock.monotonic())
+            command = self._client.receive(self._ticker.deadline - self._clock.monotonic())
             return command if self._clock.monotonic() <= self._ticker.deadline else None
-        while (command := self._link.receive(_PATIENCE)) is None and not self._interrupted:
+        while (command := self._client.receive(_POLL)) is None and not self._interrupted:
             pass
         return command
 

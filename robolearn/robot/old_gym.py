@@ -1,4 +1,4 @@
-"""Environments written for the old `gym` API: telling them from Gymnasium's, and wrapping them."""
+"""Detects environments that were written for the old `gym` API, and wraps them for Gymnasium."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ _HOW_TO_WRAP = (
     "register_old_env` and `register_old_env('Wrapped-v0', YourEnv)`. Add `time_limit=STEPS` if "
     "its `done` also stands for running out of time. Then give --robot gym:wrapped:Wrapped-v0"
 )
-# Gymnasium's own wrappers stumble first, so Python's words are all that there is to go by.
-_SYMPTOMS = {
+# Gymnasium's own wrappers fail first, so only Python's error messages reveal the old API.
+_OLD_API_ERRORS = {
     r"reset\(\) got an unexpected keyword argument '(seed|options)'": (
         "its reset() does not take both seed and options"
     ),
@@ -40,7 +40,7 @@ def register_old_env(name: str, make: Callable[..., Any], time_limit: int | None
 
 
 class OldEnv(gymnasium.Env[Any, Any]):
-    """The old `done` is a time-out if the info says so or `time_limit` is up, else terminal."""
+    """Maps `done` to truncated if the info says so or `time_limit` is up, else to terminated."""
 
     def __init__(self, env: Any, time_limit: int | None, render_mode: str | None) -> None:
         self._env, self._time_limit, self._steps = env, time_limit, 0
@@ -52,7 +52,7 @@ class OldEnv(gymnasium.Env[Any, Any]):
         self.render_mode = render_mode
 
     def __getattr__(self, name: str) -> Any:
-        """For `dt` and `stop`."""
+        """Pass on attributes such as `dt` and `stop`."""
         if name.startswith("_"):
             raise AttributeError(name)
         return getattr(self._env, name)
@@ -71,9 +71,9 @@ class OldEnv(gymnasium.Env[Any, Any]):
     def step(self, action: Any) -> Any:
         observation, reward, *ends, info = self._env.step(action)
         self._steps += 1
-        is_late = self._steps == self._time_limit or bool(info.get("TimeLimit.truncated"))
-        terminated, truncated = ends if len(ends) == 2 else (ends[0] and not is_late, False)
-        return observation, reward, bool(terminated), bool(truncated or is_late), info
+        timed_out = self._steps == self._time_limit or bool(info.get("TimeLimit.truncated"))
+        terminated, truncated = ends if len(ends) == 2 else (ends[0] and not timed_out, False)
+        return observation, reward, bool(terminated), bool(truncated or timed_out), info
 
     def render(self) -> Any:
         mode = {"mode": self.render_mode} if self._takes("render", "mode") else {}
@@ -108,13 +108,13 @@ def _new_space(old: Any) -> spaces.Space[Any]:
 
 
 class ApiCheck(gymnasium.Wrapper[Any, Any, Any, Any]):
-    """Refuses the old API by name, where it would otherwise fail somewhere further on."""
+    """Raises a clear error for the old API, which would otherwise fail obscurely later."""
 
     def __init__(self, env: gymnasium.Env[Any, Any]) -> None:
         super().__init__(env)
         for space in (env.observation_space, env.action_space):
             if type(space).__module__.startswith("gym."):
-                raise _refusal("its spaces are those of `gym`")
+                raise _old_api_error("its spaces are those of `gym`")
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
         try:
@@ -123,7 +123,7 @@ class ApiCheck(gymnasium.Wrapper[Any, Any, Any, Any]):
             refuse_if_old(error)
             raise
         if not _has_info(result, self.observation_space):
-            raise _refusal("its reset() returns no info")
+            raise _old_api_error("its reset() returns no info")
         return result
 
     def step(self, action: Any) -> Any:
@@ -133,24 +133,24 @@ class ApiCheck(gymnasium.Wrapper[Any, Any, Any, Any]):
             refuse_if_old(error)
             raise
         # A vector environment cannot batch one copy's None with another's value.
-        told = {key: value for key, value in info.items() if value is not None}
-        return observation, reward, terminated, truncated, told
+        info = {key: value for key, value in info.items() if value is not None}
+        return observation, reward, terminated, truncated, info
 
 
 def refuse_if_old(error: Exception, name: str = "") -> None:
     """Raise an error that names the old API, if that is why making or calling `name` failed."""
-    for pattern, symptom in _SYMPTOMS.items():
+    for pattern, reason in _OLD_API_ERRORS.items():
         if re.search(pattern, str(error)):
-            raise _refusal(symptom) from error
+            raise _old_api_error(reason) from error
     if isinstance(error, gymnasium.error.UnregisteredEnv) and "gym.envs" in sys.modules:
         registry, plain_name = sys.modules["gym.envs"].registry, name.rpartition(":")[2]
         if plain_name in getattr(registry, "env_specs", registry):
             make = f"lambda: gym.make('{plain_name}')"
-            raise _refusal("it is registered with `gym`", make) from error
+            raise _old_api_error("it is registered with `gym`", make) from error
 
 
-def _refusal(symptom: str, make: str = "YourEnv") -> InputError:
-    cause = f"The environment has the old `gym` API, and not Gymnasium's: {symptom}"
+def _old_api_error(reason: str, make: str = "YourEnv") -> InputError:
+    cause = f"The environment has the old `gym` API, and not Gymnasium's: {reason}"
     return InputError(cause, _HOW_TO_WRAP.replace("YourEnv", make))
 
 

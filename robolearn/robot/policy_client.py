@@ -1,4 +1,4 @@
-"""How the control loop reaches a policy: over robot.proto, or in its own process."""
+"""The control loop's clients of a policy, which is behind robot.proto or in the same process."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ import socket
 import time
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import Any
+from typing import Any, Protocol
 
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError
@@ -25,7 +25,26 @@ from robolearn.wire.v1 import robot_pb2 as pb
 log = logging.getLogger(__name__)
 
 
-class ServerLink:
+class PolicyClient(Protocol):
+    """What the control loop sends steps to, and gets actions from."""
+
+    connected: bool
+
+    def connect(self, timeout: float) -> None:
+        """Try to connect, for up to `timeout` seconds."""
+
+    def send(self, step: Step) -> None: ...
+
+    def receive(self, timeout: float) -> Array | None:
+        """Return the action for the step that was sent last, if it comes in time."""
+
+    def idle(self, reason: str) -> None:
+        """Report why the robot is held. The loop calls this repeatedly."""
+
+
+class RemoteClient:
+    """Talks to a policy server."""
+
     def __init__(self, spec: Spec, settings: RobotSettings) -> None:
         self._spec, self._jpeg = spec, settings.jpeg
         keys = Keys.at(settings.keys)
@@ -39,44 +58,44 @@ class ServerLink:
             host=socket.gethostname(),
             pid=os.getpid(),
         )
-        self._greeting, self._heartbeat = Every(0.1), Every(1.0)
-        self._asked, self._resend = pb.Step(), Every(1.0)
-        self._told: str | None = None
-        self._reason: str | None = None  # for being idle, as the server last heard it
-        self._pinged: float | None = None  # when the Hello went that awaits its Welcome
-        self._confirmed = -math.inf  # when the last one went that has had it
-        self._longest_silence = max(1.0, settings.watchdog)
+        self._hello_timer, self._heartbeat = Every(0.1), Every(1.0)
+        self._last_step, self._resend = pb.Step(), Every(1.0)
+        self._last_logged: str | None = None
+        self._reason: str | None = None  # for being idle, as last sent to the server
+        self._pinged: float | None = None  # when the unanswered Hello was sent
+        self._confirmed = -math.inf  # when the last answered Hello was sent
+        self._ping_timeout = max(1.0, settings.watchdog)
         self.connected = self._was_welcomed = False
         self.run_id = ""
         self.answer = pb.Action()  # the last one accepted
         self.dropped_answers = 0
 
     def connect(self, timeout: float) -> None:
-        if self._greeting.due() and not self._send(hello=self._hello):
-            self._greeting = Every(0.1)  # nothing left, so try again at once
+        if self._hello_timer.due() and not self._send(hello=self._hello):
+            self._hello_timer = Every(0.1)  # Nothing was sent, so try again at once.
         message = self._read(timeout)
         if message is None:
             if trouble := self._dealer.mind_silence():
-                self._tell(trouble)
+                self._log_once(trouble)
         elif message.HasField("wait"):
-            self._tell(f"waiting for {message.wait.reason}")
+            self._log_once(f"waiting for {message.wait.reason}")
         elif message.HasField("welcome"):
             self._reason = self._pinged = None
             self.connected = self._was_welcomed = True
-            self._tell(f"connected to the policy server at {self._dealer.endpoint}")
+            self._log_once(f"connected to the policy server at {self._dealer.endpoint}")
 
     def send(self, step: Step) -> None:
-        self._asked, self._resend = codec.encode_step(step), Every(1.0, at_once=False)
+        self._last_step, self._resend = codec.encode_step(step), Every(1.0, at_once=False)
         self._reason = None
         if self._jpeg:
-            codec.compress_images(self._asked, self._jpeg)
-        self._send(step=self._asked)
+            codec.compress_images(self._last_step, self._jpeg)
+        self._send(step=self._last_step)
 
     def receive(self, timeout: float) -> Array | None:
         if self._hello.lockstep and self._resend.due():
-            self._send(step=self._asked)
+            self._send(step=self._last_step)
             if trouble := self._dealer.mind_silence():
-                self._tell(trouble)
+                self._log_once(trouble)
         deadline = time.monotonic() + timeout
         while self.connected and (message := self._read(deadline - time.monotonic())) is not None:
             if message.HasField("action"):
@@ -85,13 +104,13 @@ class ServerLink:
                     return action
                 self.dropped_answers += 1
             elif message.HasField("wait") and self._hello.lockstep:
-                self._tell(f"waiting for {message.wait.reason}")
+                self._log_once(f"waiting for {message.wait.reason}")
             if time.monotonic() > deadline:
                 break
         return None
 
     def idle(self, reason: str) -> None:
-        """Say why, and keep asking whether hardware still has a server."""
+        """Report why the robot is held. For hardware, keep checking that the server is alive."""
         # A server that seems gone may only be frozen, and then reads this when it wakes.
         if self._was_welcomed and (
             reason != self._reason or (self.connected and self._heartbeat.due())
@@ -103,19 +122,19 @@ class ServerLink:
         if self._spec.simulated or not self.connected:
             return
         if self._pinged is None:
-            if self._greeting.due():
+            if self._hello_timer.due():
                 self._send_ping()
-        elif time.monotonic() - self._pinged > self._longest_silence:
+        elif time.monotonic() - self._pinged > self._ping_timeout:
             self.connected = False
 
     def cut(self, reason: str) -> None:
-        """Say why no step follows the one that was sent last."""
+        """Tell the server why the episode ended without a last step."""
         self._send(idle=pb.Idle(reason=reason, cuts_episode=True))
 
     def ping(self, since: float, timeout: float) -> bool:
-        """Call before an episode. Return whether a Hello sent after `since` has been answered.
+        """Return whether a Hello sent after `since` has been answered, before an episode starts.
 
-        A Welcome does not say which Hello it answers, so only one is ever on its way.
+        A Welcome does not say which Hello it answers, so only one is ever in flight.
         """
         if not self._spec.simulated:
             self._drain()
@@ -125,7 +144,7 @@ class ServerLink:
                 self._read(timeout)
             if self._confirmed < since or not self.connected:
                 return False
-        if self._reason is not None:  # or it would seem held throughout its reset
+        if self._reason is not None:  # Otherwise the robot would seem held during its reset.
             self._reason = None
             self._send(idle=pb.Idle(reason="running"))
         return True
@@ -143,7 +162,7 @@ class ServerLink:
             self.dropped_answers += message.HasField("action")
 
     def _accept(self, answer: pb.Action) -> Array | None:
-        if (answer.episode, answer.index) != (self._asked.episode, self._asked.index):
+        if (answer.episode, answer.index) != (self._last_step.episode, self._last_step.index):
             return None
         try:
             return codec.decode_tensor("The action", self._spec.action, answer.action)
@@ -154,7 +173,7 @@ class ServerLink:
         return self._dealer.send(pb.ToServer(session=self._session, **body))
 
     def _read(self, timeout: float) -> pb.ToRobot | None:
-        """Return the next message, empty if it is junk or for someone else. Obey refusals."""
+        """Return the next message, and act on refusals. A malformed or foreign one is empty."""
         data = self._dealer.receive(timeout)
         if data is None:
             return None
@@ -169,26 +188,26 @@ class ServerLink:
         if refusal.code == pb.Refusal.CODE_INCOMPATIBLE:
             raise InputError(refusal.cause, refusal.remedy)
         if refusal.code == pb.Refusal.CODE_UNKNOWN_SESSION:
-            self.connected, self._told = False, None
+            self.connected, self._last_logged = False, None
         if message.HasField("welcome"):
             self.run_id = message.welcome.run_id
             if self._pinged is not None:
                 self._confirmed, self._pinged = self._pinged, None
         return message
 
-    def _tell(self, news: str) -> None:
-        if news != self._told:
-            log.info("%s", news)
-        self._told = news
+    def _log_once(self, text: str) -> None:
+        if text != self._last_logged:
+            log.info("%s", text)
+        self._last_logged = text
 
 
-class LocalLink:
-    """Acts in a thread, so that the control loop still keeps its deadlines."""
+class LocalClient:
+    """Runs a policy in a thread of this process, so that the loop still keeps its deadlines."""
 
     connected = True
 
-    def __init__(self, act: Callable[[Step], Array], watch: Callable[[Step], None]) -> None:
-        self._act, self._watch = act, watch
+    def __init__(self, act: Callable[[Step], Array], on_step: Callable[[Step], None]) -> None:
+        self._act, self._on_step = act, on_step
         self._thread = ThreadPoolExecutor(1)
         self._answer: Future[Array] = Future()
 
@@ -198,7 +217,7 @@ class LocalLink:
     def send(self, step: Step) -> None:
         if not step.is_last:
             self._answer = self._thread.submit(self._act, step)
-        self._watch(step)
+        self._on_step(step)
 
     def receive(self, timeout: float) -> Array | None:
         try:
@@ -207,7 +226,7 @@ class LocalLink:
             return None
 
     def idle(self, reason: str) -> None:
-        """There is nobody else to tell."""
+        """There is no server to report to."""
 
     def drain(self) -> None:
         """Wait for answers that came too late to be used."""

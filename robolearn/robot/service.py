@@ -1,4 +1,4 @@
-"""`robolearn robot`: a robot or a vector of them, with a control socket and links to a server."""
+"""`robolearn robot`: runs the control loops, and takes the user's commands on a socket."""
 
 from __future__ import annotations
 
@@ -16,10 +16,10 @@ from robolearn.core.process import Shutdown, handling, on_ctrl_z, settle
 from robolearn.data.run import Run
 from robolearn.robot.driver import Driver
 from robolearn.robot.interlock import Interlock
-from robolearn.robot.intervention import Takeover
 from robolearn.robot.loop import Budget, ControlLoop
-from robolearn.robot.policy_client import ServerLink
+from robolearn.robot.policy_client import RemoteClient
 from robolearn.robot.settings import MOST_IN_A_PROCESS, RobotSettings
+from robolearn.robot.teleoperators import Teleoperation
 from robolearn.wire import control
 
 if TYPE_CHECKING:
@@ -32,30 +32,32 @@ _POLL = 0.05
 
 
 def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
-    run = Run(settings.run) if settings.run else None  # its id changes when its folder is made
+    run = Run(settings.run) if settings.run else None  # Its id changes when its folder is made.
     shares = [settings.model_copy(update=share) for share in settings.shares()]
     with ExitStack() as stack:
-        vector = takeover = None
+        vector = teleop = None
         if len(shares) > 1:
             vector = stack.enter_context(closing(_open_vector(settings, len(shares))))
             robots = [Driver(robot, settings) for robot in vector.robots(settings)]
         else:
             robots = [stack.enter_context(closing(Driver.open(settings)))]
-            takeover = stack.enter_context(closing(Takeover(robots[0], settings)))
-        links = [stack.enter_context(closing(ServerLink(robots[0].spec, own))) for own in shares]
-        loops = [
-            ControlLoop(robot, link, settings, shutdown, takeover=takeover, ping=link.ping)
-            for robot, link in zip(robots, links, strict=True)
+            teleop = stack.enter_context(closing(Teleoperation(robots[0], settings)))
+        clients = [
+            stack.enter_context(closing(RemoteClient(robots[0].spec, each))) for each in shares
         ]
-        for loop, link in zip(loops, links, strict=True):
-            loop.on_cut = link.cut
-        if takeover:
-            takeover.on_button = loops[0].command
+        loops = [
+            ControlLoop(robot, client, settings, shutdown, teleop=teleop, ping=client.ping)
+            for robot, client in zip(robots, clients, strict=True)
+        ]
+        for loop, client in zip(loops, clients, strict=True):
+            loop.on_cut = client.cut
+        if teleop:
+            teleop.on_button = loops[0].command
         name = settings.name or settings.robot
-        with taking_commands(loops, name, lambda: run.id if run else links[0].run_id, shutdown):
+        with taking_commands(loops, name, lambda: run.id if run else clients[0].run_id, shutdown):
             if vector:
                 copies = zip(loops, shares, robots, strict=True)
-                threads = [shutdown.spawn(_run_and_leave, *each) for each in copies]
+                threads = [shutdown.spawn(_run_and_close, *each) for each in copies]
                 vector.run()
                 for thread in threads:
                     thread.join()
@@ -66,7 +68,7 @@ def run_robot(settings: RobotSettings, shutdown: Shutdown) -> None:
         "stopped after %d steps, with %d missed deadlines and %d late or foreign answers dropped",
         sum(loop.steps for loop in loops),
         sum(loop.missed_deadlines for loop in loops),
-        sum(link.dropped_answers for link in links),
+        sum(client.dropped_answers for client in clients),
     )
     shutdown.check()
 
@@ -78,7 +80,7 @@ def _open_vector(settings: RobotSettings, count: int) -> Vector:
             "in lockstep, and with no --render, camera, task or --teleop",
             "Start a `robolearn robot` for each, or give --robots to `train`",
         )
-    from robolearn.robot.vector import Vector  # Gymnasium is slow to import
+    from robolearn.robot.vector import Vector  # Gymnasium is slow to import.
 
     return Vector.make(settings, count)
 
@@ -88,7 +90,7 @@ def _run(loop: ControlLoop, settings: RobotSettings) -> None:
     loop.run(budget, iter(() if settings.seed is None else (settings.seed,)))
 
 
-def _run_and_leave(loop: ControlLoop, settings: RobotSettings, robot: Driver) -> None:
+def _run_and_close(loop: ControlLoop, settings: RobotSettings, robot: Driver) -> None:
     with closing(robot):
         _run(loop, settings)
 
@@ -99,31 +101,31 @@ def taking_commands(
     name: str,
     run_id: Callable[[], str],
     shutdown: Shutdown,
-    obey: Callable[[str, str], str] | None = None,
+    handler: Callable[[str, str], str] | None = None,
 ) -> Iterator[None]:
-    """Obey the user's commands, when meant for all robots or for this one's run."""
+    """Handle the user's commands that are meant for all robots, or for this one's run."""
     ended = threading.Event()
 
-    def tell_all(verb: str, detail: str = "") -> str:
-        said, failures = set(), []
+    def broadcast(verb: str, detail: str = "") -> str:
+        replies, failures = set(), []
         for loop in loops:
             try:
-                said.add(loop.command(verb, detail))
+                replies.add(loop.command(verb, detail))
             except RobolearnError as error:
                 failures.append(error)
         if failures:
             raise failures[0]
-        return ", ".join(sorted(said))
+        return ", ".join(sorted(replies))
 
     def handle(verb: str, argument: str) -> str:
-        meant_for, _, detail = argument.partition(" ")
-        return f"{name}: {(obey or tell_all)(verb, detail)}" if meant_for in ("", run_id()) else ""
+        target, _, detail = argument.partition(" ")
+        return f"{name}: {(handler or broadcast)(verb, detail)}" if target in ("", run_id()) else ""
 
     def enforce_shutdown() -> None:
         """Ctrl-C must also stop a robot whose loop is stuck, in a long reset for instance."""
         while not ended.wait(0.1):
             if shutdown.requested and not ended.wait(loops[0].period + _GRACE):
-                tell_all("estop")
+                broadcast("estop")
                 return
 
     shutdown.spawn(enforce_shutdown)
@@ -137,7 +139,7 @@ def taking_commands(
 
 @contextmanager
 def _interlocked(loop: ControlLoop, shutdown: Shutdown) -> Iterator[None]:
-    """Stop and hold the robot whenever this process or its supervisor stands still."""
+    """Stop and hold the robot whenever this process or its supervisor is frozen."""
     interlock, ended = Interlock(loop.period, shutdown.heartbeat), threading.Event()
     loop.interlock = interlock
 
@@ -150,7 +152,7 @@ def _interlocked(loop: ControlLoop, shutdown: Shutdown) -> Iterator[None]:
 
     def bring_to_rest() -> None:
         """Nothing but estop() can interrupt the robot's own reset, or a call that hangs."""
-        if interlock.is_in_robots_code or not comes_to_rest():
+        if interlock.is_in_robot_code or not comes_to_rest():
             try:
                 loop.latch.call_estop()
             except RobolearnError as error:
@@ -158,12 +160,12 @@ def _interlocked(loop: ControlLoop, shutdown: Shutdown) -> Iterator[None]:
             comes_to_rest()
 
     def watch() -> None:
-        was_troubled = False
+        was_tripped = False
         while not ended.wait(_POLL):
-            is_troubled = loop.check_interlock() is not None
-            if is_troubled and not was_troubled:
+            is_tripped = loop.check_interlock() is not None
+            if is_tripped and not was_tripped:
                 bring_to_rest()
-            was_troubled = is_troubled
+            was_tripped = is_tripped
 
     @contextmanager
     def suspending() -> Iterator[None]:

@@ -1,13 +1,19 @@
-"""Settings of the robot process."""
+"""Settings of the commands that run a robot."""
 
 from __future__ import annotations
 
+import inspect
+from collections.abc import Callable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
+from robolearn.core import plugins
 from robolearn.core.compatibility import AcceptSettings
+from robolearn.core.errors import InputError
+from robolearn.core.rewards import GoalSettings
 from robolearn.core.settings import (
+    AS_WORDS,
     Assignments,
     Count,
     Numbers,
@@ -15,21 +21,62 @@ from robolearn.core.settings import (
     Seed,
     Settings,
     Share,
+    Weight,
     as_list,
+    flag,
 )
 from robolearn.core.spec import MAX_ROBOTS, Control
 from robolearn.core.step import Pace
 from robolearn.robot.cameras import CameraSettings
 from robolearn.robot.drivers.hardware import DeviceSettings
-from robolearn.robot.tasks.settings import TaskSettings
 from robolearn.wire.endpoint import DEFAULT_SERVER, JpegQuality, ListenerSettings
 
-MOST_IN_A_PROCESS = 64  # each copy has a socket, and select() takes only 1,024 descriptors
+MOST_IN_A_PROCESS = 64  # Each copy has a socket, and select() takes only 1,024 descriptors.
+_FUNCTION_PARAMETERS = {
+    "reward_function": ("observation", "action", "reward"),
+    "success_function": ("observation",),
+    "end_function": ("observation", "steps"),
+    "reset_function": ("move_to", "rng"),
+    "teleop": ("observation", "steps"),
+}
+
+Reset = Literal["home", "random", "wait", "none"]
+
+
+class TaskSettings(GoalSettings):
+    """The reward, the end of an episode, and the reset."""
+
+    key_reward: bool = False
+    """Let the keys s and f, or `robolearn mark`, end an episode as a success or a failure."""
+    success_ends: bool = False
+    """End the episode at a success that the robot senses itself."""
+    classifier: str | None = None
+    """A reward classifier from `robolearn reward fit`. A success that it sees ends the episode."""
+    classifier_frames: Count = 3
+    """How many frames in a row the classifier must take for a success."""
+    classifier_threshold: Annotated[float, Field(gt=0, lt=1)] | None = None
+    """The probability at which a frame counts as a success. The default is the fitted one."""
+    reset: Annotated[list[Reset], AS_WORDS, Field(min_length=1)] | None = None
+    """How episodes start. Add wait to hold until `arm`. The default is home, if there is one."""
+    reset_spread: Share = 0.1
+    """How far from home a random pose may be, as a share of each joint's range."""
+    reward_function: str | None = None
+    """Your module:function(observation, action, reward), which returns the reward."""
+    success_function: str | None = None
+    """Your module:function(observation), which returns whether the task is done."""
+    end_function: str | None = None
+    """Your module:function(observation, steps), which returns whether time is up."""
+    reset_function: str | None = None
+    """Your module:function(move_to, rng), which makes the reset by calling move_to(pose)."""
+    screen: Literal["reach", "track"] | None = None
+    """Serve a page for a monitor, with a disc of --colour that stands still or drifts."""
+    screen_port: Annotated[int, Field(ge=0, le=65535)] = 7543
+    """The loopback port of that page."""
 
 
 class TeleopSettings(Settings):
     teleop: str | None = None
-    """What else a person steers with: gamepad, leader, or a script's module:function."""
+    """The teleoperator for takeovers (interventions): gamepad, leader, or a module:function."""
     gamepad_axes: Annotated[list[int], BeforeValidator(as_list), Field(min_length=1)] | None = None
     """The gamepad's axis for each action, counted from 1. Negative reverses it, and 0 is none."""
     leader_port: str | None = None
@@ -39,7 +86,7 @@ class TeleopSettings(Settings):
 
 
 class MotionSettings(Settings):
-    """Which robot, at what pace, and within which limits."""
+    """The robot, its pace and its limits."""
 
     robot: str
     """A driver such as so101, a simulator such as sim-reach, gym:ID, or your own module:Class."""
@@ -66,7 +113,7 @@ class MotionSettings(Settings):
     hardware: bool = False
     """Treat a Gymnasium environment as a real machine, which moves only once armed."""
     control: Control | None = None
-    """What an action is to its joint. The default is velocity, and delta for servos."""
+    """What an action means for its joint. The default is velocity, and delta for servos."""
     positions: str | None = None
     """The observation that starts with the joints' positions, one for each action."""
     min_position: Numbers | None = None
@@ -84,7 +131,43 @@ class MotionSettings(Settings):
 class DriverSettings(
     AcceptSettings, TeleopSettings, TaskSettings, CameraSettings, DeviceSettings, MotionSettings
 ):
-    """All that it takes to open a robot."""
+    """Everything that is needed to open a robot."""
+
+    def load_function(self, key: str) -> Callable[..., Any] | None:
+        """Import the function that a setting names, if any, and check its signature now."""
+        if (name := getattr(self, key)) is None:
+            return None
+        parameters = _FUNCTION_PARAMETERS[key]
+        remedy = f"Give {flag(key)} the module:name of a function({', '.join(parameters)})"
+        if ":" not in name:
+            raise InputError(f"'{name}' names no module", remedy)
+        function = plugins.find("function", name, {})
+        try:
+            inspect.signature(function).bind(*parameters)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"{name} cannot be called so: {error}", remedy) from error
+        return function
+
+
+class EvalSettings(DriverSettings):
+    episodes: Count = 10
+    """How many episodes to run."""
+    seed: Seed = 0
+    """The first episode's seed; each later one gets the next number."""
+    sample: bool = False
+    """Sample actions as in training, instead of acting deterministically."""
+    parameter_noise: Weight = 0.0
+    """Add noise of this deviation to the actor's weights, anew for each episode."""
+    noise_distance: Positive | None = None
+    """Adapt that deviation until actions, scaled to ±1, are this far from the clean ones."""
+    success_return: float | None = None
+    """Count an episode with at least this return as a success, whatever the robot says."""
+    log: str | None = None
+    """Write every step into this file, as JSON Lines."""
+    video: str | None = None
+    """Film the episodes into this .gif or .mp4 file."""
+    follow: bool = False
+    """Evaluate each checkpoint of the run REF as it appears, on a simulator, for RUN@best."""
 
 
 class FleetSettings(DriverSettings):
@@ -120,13 +203,13 @@ class RobotSettings(ListenerSettings, FleetSettings):
     run: str | None = None
     """The run on this machine to join, and whose `pause`, `stop` and `arm` commands to obey."""
 
-    def shares(self, most: int = 1) -> list[dict[str, Any]]:
-        """Divide the copies into groups of at most that many. Return what differs in each."""
+    def shares(self, size: int = 1) -> list[dict[str, Any]]:
+        """Divide the copies into groups of up to `size`, and return each group's own settings."""
         count, shares = min(self.robots, self.steps or self.robots), []
-        for first in range(0, count, most):
-            share: dict[str, Any] = {"robots": min(most, count - first)}
-            if count > most:
-                number = first // most + 1
+        for first in range(0, count, size):
+            share: dict[str, Any] = {"robots": min(size, count - first)}
+            if count > size:
+                number = first // size + 1
                 share["name"] = f"{self.name or self.robot} {number}"
             if self.seed is not None:
                 share["seed"] = self.seed + first

@@ -37,7 +37,7 @@ def test_a_dead_camera_holds_the_robot_and_cuts_the_episode(emulate, rig, webcam
     running = rig(emulator, 10.0, camera="wrist=0").arm(5)
     webcam.state = state
     wait_for(lambda: not emulator.device.is_armed)
-    assert running.loop.latch.held_by is None  # the hold comes well before the verdict
+    assert running.loop.latch.held_by is None  # It stops well before the fault is reported.
     assert running.held() == f"stopped: the camera 'wrist' is {state}"
     wait_for(lambda: webcam.opened > 1)
     lapse(emulator, 0.02)
@@ -50,7 +50,7 @@ def test_a_dead_camera_holds_the_robot_and_cuts_the_episode(emulate, rig, webcam
     assert max(uses.values()) <= 4  # within 0.12 s of its capture
 
 
-def test_a_hiccup_holds_the_robot_and_costs_no_episode(emulate, rig, webcam):
+def test_a_brief_freeze_holds_the_robot_and_costs_no_episode(emulate, rig, webcam):
     emulator = emulate("serial")
     running = rig(emulator, 10.0, camera=0, max_sensor_age=2).arm()
     webcam.state = "frozen"

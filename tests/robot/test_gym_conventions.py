@@ -1,4 +1,4 @@
-"""Environments as people really write them: pictures off their scale, takeovers, the old API."""
+"""Environments as people write them: wrongly scaled images, interventions, and the old API."""
 
 import re
 import sys
@@ -29,18 +29,24 @@ class Scripted(gym.Env):
 
     dt = 0.02
 
-    def __init__(self, space=TWO, see=None, action_space=TWO, tell=lambda step: {}, length=30):
+    def __init__(
+        self, space=TWO, observe=None, action_space=TWO, info_at=lambda step: {}, length=30
+    ):
         self.observation_space, self.action_space = spaces.Dict(eye=space), action_space
-        self.see, self.tell, self.length = see or (lambda step: np.float32([0, 0])), tell, length
+        self.observe, self.info_at, self.length = (
+            observe or (lambda step: np.float32([0, 0])),
+            info_at,
+            length,
+        )
 
     def reset(self, *, seed=None, options=None):
         self.steps = 0
-        return {"eye": self.see(0)}, {}
+        return {"eye": self.observe(0)}, {}
 
     def step(self, action):
         self.steps += 1
         ends = self.steps == self.length
-        return {"eye": self.see(self.steps)}, 0.0, False, ends, self.tell(self.steps)
+        return {"eye": self.observe(self.steps)}, 0.0, False, ends, self.info_at(self.steps)
 
 
 def play(robot, steps):
@@ -101,14 +107,14 @@ def test_a_picture_on_another_scale_is_refused_in_the_first_episode(run, declare
     ("length", "steps", "more"),
     [(None, 50, {}), (None, 5, {"episode_steps": 5}), (9, 9, {"copies": 2})],
 )
-def test_however_long_that_episode_is(run, length, steps, more):
+def test_a_wrong_scale_is_refused_however_long_the_first_episode_is(run, length, steps, more):
     space = spaces.Box(0, 255, SHAPE)
     with pytest.raises(InputError, match="from 0 to 255"):
         run(lambda: Scripted(space, lambda step: NOISE, length=length), steps, **more)
 
 
 @pytest.mark.parametrize(
-    ("top", "see"),
+    ("top", "observe"),
     [
         (255, lambda step: 0 * NOISE),
         (255, lambda step: 255 * NOISE * (step > 0)),
@@ -121,8 +127,8 @@ def test_however_long_that_episode_is(run, length, steps, more):
         (1, lambda step: SQUARE + 0.3 * (NOISE - 0.5)),  # noise that nobody clipped
     ],
 )
-def test_dark_scenes_and_black_frames_are_taken(run, top, see):
-    assert len(run(lambda: Scripted(spaces.Box(0, top, SHAPE), see), 70)) == 70
+def test_dark_scenes_and_black_frames_are_taken(run, top, observe):
+    assert len(run(lambda: Scripted(spaces.Box(0, top, SHAPE), observe), 70)) == 70
 
 
 @pytest.mark.parametrize("copies", [1, 2])
@@ -147,8 +153,8 @@ def test_a_persons_action_is_the_one_applied(run, copies, space, given, stored):
         """Each copy is taken over at another step than the one before it."""
         when = 1 + len(made) % 2
         made.append(when)
-        tell = lambda step: {"intervene_action": given if step == when else None}  # noqa: E731
-        return Scripted(action_space=space, tell=tell)
+        info_at = lambda step: {"intervene_action": given if step == when else None}  # noqa: E731
+        return Scripted(action_space=space, info_at=info_at)
 
     played = run(make, 3, copies)
     expected = [(stored, True) if n == made[-1] else ([0] * len(stored), False) for n in (1, 2, 3)]
@@ -158,10 +164,10 @@ def test_a_persons_action_is_the_one_applied(run, copies, space, given, stored):
 @pytest.mark.parametrize("copies", [1, 2])
 @pytest.mark.parametrize("key", ["teleop_action", "action_intervention", "intervene_action"])
 def test_with_a_flag_the_action_counts_only_while_it_is_set(run, copies, key):
-    def tell(step):
+    def info_at(step):
         return {"is_intervention": step == 2, key: np.ones(2)}
 
-    played = run(lambda: Scripted(tell=tell), 2, copies)
+    played = run(lambda: Scripted(info_at=info_at), 2, copies)
     assert [(applied, each.intervened) for applied, each in played] == [([0, 0], 0), ([1, 1], 1)]
 
 
@@ -169,7 +175,7 @@ def test_with_a_flag_the_action_counts_only_while_it_is_set(run, copies, key):
 def test_success_goes_by_any_of_its_names(run, copies):
     told = [{}, {"succeed": 0}, {"succeed": 1}, {"is_success": True}]
     told += [{"succeed": mine, "next.success": not mine} for mine in (True, False)]
-    played = run(lambda: Scripted(tell=lambda step: told[step - 1]), 6, copies)
+    played = run(lambda: Scripted(info_at=lambda step: told[step - 1]), 6, copies)
     assert [reading.success for _, reading in played] == [None, False, True, True, True, True]
 
 
@@ -184,9 +190,9 @@ def test_success_goes_by_any_of_its_names(run, copies):
         (TWO, {"is_intervention": True}, "not what they did"),
     ],
 )
-def test_a_takeover_that_cannot_be_stored_is_refused(run, space, info, cause):
+def test_an_intervention_that_cannot_be_stored_is_refused(run, space, info, cause):
     with pytest.raises(InputError, match=cause):
-        run(lambda: Scripted(action_space=space, tell=lambda step: info), 1)
+        run(lambda: Scripted(action_space=space, info_at=lambda step: info), 1)
 
 
 class NoInfo(Scripted):
@@ -235,7 +241,7 @@ def test_the_old_api_is_refused_by_name(run, kind, how):
         run(kind, 1, **how)
 
 
-def test_also_if_only_gym_knows_the_environment(run, monkeypatch):
+def test_an_environment_that_only_the_old_gym_knows_is_refused_by_name(run, monkeypatch):
     monkeypatch.setitem(sys.modules, "gym.envs", SimpleNamespace(registry={"Theirs-v0": None}))
     with pytest.raises(InputError, match=r"old `gym` API.*gym.make\('Theirs-v0'\)"):
         run(Scripted, 1, robot="gym:Theirs-v0")
@@ -266,13 +272,13 @@ def taken_over(step):
     return {"succeed": step == 30, **person}
 
 
-gym.register("TakenOver-v0", lambda: Scripted(tell=taken_over))
+gym.register("TakenOver-v0", lambda: Scripted(info_at=taken_over))
 
 
 @pytest.mark.slow
-def test_a_run_stores_the_takeovers_and_successes(processes, tmp_path):
+def test_a_run_stores_the_interventions_and_successes(processes, tmp_path):
     robot = ("--robot", "gym:test_gym_conventions:TakenOver-v0", "--pace", "lockstep")
-    processes.run("train", "run", *robot, "--steps", 60)
+    processes.run("train", "run", *robot, "--steps", 60, "--algo", "a3c", "--dashboard", "off")
     steps = stored_steps(tmp_path / "run")
     theirs = [
         np.frombuffer(s.applied.data, "f4").tolist() for s in steps if s.source == Source.HUMAN

@@ -1,25 +1,20 @@
-"""Hardware stops and stays stopped when its own process or its supervisor stands still."""
+"""Hardware stops and stays stopped when its own process or its supervisor is frozen."""
 
 import os
 import signal
-from contextlib import ExitStack, closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
 import robots
-from rigs import Rig as RealTimeRig
-from slow_robots import Homing
+from rigs import FakeClockRig, during
 from support import Terminal, make_checkpoint, wait_for
-from test_loop import Rig, during
 
 from robolearn.cluster.child import Child
 from robolearn.core.errors import RobolearnError
-from robolearn.core.process import SUSPENDED, HeartbeatReceiver, HeartbeatSender, Shutdown
+from robolearn.core.process import SUSPENDED, HeartbeatReceiver, HeartbeatSender
 from robolearn.robot import interlock
 from robolearn.robot.interlock import Interlock
-from robolearn.robot.settings import DriverSettings
-from robolearn.testing.emulator import Emulator, EmulatorSettings
 from robolearn.wire import control
 
 SUSPENSION = "its process was suspended"
@@ -62,7 +57,9 @@ def test_nothing_moves_after_a_freeze_and_an_arm_from_within_it_does_not_count(c
         rig.loop.interlock.on_sigcont()
         rig.robot.note("thaw")
 
-    rig = Rig(robots.Hardware(), delay=lambda step: (place == "answer" and freeze()) or 0.001)
+    rig = FakeClockRig(
+        robots.Hardware(), delay=lambda step: (place == "answer" and freeze()) or 0.001
+    )
     rig.loop.interlock, rig.on_idle = Interlock(0.02, None), rig.shutdown.request
     if place != "answer":
         during(rig, place, freeze, lambda: place != "read" or rig.robot.count)
@@ -76,46 +73,41 @@ def test_nothing_moves_after_a_freeze_and_an_arm_from_within_it_does_not_count(c
 
 
 @pytest.fixture
-def create():
+def create(emulate, rig):
     """The control loop on an emulated Create 2."""
-    done = Shutdown()
-    with closing(Emulator("create2", EmulatorSettings(), done)) as emulator, ExitStack() as stack:
-        stack.callback(done.spawn(emulator.run).join)
-        stack.callback(done.request)
-        settings = DriverSettings(robot="create2", port=str(emulator.port), reset=["none"])
-        yield stack.enter_context(closing(RealTimeRig(settings, 0.05)))
+    return rig(emulate("create2"), 0.05, reset="none")
 
 
 def test_a_freeze_ends_a_built_in_reset(clocks, create):
     def reset(seed):
-        halts.append(machine.halted())
+        halts.append(hardware.halted())
         clocks.now += 6
-        halts.append(machine.halted())
-        return machine.read()
+        halts.append(hardware.halted())
+        return hardware.read()
 
-    halts, machine, create.loop.interlock = [], create.robot.machine, Interlock(0.04, None)
-    machine.reset = reset
+    halts, hardware, create.loop.interlock = [], create.robot.hardware, Interlock(0.04, None)
+    hardware.reset = reset
     create.loop.command("arm")
     assert create.held() == f"stopped: {SUSPENSION}" and halts == [False, True]
 
 
 @pytest.mark.parametrize("verb", ["pause", "estop"])
 def test_no_step_is_stored_for_an_action_that_a_built_in_driver_held_back(create, verb):
-    apply = create.robot.machine.apply
-    create.robot.machine.apply = lambda action: create.loop.command(verb) and apply(action)
+    apply = create.robot.hardware.apply
+    create.robot.hardware.apply = lambda action: create.loop.command(verb) and apply(action)
     create.loop.command("arm")
     assert create.held() and [step.index for step in create.steps] == [0]
 
 
-def test_a_reset_that_keeps_the_interpreter_is_no_freeze(clocks):
-    rig = Rig(robots.Hardware())
+def test_a_reset_that_holds_the_gil_is_no_freeze(clocks):
+    rig = FakeClockRig(robots.Hardware())
     rig.loop.interlock = Interlock(0.02, None)
     during(rig, "reset", lambda: setattr(clocks, "now", clocks.now + 6))
     rig.loop.command("arm")
     assert len(rig.run(seconds=0.09)) == 5
 
 
-def test_old_beats_prove_nothing_and_a_short_suspension_is_not_missed(clocks):
+def test_old_heartbeats_prove_nothing_and_a_short_suspension_is_not_missed(clocks):
     supervisor = HeartbeatSender()
     with os.fdopen(supervisor.childs_end, "rb"):
         watched = Interlock(0.04, HeartbeatReceiver(supervisor.childs_end))
@@ -155,9 +147,9 @@ def tell(verb):
 @pytest.mark.slow
 @pytest.mark.parametrize("command", ["eval", "record"])
 def test_ctrl_z_stops_the_robot_before_it_suspends(processes, tmp_path, calls, command):
-    make_checkpoint(Homing.spec).save(policy := tmp_path / "policy.safetensors")
+    make_checkpoint(robots.Homing.spec).save(policy := tmp_path / "policy.safetensors")
     target = [policy] if command == "eval" else ["run", "--dashboard", "off"]
-    job = processes.start(command, *target, "--robot", "slow_robots:Homing", process_group=0)
+    job = processes.start(command, *target, "--robot", "robots:Homing", process_group=0)
     for busy, last_calls in [("apply", ["stop"]), ("homing", ["reset", "stop"])]:
         wait_for(lambda: tell("arm"))
         wait_for(lambda busy=busy: busy in calls())
@@ -171,8 +163,8 @@ def test_ctrl_z_stops_the_robot_before_it_suspends(processes, tmp_path, calls, c
 
 @pytest.mark.slow
 def test_the_keys_stop_the_robot_while_the_terminals_output_is_blocked(tmp_path, calls):
-    make_checkpoint(Homing.spec).save(policy := tmp_path / "policy.safetensors")
-    with Terminal("eval", policy, "--robot", "slow_robots:Homing") as terminal:
+    make_checkpoint(robots.Homing.spec).save(policy := tmp_path / "policy.safetensors")
+    with Terminal("eval", policy, "--robot", "robots:Homing") as terminal:
         terminal.answer("waiting for `robolearn arm`", "\x13a")  # Ctrl-S
         wait_for(lambda: "apply" in calls())
         terminal.answer("", "e")

@@ -1,4 +1,4 @@
-"""The control loop on a clock that the test owns."""
+"""The control loop, on a fake clock."""
 
 import itertools
 from dataclasses import replace
@@ -6,61 +6,13 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import robots
+from rigs import FakeClock, FakeClockRig, during
 
 from robolearn.core.clock import Ticker
 from robolearn.core.errors import Fault, InputError, RobolearnError
-from robolearn.core.process import Shutdown
 from robolearn.core.step import Source
-from robolearn.robot.driver import Driver
-from robolearn.robot.loop import Budget, ControlLoop
-from robolearn.robot.settings import DriverSettings
 
 PERIOD = robots.Counter.spec.period
-
-
-class FakeClock:
-    def __init__(self, overshoot=0.0):
-        self.now, self.overshoot = 0.0, overshoot
-
-    def monotonic(self):
-        return self.now
-
-    def sleep(self, seconds):
-        self.now += seconds + self.overshoot
-
-
-class Rig:
-    """A loop whose server answers 0.5 after `delay(step)` seconds, or never for None."""
-
-    def __init__(self, robot=None, delay=lambda step: 0.001, **settings):
-        self.clock, self.robot, self.delay = FakeClock(), robot or robots.Counter(), delay
-        self.connected, self.sent, self.applied, self.idled = True, [], [], []
-        self.on_idle, self.shutdown = lambda: None, Shutdown()
-        apply = self.robot.apply
-        self.robot.apply = lambda a: (self.applied.append((self.clock.now, a[0])), apply(a))[1]
-        settings = DriverSettings(robot="test", **settings)
-        self.loop = ControlLoop(
-            Driver(self.robot, settings), self, settings, self.shutdown, self.clock
-        )
-
-    def run(self, **budget):
-        self.loop.run(Budget(**budget), iter([]))
-        return [step for step in self.sent if step.is_transition]
-
-    def connect(self, timeout):
-        self.connected = True
-
-    def send(self, step):
-        self.sent.append(step)
-
-    def receive(self, timeout):
-        delay = self.delay(self.sent[-1])
-        self.clock.sleep(timeout if delay is None else delay)
-        return None if delay is None else np.float32([0.5])
-
-    def idle(self, reason):
-        self.idled.append(reason)
-        self.on_idle()
 
 
 def test_sleeping_late_does_not_add_up():
@@ -71,7 +23,7 @@ def test_sleeping_late_does_not_add_up():
 
 
 def test_every_step_is_sent_once_and_the_last_is_marked():
-    rig = Rig()
+    rig = FakeClockRig()
     steps = rig.run(steps=60)
     assert [step.observation["count"][0] for step in steps] == list(range(1, 61))
     ends = [(step.index, step.partial) for step in steps if step.truncated]
@@ -82,14 +34,14 @@ def test_every_step_is_sent_once_and_the_last_is_marked():
 
 
 def test_seconds_count_from_the_first_tick():
-    rig = Rig(robots.Hardware())
+    rig = FakeClockRig(robots.Hardware())
     rig.on_idle = lambda: rig.clock.now > 5 and rig.loop.command("arm")
     assert len(rig.run(seconds=0.99)) == 50
 
 
 @pytest.mark.parametrize("delay", [None, 0.9 * PERIOD], ids=["missing", "late"])
 def test_the_fallback_is_applied_within_the_period(delay):
-    rig = Rig(delay=lambda step: delay if step.index == 3 else 0.001)
+    rig = FakeClockRig(delay=lambda step: delay if step.index == 3 else 0.001)
     steps = rig.run(steps=10)
     assert [step.index for step in steps if step.source is Source.FALLBACK] == [4]
     assert (steps[3].applied, rig.loop.missed_deadlines) == ([0.0], 1)
@@ -98,7 +50,7 @@ def test_the_fallback_is_applied_within_the_period(delay):
 
 
 def test_a_stall_is_counted_and_not_followed_by_a_burst():
-    rig = Rig()
+    rig = FakeClockRig()
     apply = rig.robot.apply
 
     def stalling(action):
@@ -114,7 +66,7 @@ def test_a_stall_is_counted_and_not_followed_by_a_burst():
 
 
 def test_learning_gets_what_was_applied_not_what_was_asked():
-    rig = Rig(max_change=0.2)
+    rig = FakeClockRig(max_change=0.2)
     apply = rig.robot.apply
     rig.robot.apply = lambda action: apply(action) / 2
     assert [step.applied[0] for step in rig.run(steps=4)] == pytest.approx([0.1, 0.2, 0.25, 0.25])
@@ -122,14 +74,14 @@ def test_learning_gets_what_was_applied_not_what_was_asked():
 
 def test_lockstep_waits_for_slow_answers_and_never_sleeps():
     answers = itertools.cycle([None] * 50 + [0.0])
-    rig = Rig(delay=lambda step: next(answers), pace="lockstep")
+    rig = FakeClockRig(delay=lambda step: next(answers), pace="lockstep")
     assert {step.source for step in rig.run(steps=5)} == {Source.POLICY}
-    quick = Rig(delay=lambda step: 0.0, pace="lockstep")
+    quick = FakeClockRig(delay=lambda step: 0.0, pace="lockstep")
     assert len(quick.run(steps=100)) == 100 and quick.clock.now == 0
 
 
 def test_hardware_does_not_even_reset_until_armed():
-    rig = Rig(robots.Hardware())
+    rig = FakeClockRig(robots.Hardware())
     calls_when_armed = []
 
     def arm_later():
@@ -143,7 +95,7 @@ def test_hardware_does_not_even_reset_until_armed():
 
 
 def test_hardware_cannot_be_armed_without_a_server():
-    rig = Rig(robots.Hardware())
+    rig = FakeClockRig(robots.Hardware())
     rig.connected = False
     with pytest.raises(RobolearnError, match="no policy server"):
         rig.loop.command("arm")
@@ -151,7 +103,9 @@ def test_hardware_cannot_be_armed_without_a_server():
 
 @pytest.mark.parametrize("kind", [robots.Counter, robots.Hardware])
 def test_the_watchdog_stops_the_robot_and_only_a_simulator_goes_on(kind):
-    rig = Rig(kind(), delay=lambda step: None if step.episode == 1 else 0.001, watchdog=0.2)
+    rig = FakeClockRig(
+        kind(), delay=lambda step: None if step.episode == 1 else 0.001, watchdog=0.2
+    )
     rig.loop.command("arm")
     steps = rig.run(seconds=2)
     first = [step for step in steps if step.episode == 1]
@@ -167,7 +121,7 @@ def test_the_watchdog_stops_the_robot_and_only_a_simulator_goes_on(kind):
 def test_the_watchdog_counts_on_through_short_episodes(episode_steps):
     robot = robots.Hardware()
     robot.episode_steps = episode_steps
-    rig = Rig(robot, delay=lambda step: None, watchdog=0.2)
+    rig = FakeClockRig(robot, delay=lambda step: None, watchdog=0.2)
     rig.loop.command("arm")
     assert len(rig.run(seconds=2)) == 11
     assert set(rig.idled) == {"stopped: the policy server does not answer"}
@@ -180,7 +134,7 @@ def test_a_hold_lasts_until_armed_even_for_a_simulator(verb, resets):
             rig.loop.command(verb)
         return 0.001
 
-    rig = Rig(delay=hold_at_five)
+    rig = FakeClockRig(delay=hold_at_five)
     rig.on_idle = lambda: rig.clock.now > 3 and rig.loop.command("arm")
     assert len(rig.run(steps=10)) == 10
     assert [when > 3 for when, _ in rig.applied] == [False] * 5 + [True] * 5
@@ -189,13 +143,13 @@ def test_a_hold_lasts_until_armed_even_for_a_simulator(verb, resets):
 
 
 def test_a_pause_does_not_soften_a_stop():
-    rig = Rig()
+    rig = FakeClockRig()
     rig.loop.command("estop")
     assert rig.loop.command("pause") == "emergency stop"
 
 
 def test_a_stale_reading_stops_the_robot_and_is_not_sent():
-    rig = Rig(robots.Hardware())
+    rig = FakeClockRig(robots.Hardware())
     read = rig.robot.read
     rig.robot.read = lambda: replace(read(), age=2.0 if rig.robot.count >= 4 else 0.0)
     rig.loop.command("arm")
@@ -212,22 +166,10 @@ def test_a_stale_reading_stops_the_robot_and_is_not_sent():
     ],
 )
 def test_a_fault_in_the_robots_code_stops_it(kind, error, message):
-    rig = Rig(kind())
+    rig = FakeClockRig(kind())
     with pytest.raises(error, match=message):
         rig.run(steps=100)
     assert rig.robot.calls[-1] == "stop"
-
-
-def during(rig, method, act, when=lambda: True):
-    """Have `act` happen as the robot's method is entered, once."""
-    original, acts = getattr(rig.robot, method), [act]
-
-    def call(*arguments):
-        if acts and when():
-            acts.pop()()
-        return original(*arguments)
-
-    setattr(rig.robot, method, call)
 
 
 def fail():
@@ -235,8 +177,8 @@ def fail():
 
 
 def armed_rig(kind, **settings):
-    """It is armed again whenever it is held."""
-    rig = Rig(kind(), **settings)
+    """Return a rig that is armed again whenever it is held."""
+    rig = FakeClockRig(kind(), **settings)
     rig.on_idle = lambda: rig.loop.command("arm")
     return rig
 
@@ -273,7 +215,7 @@ def test_a_second_pause_before_the_robot_has_gone_on_brings_no_reset():
 
 @pytest.mark.parametrize("verb", ["pause", "stop", "estop"])
 def test_a_hold_while_the_motors_come_on_puts_off_the_reset(verb):
-    rig = Rig(robots.Hardware())
+    rig = FakeClockRig(robots.Hardware())
     rig.loop.command("arm")
     during(rig, "engage", lambda: rig.loop.command(verb))
     rig.on_idle = lambda: (rig.robot.note("armed"), rig.loop.command("arm"))
@@ -298,7 +240,7 @@ def test_an_action_that_a_pause_came_into_gets_its_whole_period():
 
 
 def test_a_fault_does_not_hide_an_emergency_stop():
-    rig = Rig(robots.Hardware())
+    rig = FakeClockRig(robots.Hardware())
     rig.loop.command("arm")
     during(rig, "read", lambda: rig.loop.command("estop") and fail(), lambda: rig.robot.count)
     rig.run(seconds=1)
@@ -315,7 +257,7 @@ def test_a_fault_does_not_hide_an_emergency_stop():
     ],
 )
 def test_a_last_step_says_how_the_robot_ended_its_episode(ending, reason):
-    rig = Rig()
+    rig = FakeClockRig()
     read = rig.robot.read
     rig.robot.read = lambda: replace(read(), **(ending if rig.robot.index == 2 else {}))
     reasons = [step.end_reason for step in rig.run(steps=3)]

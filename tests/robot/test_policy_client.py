@@ -1,4 +1,4 @@
-"""The robot's link, against a server that the test plays by hand."""
+"""The robot's policy client, against a scripted server."""
 
 from contextlib import closing
 
@@ -10,7 +10,7 @@ from support import make_step, wait_for
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
-from robolearn.robot.policy_client import ServerLink
+from robolearn.robot.policy_client import RemoteClient
 from robolearn.robot.service import run_robot
 from robolearn.robot.settings import RobotSettings
 from robolearn.wire import codec, control
@@ -24,8 +24,8 @@ ANY_PORT = "tcp://127.0.0.1:0"
 
 def test_late_foreign_and_unusable_answers_are_dropped_and_counted():
     with closing(listen(ANY_PORT, ListenerSettings())) as server:
-        link = ServerLink(Counter.spec, RobotSettings(robot="x", server=str(server.endpoint)))
-        letter = wait_for(lambda: link.connect(0) or server.receive(0))
+        client = RemoteClient(Counter.spec, RobotSettings(robot="x", server=str(server.endpoint)))
+        letter = wait_for(lambda: client.connect(0) or server.receive(0))
         session = codec.parse(pb.ToServer, letter.open()).session
 
         def answer(episode, index, value, session=session):
@@ -35,15 +35,15 @@ def test_late_foreign_and_unusable_answers_are_dropped_and_counted():
             server.send(letter.peer, pb.ToRobot(session=session, action=action))
 
         server.send(letter.peer, pb.ToRobot(session=session, welcome={}))
-        wait_for(lambda: link.connect(0.01) or link.connected)
-        link.send(make_step(Counter.spec, episode=2, index=1))
+        wait_for(lambda: client.connect(0.01) or client.connected)
+        client.send(make_step(Counter.spec, episode=2, index=1))
         answer(2, 0, 0.1)  # the step before
         answer(1, 1, 0.2)  # the same step of the episode before
         answer(2, 1, 0.3, session=session ^ 2)
         answer(2, 1, np.nan)
         answer(2, 1, 0.5)
-        assert (link.receive(20), link.dropped_answers) == ([0.5], 4)
-        link.close()
+        assert (client.receive(20), client.dropped_answers) == ([0.5], 4)
+        client.close()
 
 
 class Server:

@@ -231,7 +231,7 @@ def test_the_emulated_arm_goes_home_without_touching_the_table(emulate, open_rob
     for motor, angle in zip(motors, STRETCHED, strict=True):
         motor.position = angle
     robot = open_robot(emulator, workspace=PUSH["workspace"], home=PUSH["home"], max_speed=120)
-    assert retreat(line(robot.machine, PUSH["home"]), PUSH["workspace"]) > 0.005
+    assert retreat(line(robot.hardware, PUSH["home"]), PUSH["workspace"]) > 0.005
 
     def watched(seconds):
         tips.append(SO101.tip(np.radians([motor.position for motor in motors])))

@@ -21,13 +21,14 @@ from robolearn.wire import control
 SEEDS = os.environ.get("STATE_MACHINE_SEEDS", "0").split()
 FLAGS = ("--robot", "robots:Hardware", "--algo", "a3c", "--width", 8, "--dashboard", "off")
 TO_NOTICE = 1.7  # seconds: one of silence, and the rest for a busy machine
+FREEZE = 0.6  # seconds, which is longer than the stalls that the interlock tolerates
 TO_SHOW = 0.3  # seconds in which a robot that was going to move would
 
 
 class Session:
     def __init__(self, processes, folder, rng):
         self.processes, self.run, self.rng = processes, folder / "run", rng
-        self.diary, self.story = folder / "diary", []
+        self.diary, self.history = folder / "diary", []
         self.is_armed, self.moves_allowed = False, 0
 
     def moves(self):
@@ -36,12 +37,20 @@ class Session:
 
     def check(self):
         if not self.is_armed:
-            assert self.moves() <= self.moves_allowed, f"it moved unarmed after {self.story}"
+            assert self.moves() <= self.moves_allowed, f"it moved unarmed after {self.history}"
 
     def disarm(self):
         """One move may be past its check already."""
         if self.is_armed:
             self.is_armed, self.moves_allowed = False, self.moves() + 1
+
+    def await_hold(self):
+        """Wait for an armed robot to stop by itself, but no longer than it is allowed."""
+        deadline = time.monotonic() + TO_NOTICE
+        wait_for(lambda: time.monotonic() > deadline or "stopped" in self.state())
+
+    def state(self):
+        return str(control.ask(control.robot_sockets(), "state", Run(self.run).id, 2))
 
     def tell(self, verb):
         replies = control.ask(control.robot_sockets(), verb, Run(self.run).id, 2)
@@ -74,7 +83,12 @@ class Session:
         try:
             if role == "learn":
                 return
-            time.sleep(0.6 if role == "robot" or number == signal.SIGTSTP else TO_NOTICE)
+            if role == "robot" or number == signal.SIGTSTP:
+                time.sleep(FREEZE)
+            elif self.is_armed:
+                self.await_hold()
+            else:
+                time.sleep(TO_NOTICE)  # A robot that is held already shows no change.
             self.disarm()
             with ThreadPoolExecutor() as thread:
                 arming = thread.submit(self.tell, "arm")  # which must not count, even late
@@ -90,7 +104,7 @@ class Session:
         pid, everyone = self.pid(role), [self.train.pid, *itertools.chain(*self.pids().values())]
         os.kill(pid, signal.SIGKILL)
         if role == "serve" and self.is_armed:
-            time.sleep(TO_NOTICE)
+            self.await_hold()
             self.disarm()
         elif role == "serve":
             wait_for(lambda: not is_alive(pid))
@@ -131,7 +145,7 @@ def test_hardware_never_moves_while_unarmed(processes, tmp_path, monkeypatch, se
                 session.arm()
             elif session.is_armed:
                 session.hold(rng.choice(control.STOPS))
-            session.story.append(("armed" if wants_armed else "unarmed", event, *details))
+            session.history.append(("armed" if wants_armed else "unarmed", event, *details))
             getattr(session, event)(*details)
             time.sleep(TO_SHOW)
             session.check()

@@ -47,7 +47,7 @@ class Draw(Robot):
             simulated=True,
         )
         if targets is None:
-            self._targets = np.array([_traced(path) for path in _SHAPES.values()])
+            self._targets = np.array([_rasterise(path) for path in _SHAPES.values()])
         else:
             self._targets = np.array(list(map(_as_ink, read_images(Path(targets), _CANVAS))))
         self._rng = np.random.default_rng()
@@ -57,21 +57,21 @@ class Draw(Robot):
             self._rng = np.random.default_rng(seed)
         self._target = self._rng.choice(self._targets)
         self._canvas = np.zeros(_CANVAS.shape, np.uint8)
-        self._pen, self._made = np.full(2, self._grid // 2), 0
+        self._pen, self._steps = np.full(2, self._grid // 2), 0
         return self.read()
 
     def read(self) -> Reading:
-        seen: dict[str, Array] = {"canvas": self._canvas, "target": self._target}
-        done = self._made == self._strokes
+        observation: dict[str, Array] = {"canvas": self._canvas, "target": self._target}
+        done = self._steps == self._strokes
         error = np.square((self._canvas / 255) - (self._target / 255)).mean() if done else 0.0
-        seen |= {"pen": self._pen, "strokes": np.array([self._made])}
-        return Reading(seen, -100 * float(error), terminated=done)
+        observation |= {"pen": self._pen, "strokes": np.array([self._steps])}
+        return Reading(observation, -100 * float(error), terminated=done)
 
     def apply(self, action: Array) -> Array:
-        start, self._pen, self._made = self._pen, action[:2], self._made + 1
+        start, self._pen, self._steps = self._pen, action[:2], self._steps + 1
         if action[2]:
             ends = (tuple(2 * point / (self._grid - 1)) for point in (start, self._pen))
-            self._canvas = np.maximum(self._canvas, _traced(list(ends)))
+            self._canvas = np.maximum(self._canvas, _rasterise(list(ends)))
         return action
 
     def stop(self) -> None:
@@ -81,7 +81,7 @@ class Draw(Robot):
 _PIXELS = np.array(list(product(range(_CANVAS.height), range(_CANVAS.width))))[:, ::-1] + 0.5
 
 
-def _traced(path: list[Point]) -> Array:
+def _rasterise(path: list[Point]) -> Array:
     points = _BORDER + np.array(path) / 2 * (_CANVAS.width - 2 * _BORDER)
     nearest = np.full(len(_PIXELS), np.inf)
     for start, end in pairwise(points):
@@ -92,5 +92,5 @@ def _traced(path: list[Point]) -> Array:
 
 
 def _as_ink(image: Array) -> Array:
-    """Take the commoner of light and dark for the paper."""
+    """Invert an image whose background is light, so that ink is white on black."""
     return 255 - image if np.median(image) > 127 else image

@@ -31,8 +31,7 @@ LINKS = (
     (0.09465, 0.0, -np.pi / 2),
     (0.0823, 0.0, 0.0),
 )
-COLOURS = np.array([(70, 75, 80), (225, 225, 220), (205, 25, 30)], np.uint8)  # wall, screen, disc
-DISC = 2
+WALL, SCREEN, DISC = range(3)
 
 
 def _flange_pose(joints: Array) -> Array:
@@ -48,7 +47,7 @@ _FROM_BASE = np.linalg.inv(_flange_pose(HOME))
 
 
 def _camera_pose(offsets: Array) -> Array:
-    """Relative to the camera at home: x to the right, y down, z towards the screen."""
+    """Return the pose relative to home, with x to the right, y down and z towards the screen."""
     return _FROM_BASE @ _flange_pose(HOME + offsets)
 
 
@@ -64,6 +63,7 @@ class Reach(Robot):
         period=PERIOD,
         simulated=True,
     )
+    colours = np.array([(70, 75, 80), (225, 225, 220), (205, 25, 30)], np.uint8)  # by surface
     disc_speed = 0.0  # m/s
     skilled_return = 200.0
 
@@ -90,8 +90,8 @@ class Reach(Robot):
         return self._reading
 
     def apply(self, action: Array) -> Array:
-        most = MAX_ACCELERATION * PERIOD
-        speeds = self._speeds + np.clip(action - self._speeds, -most, most)
+        max_change = MAX_ACCELERATION * PERIOD
+        speeds = self._speeds + np.clip(action - self._speeds, -max_change, max_change)
         offsets = np.clip(self._offsets + speeds * PERIOD, -TRAVEL, TRAVEL)
         if _camera_pose(offsets)[2, 3] > SCREEN_DISTANCE - CLOSEST:
             offsets = self._offsets
@@ -107,24 +107,25 @@ class Reach(Robot):
 
     def _sense(self) -> Reading:
         pose = _camera_pose(self._offsets)
-        seen = self._cast_rays(pose.astype(np.float32))
-        pixels = COLOURS.take(seen, axis=0).ravel()
+        surfaces = self._cast_rays(pose.astype(np.float32))
+        pixels = self.colours.take(surfaces, axis=0).ravel()
         start = self._rng.integers(pixels.size)
         image = (pixels + self._grain[start : start + pixels.size]).reshape(CAMERA.shape)
         joints = np.concatenate([self._offsets, self._speeds.clip(-MAX_SPEED, MAX_SPEED)])
-        closeness = min(800 * float(self._centredness[seen == DISC].sum()) / seen.size, 4.0)
+        closeness = min(800 * float(self._centredness[surfaces == DISC].sum()) / surfaces.size, 4.0)
         tilt = float(np.arccos(np.clip(pose[2, 2], -1, 1)))
         observation = {"image": image, "joints": joints.astype(np.float32)}
         return Reading(observation, closeness - tilt, truncated=self._steps >= EPISODE_STEPS)
 
     def _cast_rays(self, pose: Array) -> Array:
-        """Return for each pixel the row of COLOURS that it sees."""
+        """Return the surface that each pixel sees: WALL, SCREEN or DISC."""
         rays = pose[:3, :3] @ self._rays
         distance = (SCREEN_DISTANCE - pose[2, 3]) / np.maximum(rays[2], 1e-3)
         x, y = pose[:2, 3:] + rays[:2] * distance
-        seen = ((abs(x) < SCREEN_HALF_SIZE[0]) & (abs(y) < SCREEN_HALF_SIZE[1])).astype(np.uint8)
-        seen[(x - self._disc[0]) ** 2 + (y - self._disc[1]) ** 2 < DISC_RADIUS**2] = DISC
-        return seen
+        on_screen = (abs(x) < SCREEN_HALF_SIZE[0]) & (abs(y) < SCREEN_HALF_SIZE[1])
+        surfaces = on_screen.astype(np.uint8)
+        surfaces[(x - self._disc[0]) ** 2 + (y - self._disc[1]) ** 2 < DISC_RADIUS**2] = DISC
+        return surfaces
 
 
 class Track(Reach):

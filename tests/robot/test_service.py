@@ -5,8 +5,8 @@ from contextlib import ExitStack, closing
 
 import pytest
 import robots
+from rigs import FakeClockRig
 from support import make_checkpoint, wait_for
-from test_loop import Rig
 
 import robolearn
 from robolearn.core.process import Shutdown
@@ -29,7 +29,10 @@ def start(monkeypatch, tmp_path):
 
     def start(run, *kinds):
         Run(run).save_settings({})
-        loops, run_id = [Rig(kind()).loop for kind in kinds or [robots.Counter]], Run(run).id
+        loops, run_id = (
+            [FakeClockRig(kind()).loop for kind in kinds or [robots.Counter]],
+            Run(run).id,
+        )
         monkeypatch.setattr(control, "robot_socket", lambda: socket(next(pids)))
         stack.enter_context(taking_commands(loops, run, lambda: run_id, Shutdown()))
         return loops

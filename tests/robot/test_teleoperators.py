@@ -1,6 +1,7 @@
-"""A person's actions go before the policy's, through the guard, and are stored as theirs."""
+"""Interventions override the policy, pass through the guard, and are marked as a person's."""
 
 import ctypes
+import math
 import time
 from contextlib import closing
 from dataclasses import replace
@@ -9,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import robots
-from rigs import Rig
+from rigs import FakeClockRig, during
 from support import make_step, stored_steps, wait_for
 
 from robolearn import Box, Limits, Spec
@@ -17,9 +18,8 @@ from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.step import Source
 from robolearn.robot import teleoperators
 from robolearn.robot.driver import Driver
-from robolearn.robot.intervention import Takeover
 from robolearn.robot.settings import DriverSettings
-from robolearn.robot.teleoperators import Gamepad, Stick
+from robolearn.robot.teleoperators import Gamepad, Joystick, Teleoperation
 
 SPEC = Spec({"at": Box([-9] * 2, [9] * 2)}, Box([-2, -1], [4, 1]), 0.1)
 STEP, STILL = make_step(SPEC), np.zeros(2)
@@ -33,65 +33,70 @@ def too_many(observation, steps):
     return [1, 2]
 
 
-def test_exactly_the_steps_taken_over_are_flagged_and_hold_the_persons_actions(processes, tmp_path):
+@pytest.mark.slow
+def test_a_run_stores_exactly_the_interventions_with_the_persons_actions(processes, tmp_path):
     flags = ("--robot", "robots:Counter", "--pace", "lockstep", "--steps", 25, "--warmup-steps", 15)
-    processes.run("train", "run", *flags, "--teleop", "test_intervention:steps_10_to_19")
+    processes.run("train", "run", *flags, "--teleop", f"{__name__}:steps_10_to_19")
     steps = [step for step in stored_steps(tmp_path / "run") if step.index]
     assert [s.index for s in steps if s.source == Source.HUMAN] == list(range(10, 20))
     applied = {step.index: np.frombuffer(step.applied.data, "f4")[0] for step in steps}
     assert [index for index, action in applied.items() if action == -0.25] == list(range(10, 20))
 
 
-def rig(policy=0.5, **settings):
-    return closing(Rig(DriverSettings(robot="robots:Counter", **settings), policy))
+def test_a_script_intervenes_while_it_gives_an_action_and_the_keyboard_overrides_it():
+    rig = FakeClockRig(teleop=f"{__name__}:steps_10_to_19")
+    during(rig, "read", lambda: rig.loop.command("steer", "1"), lambda: rig.robot.count == 12)
+    during(rig, "read", lambda: rig.loop.command("steer", ""), lambda: rig.robot.count == 14)
+    actions = [step.applied[0] for step in rig.run(steps=20)]
+    assert actions == [0.5] * 9 + [-0.25] * 3 + [1] * 2 + [-0.25] * 5 + [0.5]
 
 
-def test_it_starts_on_the_next_tick_and_ends_in_silence():
-    def policy(step):
-        if (step.episode, step.index) == (1, 3):
-            running.loop.command("steer", "-1")
-        return 0.5
-
-    with rig(policy, episode_steps=1000) as running:
-        running.run(4 + round(2 * teleoperators.SILENCE / running.loop.period))
-    sources = [step.source for step in running.steps[1:]]
-    assert sources.index(Source.HUMAN) == 3 and sources[-1] is not Source.HUMAN
-    assert running.steps[4].applied == -1
+def test_an_intervention_starts_on_the_next_tick_and_ends_without_input(monkeypatch):
+    rig = FakeClockRig()
+    monkeypatch.setattr(teleoperators, "time", rig.clock)
+    during(rig, "read", lambda: rig.loop.command("steer", "-1"), lambda: rig.robot.count == 3)
+    ticks = math.ceil(teleoperators.INPUT_TIMEOUT / rig.loop.period)
+    chosen = [(step.source, step.applied[0]) for step in rig.run(steps=3 + ticks + 1)]
+    policy, human = [(Source.POLICY, 0.5)], [(Source.HUMAN, -1)]
+    assert chosen == policy * 3 + human * ticks + policy
 
 
-def test_it_passes_the_guard():
-    def policy(step):
-        running.loop.command("steer", "-1") if step.index >= 10 else None
-        return 0.5
+def test_an_intervention_passes_through_the_guard():
+    def delay(step):
+        if step.index >= 10:
+            rig.loop.command("steer", "-1")
+        return 0.001
 
-    with rig(policy, max_change=[0.125], max_speed=[0.75]) as running:
-        running.run(24)
-    applied = np.array([step.applied[0] for step in running.steps[1:25]])
+    rig = FakeClockRig(delay=delay, max_change=[0.125], max_speed=[0.75])
+    applied = np.array([step.applied[0] for step in rig.run(steps=24)])
     assert abs(np.diff(applied)).max() == 0.125 and applied.min() == -0.75
 
 
-def test_steering_moves_no_robot_that_is_held():
-    with closing(Rig(DriverSettings(robot="robots:Hardware"), 0.5)) as running:
-        running.loop.command("steer", "1")
-        assert running.held() == "not armed yet" and not running.steps
+def test_an_intervention_moves_no_robot_that_is_held():
+    rig = FakeClockRig(robots.Hardware())
+    rig.loop.command("steer", "1")
+    rig.on_idle = lambda: rig.clock.now > 1 and rig.shutdown.request()
+    assert not rig.run() and not rig.applied and set(rig.idled) == {"not armed yet"}
 
 
-def test_a_steering_person_does_not_hide_a_dead_server():
-    with closing(Rig(DriverSettings(robot="robots:Hardware", watchdog=0.1), 0.5)) as running:
-        running.receive = lambda timeout: running.loop.command("steer", "1") and time.sleep(timeout)
-        running.connect = time.sleep
-        running.loop.command("arm")
-        assert "does not answer" in running.until(lambda: running.loop.latch.held_by)
+def test_an_intervention_does_not_hide_a_dead_server():
+    def never(step):
+        rig.loop.command("steer", "1")
+
+    rig = FakeClockRig(robots.Hardware(), delay=never, watchdog=0.1)
+    rig.loop.command("arm")
+    assert {step.source for step in rig.run(seconds=1)} == {Source.HUMAN}
+    assert rig.loop.state == "stopped: the policy server does not answer"
 
 
 def test_axes_span_the_range_and_positions_move_from_where_they_are():
-    by_speed = Stick(SPEC, Limits())
-    by_speed.put([-0.5, 7])
+    by_speed = Joystick(SPEC, Limits())
+    by_speed.set_axes([-0.5, 7])
     assert by_speed.action(STEP, STILL).tolist() == [-1, 1]
-    by_position = Stick(SPEC, Limits("position", "at", max_speed=[1, 2]))
-    by_position.put([1, -0.5])
+    by_position = Joystick(SPEC, Limits("position", "at", max_speed=[1, 2]))
+    by_position.set_axes([1, -0.5])
     assert by_position.action(STEP, np.array([3, 0.5])) == pytest.approx([3.1, 0.4])
-    by_position.put(None)
+    by_position.set_axes(None)
     assert by_position.action(STEP, STILL) is None
 
 
@@ -111,13 +116,13 @@ def test_axes_span_the_range_and_positions_move_from_where_they_are():
 def test_bad_input_is_refused(settings, command, cause):
     chosen = DriverSettings(robot="robots:Counter", **settings)
     with pytest.raises(InputError, match=cause):
-        Takeover(Driver.open(chosen), chosen).command(*command)
+        Teleoperation(Driver.open(chosen), chosen).command(*command)
 
 
 def test_a_script_that_gives_no_action_is_named():
-    chosen = DriverSettings(robot="robots:Counter", teleop="test_intervention:too_many")
+    chosen = DriverSettings(robot="robots:Counter", teleop=f"{__name__}:too_many")
     with pytest.raises(RobolearnError, match="--teleop function failed"):
-        Takeover(Driver.open(chosen), chosen).action(make_step(robots.Counter.spec), STILL)
+        Teleoperation(Driver.open(chosen), chosen).action(make_step(robots.Counter.spec), STILL)
 
 
 class VirtualPad:

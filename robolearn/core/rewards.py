@@ -1,8 +1,14 @@
-"""What a task without code can ask for. Each goal pays from 0 to 1 a step."""
+"""The built-in rewards, and the relabelling of stored steps when their settings change.
+
+They depend only on what a step stores, so the data layer can recompute them. `robot/rewards.py`
+adds those that need a running robot: the user's functions, a reward classifier and success labels.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -11,10 +17,12 @@ from pydantic import Field
 from robolearn.core.errors import InputError
 from robolearn.core.settings import Numbers, Positive, Settings, Share, Weight, flag, plain_key
 from robolearn.core.spec import Array, Box, Image, Observation, Spec
+from robolearn.core.step import Step
 
-_DARKEST = 45  # red, green and blue together; below this, their shares are mostly noise
-_TIP_TOLERANCE, _JOINT_TOLERANCE = 0.02, 0.02  # metres; of the widest range
-_REACH = 10  # tolerances, over which the reward falls to a quarter
+_DARKEST = 45  # Below this sum of red, green and blue, a pixel's hue is mostly noise.
+_TIP_TOLERANCE = 0.02  # metres
+_JOINT_TOLERANCE = 0.02  # share of the widest joint's range
+_FALLOFF = 10  # The reward falls to a quarter at this many tolerances from the goal.
 
 Level = Annotated[int, Field(ge=0, le=255)]
 
@@ -35,23 +43,26 @@ class GoalSettings(Settings):
     goal_tolerance: Positive | None = None
     """How near counts as a success. The default is 2 cm, or 2% of the widest joint's range."""
     success_reward: float = 1.0
-    """What the step earns, on top, with which a success ends the episode."""
+    """The extra reward for the step on which a success ends the episode."""
     action_penalty: Weight = 0.0
     """The cost of moving at full speed for a step."""
     change_penalty: Weight = 0.0
     """The cost of changing every action by half of its range from one step to the next."""
 
 
-class Nearness(NamedTuple):
+class Score(NamedTuple):
     reward: float
-    is_reached: bool | None  # None with no goal
+    success: bool | None  # None if there is no goal
 
 
-Goal = Callable[[Observation], Nearness]
+Goal = Callable[[Observation], Score]
 
 
 class ColourGoal:
-    """Goes by a pixel's shares of red, green and blue, which shade changes little."""
+    """Gives a reward from 0 to 1 for a colour that is large and central in a camera's frame.
+
+    Pixels are compared by their shares of red, green and blue, which shade changes little.
+    """
 
     def __init__(self, colour: Sequence[int], spec: Spec, settings: GoalSettings) -> None:
         self.camera = plain_key(settings.colour_camera or next(iter(spec.cameras), ""))
@@ -66,45 +77,48 @@ class ColourGoal:
         rows, columns = (1 - abs(np.linspace(-1, 1, size + 2)[1:-1]) for size in space.shape[:2])
         centredness = np.outer(rows, columns)
         enough = max(1, round(settings.colour_share * centredness.size))
-        self._worth = centredness / np.sort(centredness, None)[-enough:].sum()
+        self._weights = centredness / np.sort(centredness, None)[-enough:].sum()
 
     def mask(self, frame: Array) -> Array:
+        """Return which pixels have the colour."""
         planes = frame.transpose(2, 0, 1).astype(np.float32, order="C")
-        light = planes.sum(0)
-        apart = abs(planes - self._shares * light).max(0)
-        return (apart <= self._tolerance * light) & (light >= _DARKEST)
+        brightness = planes.sum(0)
+        difference = abs(planes - self._shares * brightness).max(0)
+        return (difference <= self._tolerance * brightness) & (brightness >= _DARKEST)
 
-    def __call__(self, observation: Observation) -> Nearness:
-        worth = float(self._worth[self.mask(observation[self.camera])].sum())
-        return Nearness(min(worth, 1.0), worth >= 1)
+    def __call__(self, observation: Observation) -> Score:
+        covered = float(self._weights[self.mask(observation[self.camera])].sum())
+        return Score(min(covered, 1.0), covered >= 1)
 
 
-class PlaceGoal:
+class PositionGoal:
+    """Gives a reward from 0 to 1 for an observation that is near the setting `key`."""
+
     def __init__(self, key: str, name: str, spec: Spec, settings: GoalSettings) -> None:
-        self._name, self._place = name, np.array(getattr(settings, key))
+        self._name, self._target = name, np.array(getattr(settings, key))
         space = spec.observations.get(name)
         if not isinstance(space, Box):
             cause = f"{flag(key)} needs the observation '{name}', which this robot does not have"
             raise InputError(cause, f"Use a --reward-function of {', '.join(spec.observations)}")
-        if len(self._place) != len(space.low):
-            cause = f"{flag(key)} has {len(self._place)} values"
+        if len(self._target) != len(space.low):
+            cause = f"{flag(key)} has {len(self._target)} values"
             raise InputError(cause, f"Give {len(space.low)}, one for each of the robot's '{name}'")
-        if ((self._place < space.low) | (self._place > space.high)).any():
+        if ((self._target < space.low) | (self._target > space.high)).any():
             ends = f"{np.round(space.low, 2)} to {np.round(space.high, 2)}"
             raise InputError(f"{flag(key)} is out of reach", f"Stay from {ends}")
         widest = np.subtract(space.high, space.low).max()
-        usual = _TIP_TOLERANCE if key == "tip_goal" else _JOINT_TOLERANCE * widest
-        self._tolerance = settings.goal_tolerance or usual
+        default = _TIP_TOLERANCE if key == "tip_goal" else _JOINT_TOLERANCE * widest
+        self._tolerance = settings.goal_tolerance or default
         if not 0 < self._tolerance < np.inf:
             raise InputError(f"The robot's '{name}' has no range", "Give --goal-tolerance")
 
-    def __call__(self, observation: Observation) -> Nearness:
-        distance = float(np.linalg.norm(observation[self._name] - self._place)) / self._tolerance
-        return Nearness(1 - float(np.tanh(distance / _REACH)), distance <= 1)
+    def __call__(self, observation: Observation) -> Score:
+        distance = float(np.linalg.norm(observation[self._name] - self._target)) / self._tolerance
+        return Score(1 - float(np.tanh(distance / _FALLOFF)), distance <= 1)
 
 
 class GoalReward:
-    """The sum of the goals, less the penalties. It needs only what a step stores."""
+    """The sum of the goals' rewards, less the penalties. Success is reaching every goal."""
 
     def __init__(self, spec: Spec, settings: GoalSettings, positions: str | None) -> None:
         self.settings, self._space = settings, spec.action
@@ -112,19 +126,26 @@ class GoalReward:
         if settings.colour:
             self.goals.append(ColourGoal(settings.colour, spec, settings))
         if settings.joint_goal:
-            self.goals.append(PlaceGoal("joint_goal", positions or "joints", spec, settings))
+            self.goals.append(PositionGoal("joint_goal", positions or "joints", spec, settings))
         if settings.tip_goal:
-            self.goals.append(PlaceGoal("tip_goal", "tip", spec, settings))
+            self.goals.append(PositionGoal("tip_goal", "tip", spec, settings))
         is_penalised = settings.action_penalty or settings.change_penalty
         if is_penalised and not isinstance(spec.action, Box):
             raise InputError("Discrete actions have no size to penalise", "Leave out the penalty")
 
-    def __call__(self, observation: Observation, action: Array, previous: Array | None) -> Nearness:
-        nearness = [goal(observation) for goal in self.goals]
-        reward = sum(each.reward for each in nearness) - self._cost(action, previous)
-        return Nearness(reward, all(each.is_reached for each in nearness) if nearness else None)
+    @classmethod
+    def from_definition(cls, spec: Spec, definition: Mapping[str, str]) -> GoalReward:
+        """Rebuild the reward that a spec's provenance records."""
+        values = {key: json.loads(text) for key, text in GoalSettings.pick(definition).items()}
+        positions = json.loads(definition.get("positions", "null"))
+        return cls(spec, GoalSettings.parse(values), positions)
 
-    def _cost(self, action: Array, previous: Array | None) -> float:
+    def __call__(self, observation: Observation, action: Array, previous: Array | None) -> Score:
+        scores = [goal(observation) for goal in self.goals]
+        reward = sum(score.reward for score in scores) - self._penalty(action, previous)
+        return Score(reward, all(score.success for score in scores) if scores else None)
+
+    def _penalty(self, action: Array, previous: Array | None) -> float:
         settings, space, cost = self.settings, self._space, 0.0
         if not isinstance(space, Box):
             return cost
@@ -135,6 +156,32 @@ class GoalReward:
             half = np.subtract(space.high, space.low) / 2
             cost += settings.change_penalty * _mean_square(action - previous, half)
         return cost
+
+
+class Relabeller:
+    """Replaces the built-in part of stored rewards, and keeps what the robot itself added.
+
+    With `keep_success`, the stored successes ended episodes or came from outside the goals, so
+    they stay as they are, and only their bonus changes.
+    """
+
+    def __init__(self, old: GoalReward, new: GoalReward, keep_success: bool) -> None:
+        self._old, self._new, self._keep_success = old, new, keep_success
+        self._previous_actions: dict[int, Array | None] = {}
+
+    def __call__(self, session: int, step: Step) -> Step:
+        """Relabel a step. The change penalty needs each session's steps in order."""
+        old, new, previous = self._old, self._new, self._previous_actions.get(session)
+        self._previous_actions[session] = step.applied
+        if step.applied is None:
+            return step
+        was, now = (each(step.observation, step.applied, previous) for each in (old, new))
+        reward, success = step.reward - was.reward + now.reward, step.success
+        if self._keep_success and step.terminated and step.success:
+            reward += new.settings.success_reward - old.settings.success_reward
+        if not self._keep_success and (old.goals or new.goals):
+            success = now.success
+        return replace(step, reward=reward, success=success)
 
 
 def _mean_square(values: Array, scale: Array) -> float:

@@ -1,0 +1,177 @@
+"""A task wraps a robot, and adds cameras, a reward, a time limit and resets."""
+
+from __future__ import annotations
+
+import logging
+import math
+from collections.abc import Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from robolearn.core.errors import InputError
+from robolearn.core.interfaces import Reading, Robot
+from robolearn.core.spec import Array, Limits, Observation, Spec
+from robolearn.robot.cameras import CameraSettings, open_cameras
+from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.robot.rewards import TaskReward
+from robolearn.robot.screen import Screen
+from robolearn.robot.settings import DriverSettings, TaskSettings
+
+log = logging.getLogger(__name__)
+
+_EPISODE_SECONDS = 5.0  # the built-in drivers' default time limit
+_CAMERA_START = 2.0  # seconds for a camera that has just been plugged in again
+_MOTIONLESS_RESETS = ("wait", "none")
+
+
+def needs_task(robot: Robot, settings: DriverSettings) -> bool:
+    """Whether the robot is a built-in driver, or the settings ask for any part of a task."""
+    fields = TaskSettings.model_fields | CameraSettings.model_fields
+    is_changed = (getattr(settings, key) != field.default for key, field in fields.items())
+    return isinstance(robot, HardwareRobot) or any(is_changed)
+
+
+class Task(Robot):
+    def __init__(self, robot: Robot, limits: Limits, settings: DriverSettings) -> None:
+        self._robot, self.limits = robot, limits
+        self._rng = np.random.default_rng()
+        self._unscored_action: Array | None = None
+        self._steps, self._is_engaged = 0, False
+        self._reset_moves = ResetMoves(robot, settings)
+        self._end_function = settings.load_function("end_function")
+        for name in settings.sources.keys() & robot.spec.observations.keys():
+            raise InputError(f"The robot has a '{name}' already", "Give the camera another NAME")
+        with ExitStack() as resources:
+            self.cameras = open_cameras(settings)
+            for camera in self.cameras:
+                resources.callback(camera.close)
+            self.spec = self._with_cameras(robot.spec)
+            self.reward = TaskReward(self.spec, limits, settings)
+            resources.callback(self.reward.close)
+            self.screen = Screen(settings) if settings.screen else None
+            if self.screen:
+                resources.callback(self.screen.close)
+            self._resources = resources.pop_all()
+        self._max_steps = settings.episode_steps or math.inf
+        if isinstance(robot, HardwareRobot):
+            default = max(1, round(_EPISODE_SECONDS / self.spec.period))
+            self._max_steps = settings.episode_steps or default
+            if not self.reward.is_defined:
+                log.warning("nothing is rewarded: give --colour, --joint-goal or another reward")
+
+    def engage(self) -> None:
+        for camera in self.cameras:
+            camera.await_fresh(_CAMERA_START)
+        self._unscored_action, self._is_engaged = None, True
+        if self.reward.classifier:
+            self.reward.classifier.reset()
+        self._robot.engage()
+
+    def reset(self, seed: int | None, **options: Any) -> Reading:
+        if seed is not None:
+            self._rng = np.random.default_rng(seed)
+        if self.screen:
+            self.screen.reset(self._rng)
+        self._reset_moves.run(self._rng)
+        self._steps = 0
+        self.reward.reset()
+        reading = self._robot.reset(seed, **options)
+        self._await_cameras()
+        return self._with_frames(reading)
+
+    def apply(self, action: Array) -> Any:
+        self._unscored_action = applied = self._robot.apply(action)  # type: ignore[assignment]
+        if self.screen:
+            self.screen.start()
+        if self.reward.labels:
+            self.reward.labels.open()
+        return applied
+
+    def read(self) -> Reading:
+        self._await_cameras()
+        reading = self._with_frames(self._robot.read())
+        action, self._unscored_action = self._unscored_action, None
+        if action is None:
+            return reading
+        self._steps += 1
+        observation = self.spec.conform(reading.observation)
+        reading = self.reward.score(reading, observation, np.array(action, ndmin=1))
+        if self._is_time_up(observation):
+            reading = replace(reading, truncated=True)
+        return self.reward.terminate_on_outcome(reading, observation, self._robot.stop)
+
+    def stop(self) -> None:
+        self._is_engaged = False
+        if self.reward.labels:
+            self.reward.labels.close()
+        self._robot.stop()
+
+    def estop(self) -> None:
+        self._is_engaged = False
+        self._robot.estop()
+
+    def render(self) -> Array | None:
+        return self._robot.render()
+
+    def close(self) -> None:
+        with self._resources:
+            self._robot.close()
+
+    def _is_time_up(self, observation: Observation) -> bool:
+        if self._end_function:
+            return bool(self._end_function(observation, self._steps))
+        return self._steps >= self._max_steps
+
+    def _await_cameras(self) -> None:
+        """Keep the robot stopped while a camera's frame is late."""
+        late = [camera for camera in self.cameras if not camera.is_fresh()]
+        for camera in late:
+            self._robot.stop()
+            camera.await_fresh(self.limits.max_sensor_age - camera.newest.age)
+        if late and self._is_engaged:
+            self._robot.engage()
+
+    def _with_cameras(self, spec: Spec) -> Spec:
+        spaces = {camera.name: camera.space for camera in self.cameras}
+        crops = {camera.name: camera.crop for camera in self.cameras}
+        provenance = replace(spec.provenance, cameras={**spec.provenance.cameras, **crops})
+        return replace(spec, observations={**spec.observations, **spaces}, provenance=provenance)
+
+    def _with_frames(self, reading: Reading) -> Reading:
+        if not isinstance(reading, Reading):
+            return reading  # The driver refuses it with a clear message.
+        frames = {camera.name: camera.newest for camera in self.cameras}
+        images = {name: frame.pixels for name, frame in frames.items()}
+        age = max([reading.age, *(frame.age for frame in frames.values())])
+        return replace(reading, observation={**reading.observation, **images}, age=age)
+
+
+class ResetMoves:
+    """The moves before the robot's own reset(). The control loop handles `--reset wait`."""
+
+    def __init__(self, robot: Robot, settings: DriverSettings) -> None:
+        self._hardware = hardware = robot if isinstance(robot, HardwareRobot) else None
+        self._function = settings.load_function("reset_function")
+        known, default = (hardware.resets, hardware.usual_reset) if hardware else ({}, "none")
+        requested: Sequence[str] = settings.reset or (default,)
+        kinds = [kind for kind in requested if kind not in _MOTIONLESS_RESETS]
+        for kind in set(kinds) - set(known):
+            choices = ", ".join([*known, *_MOTIONLESS_RESETS])
+            remedy = f"Give --reset some of {choices}, or a --reset-function"
+            raise InputError(f"This robot cannot reset by '{kind}'", remedy)
+        self._moves = [known[kind] for kind in kinds]
+
+    def run(self, rng: np.random.Generator) -> None:
+        if self._function:
+            self._function(self._move_to, rng)
+        else:
+            for move in self._moves:
+                move(rng)
+
+    def _move_to(self, pose: Sequence[float]) -> None:
+        if self._hardware is None:
+            raise InputError("Only the built-in arms can move to a pose", "Do not call move_to")
+        self._hardware.move_to(pose)

@@ -1,1 +1,0 @@
-"""What a robot is to do: its rewards, the ends of its episodes and its resets."""
