@@ -127,7 +127,7 @@ class GymRobot(Robot):
                 part.scale.end_episode()
 
     def _observe(self, observation: Any) -> dict[str, Array]:
-        observed = {part.name: part.extract(observation) for part in self._parts}
+        observed = {part.name: part.take(observation) for part in self._parts}
         if self._camera is not None:
             observed[_RENDER] = shrink(self._frame(), self._camera)
         return observed

@@ -33,7 +33,7 @@ class ObservationPart:
     convert: Callable[[Array], Array]
     scale: ScaleCheck | None = None
 
-    def extract(self, observation: Any) -> Array:
+    def take(self, observation: Any) -> Array:
         try:
             for key in self.path:
                 observation = observation[key]

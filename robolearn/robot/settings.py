@@ -74,17 +74,6 @@ class TaskSettings(GoalSettings):
     """The loopback port of that page."""
 
 
-class TeleopSettings(Settings):
-    teleop: str | None = None
-    """The teleoperator for takeovers (interventions): gamepad, leader, or a module:function."""
-    gamepad_axes: Annotated[list[int], BeforeValidator(as_list), Field(min_length=1)] | None = None
-    """The gamepad's axis for each action, counted from 1. Negative reverses it, and 0 is none."""
-    leader_port: str | None = None
-    """The serial port of the SO-101 leader arm."""
-    leader_calibration: str | None = None
-    """The leader's calibration file. The default is the ranges in its servos."""
-
-
 class MotionSettings(Settings):
     """The robot, its pace and its limits."""
 
@@ -128,10 +117,17 @@ class MotionSettings(Settings):
     """Stop when a reading is older than this many seconds. Robots allow 0.5 by default."""
 
 
-class DriverSettings(
-    AcceptSettings, TeleopSettings, TaskSettings, CameraSettings, DeviceSettings, MotionSettings
-):
+class DriverSettings(AcceptSettings, TaskSettings, CameraSettings, DeviceSettings, MotionSettings):
     """Everything that is needed to open a robot."""
+
+    teleop: str | None = None
+    """The teleoperator for takeovers (interventions): gamepad, leader, or a module:function."""
+    gamepad_axes: Annotated[list[int], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """The gamepad's axis for each action, counted from 1. Negative reverses it, and 0 is none."""
+    leader_port: str | None = None
+    """The serial port of the SO-101 leader arm."""
+    leader_calibration: str | None = None
+    """The leader's calibration file. The default is the ranges in its servos."""
 
     def load_function(self, key: str) -> Callable[..., Any] | None:
         """Import the function that a setting names, if any, and check its signature now."""
