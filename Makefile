@@ -6,7 +6,7 @@ PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
 
 .PHONY: demo test test-slow gpu lerobot extras lint proto check-proto docs surface
 
-demo: .venv/installed
+demo: .venv/runtime
 	$(BIN)/robolearn demo
 
 # Many tests wait for a robot's clock, so more of them run at once than two cores could compute.
@@ -53,10 +53,17 @@ check-proto: .protoc/installed
 	$(PROTOC) --python_out=.protoc/out --pyi_out=.protoc/out
 	diff -r -x __init__.py -x __pycache__ .protoc/out/robolearn/wire/v1 robolearn/wire/v1
 
+# The demo needs no development tools. It takes their pin of torch, because an open range can pull
+# gigabytes that `make test` would then replace.
+.venv/runtime: setup.cfg
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet --editable . $(shell grep -o 'torch==[0-9.]*' setup.cfg)
+	touch $@
+
 .venv/installed: setup.cfg
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --editable ".[dev]"
-	touch $@
+	touch $@ .venv/runtime
 
 .venv/baseline: .venv/installed
 	$(BIN)/pip install --quiet stable-baselines3

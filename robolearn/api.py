@@ -12,11 +12,12 @@ from robolearn.cluster import tune as tuning
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.data.policy_store import resolve
-from robolearn.data.run import Run
+from robolearn.data.run import Run, with_recorded_robot
 from robolearn.data.status import read_status
 from robolearn.learn.settings import validated
 from robolearn.nets.loading import read_policy
 from robolearn.robot.eval_settings import EvalSettings
+from robolearn.robot.settings import DriverSettings
 from robolearn.telemetry.events import Tail
 from robolearn.telemetry.terminal import Display
 from robolearn.tools import evaluate as episodes
@@ -34,11 +35,11 @@ def train(
     When one returns True or raises, the run is saved and ends.
     """
     place, callbacks = Run(os.fspath(run)), list(callbacks)
-    saved = place.settings() if settings.get("resume") else {}
-    values = validated(training.TrainSettings, saved | _plain(settings))
+    given = place.reuse_settings(_plain(settings)) if settings.get("resume") else _plain(settings)
+    values = validated(training.TrainSettings, given)
     tail, enough = Tail(place.events, from_start=False), False
 
-    def hand_out() -> bool:
+    def call_callbacks() -> bool:
         nonlocal enough
         for event in tail.events():
             answers = [callback(event) for callback in callbacks]
@@ -47,14 +48,16 @@ def train(
 
     budget = {key: values.get(key) for key in ("seconds", "steps")}
     with closing(Display(values["robot"], place.events, quiet=quiet, **budget)) as display:
-        training.train(place, values, display, Shutdown(), hand_out)
-    hand_out()
+        training.train(place, values, display, Shutdown(), call_callbacks)
+    call_callbacks()
     return read_status(place)
 
 
 def evaluate(ref: Place, **settings: Any) -> dict[str, Any]:
-    """Return what `robolearn eval --json` prints."""
-    chosen, path = EvalSettings.parse(_plain(settings)), resolve(os.fspath(ref))
+    """Return what `robolearn eval --json` prints. A run supplies its own robot's settings."""
+    path = resolve(os.fspath(ref))
+    values = with_recorded_robot(os.fspath(ref), _plain(settings), DriverSettings.model_fields)
+    chosen = EvalSettings.parse(values)
     if chosen.follow:
         raise InputError("evaluate() cannot follow a run", "Give train() eval_episodes instead")
     return episodes.evaluate(read_policy(path), path, chosen, Shutdown())

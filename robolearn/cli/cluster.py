@@ -1,4 +1,4 @@
-"""The commands `up`, `sweep`."""
+"""The commands that run on several machines: `up` and `sweep`."""
 
 from __future__ import annotations
 
@@ -10,8 +10,8 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from pathlib import Path
 from typing import Any
 
+from robolearn.cli.console import hotkeys
 from robolearn.cli.flags import Parser, supervisor_settings
-from robolearn.cli.hotkeys import hotkeys
 from robolearn.cli.monitor import summary
 from robolearn.cluster.fleet import check_needs, run_fleet
 from robolearn.cluster.placement import lay_out
@@ -84,8 +84,8 @@ def sweep_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("folder", type=Path, metavar="FOLDER", help="Where to keep the runs.")
     parser.add_json()
     parser.add_settings(SweepSettings)
-    parsed = parser.parse_algorithms_flags(TrainSettings, arguments)
-    values = parser.values(parsed)
+    parsed = parser.parse_algorithm_flags(TrainSettings, arguments)
+    values = parser.values(parsed, takes_algorithm=True)
     settings = SweepSettings.parse(SweepSettings.pick(values))
     trials = plan_trials(parsed.folder, settings, SweepSettings.others(values))
     results: dict[str, Status] = {}
@@ -117,7 +117,7 @@ def _line(row: dict[str, Any]) -> str:
 
 
 def _draw(folder: Path, ended: list[tuple[Trial, Status]]) -> str | None:
-    """One line for each setting, through all its seeds; or for each seed, if nothing varies."""
+    """Draw one curve for each setting over all its seeds, or for each seed if nothing varies."""
     lines: dict[str, list[Event]] = {}
     for trial, result in ended:
         for episode in result.get("episodes", []):

@@ -1,4 +1,4 @@
-"""The commands `safety`, `set`."""
+"""The commands that reach a running process: `arm`, `pause`, `stop`, `estop`, `mark`, `set`."""
 
 from __future__ import annotations
 
@@ -14,7 +14,9 @@ _MARKS = ("success", "failure")
 
 def safety_command(parser: Parser, arguments: list[str]) -> None:
     if parser.command == "mark":
-        parser.add_argument("verb", type=str.lower, choices=_MARKS, metavar="|".join(_MARKS))
+        parser.add_argument(
+            "verb", type=str.lower, choices=_MARKS, metavar="|".join(_MARKS), help="The outcome."
+        )
     parser.set_defaults(verb=parser.command)
     parser.add_argument(
         "directory",

@@ -1,4 +1,4 @@
-"""The commands `data`, `record`, `reward`."""
+"""The commands for demonstrations and datasets: `data`, `record` and `reward`."""
 
 from __future__ import annotations
 
@@ -8,13 +8,11 @@ import shlex
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
+from robolearn.cli.console import hotkeys, table
 from robolearn.cli.flags import Parser
-from robolearn.cli.hotkeys import hotkeys
-from robolearn.cli.output import table
 from robolearn.cluster.child import Child
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
@@ -31,7 +29,7 @@ from robolearn.tools.reward_classifier import FitSettings, fit_reward
 log = logging.getLogger(__name__)
 
 
-def _check(parser: Parser, arguments: list[str]) -> None:
+def check_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="A recording, or any run.")
     parser.add_json()
     parsed = parser.parse_args(arguments)
@@ -57,7 +55,7 @@ def _summary(found: dict[str, Any]) -> str:
     return table(rows)
 
 
-def _list(parser: Parser, arguments: list[str]) -> None:
+def list_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="A recording, or any run.")
     parser.add_json()
     parsed = parser.parse_args(arguments)
@@ -77,9 +75,12 @@ def _listing(episodes: list[dict[str, Any]]) -> str:
     return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
-def _drop(dropped: bool, parser: Parser, arguments: list[str]) -> None:
+def drop_command(parser: Parser, arguments: list[str]) -> None:
+    dropped = parser.command == "data drop"  # or else it is `data restore`
     parser.add_argument("directory", metavar="RUN", help="A recording, or any run.")
-    parser.add_argument("numbers", type=int, nargs="+", metavar="N", help="As `data list` has it.")
+    parser.add_argument(
+        "numbers", type=int, nargs="+", metavar="N", help="Episode numbers, from `data list`."
+    )
     parsed = parser.parse_args(arguments)
     run = Run(parsed.directory)
     numbers = drop_episodes(run, parsed.numbers, dropped)
@@ -89,7 +90,7 @@ def _drop(dropped: bool, parser: Parser, arguments: list[str]) -> None:
         print("The learner that is running goes by this once it has been resumed.")
 
 
-def _import(parser: Parser, arguments: list[str]) -> None:
+def import_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("source", type=Path, metavar="FOLDER", help="A LeRobot or Minari dataset.")
     parser.add_argument("directory", metavar="RUN", help="A new directory, for --demos.")
     parser.add_settings(ImportSettings)
@@ -99,10 +100,16 @@ def _import(parser: Parser, arguments: list[str]) -> None:
     print(f"imported {episodes:,} episodes of {steps:,} steps in all into {parsed.directory}")
 
 
-def _export(parser: Parser, arguments: list[str]) -> None:
+def export_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="A recording, or any run.")
     parser.add_argument("output", type=Path, metavar="PATH", help="A new folder, or an .mcap file.")
-    parser.add_argument("--format", type=str.lower, choices=FORMATS, help="An .mcap needs none.")
+    parser.add_argument(
+        "--format",
+        type=str.lower,
+        choices=FORMATS,
+        metavar="|".join(FORMATS),
+        help="Not needed for an .mcap file.",
+    )
     parser.add_argument("--task", help="What the robot does, for LeRobot. Default: the run's name.")
     parsed = parser.parse_args(arguments)
     if not (parsed.format or parsed.output.suffix.lower() == ".mcap"):
@@ -114,20 +121,6 @@ def _export(parser: Parser, arguments: list[str]) -> None:
     print(f"wrote {parsed.output}")
 
 
-def data_command(parser: Parser, arguments: list[str]) -> None:
-    parser.run_verb(
-        arguments,
-        {
-            "list": (_list, "Show every stored episode, and how it ended"),
-            "drop": (partial(_drop, True), "Leave episodes out of learning, checks and exports"),
-            "restore": (partial(_drop, False), "Take dropped episodes back"),
-            "check": (_check, "Report gaps, repeated frames and saturated actions"),
-            "import": (_import, "Make a run of a LeRobot or Minari dataset"),
-            "export": (_export, "Write a run as a LeRobot v3 or Minari dataset, or as MCAP"),
-        },
-    )
-
-
 def record_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The directory to add episodes to.")
     parser.add_settings(RecordSettings)
@@ -135,13 +128,13 @@ def record_command(parser: Parser, arguments: list[str]) -> None:
     run, settings = Run(parsed.directory), RecordSettings.parse(parser.values(parsed))
     shutdown = Shutdown().on_signals()
     with hotkeys(more="r redoes the episode"), run.ending_if_deleted(shutdown):
-        record(run, settings, shutdown, _dashboard_apart(run, settings))
+        record(run, settings, shutdown, _dashboard_process(run, settings))
     print(f"Learn from it with: robolearn train RUN --demos {shlex.quote(parsed.directory)}")
 
 
 @contextmanager
-def _dashboard_apart(run: Run, settings: DashboardSettings) -> Iterator[None]:
-    """In a process of its own, because this one keeps the robot's time."""
+def _dashboard_process(run: Run, settings: DashboardSettings) -> Iterator[None]:
+    """Serve the dashboard from another process, so that it cannot delay the control loop."""
     if settings.dashboard == "off":
         yield
         return
@@ -159,7 +152,7 @@ def _dashboard_apart(run: Run, settings: DashboardSettings) -> Iterator[None]:
 
 
 def reward_command(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument("verb", choices=["fit"], metavar="fit", help="The only verb.")
+    parser.add_argument("verb", choices=["fit"], metavar="fit", help="Fit a classifier.")
     parser.add_argument("directories", nargs="+", metavar="RUN", help="Runs with marked episodes.")
     parser.add_json()
     parser.add_settings(FitSettings)

@@ -1,4 +1,4 @@
-"""The commands `status`, `watch`, `plot`."""
+"""The commands that show a run: `status`, `watch` and `plot`."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ from pathlib import Path
 import numpy as np
 from rich import filesize
 
+from robolearn.cli.console import table
 from robolearn.cli.flags import Parser
-from robolearn.cli.output import table
 from robolearn.core.errors import InputError
 from robolearn.core.files import output_path
 from robolearn.core.plugins import suggestion
@@ -120,10 +120,19 @@ def plot_command(parser: Parser, arguments: list[str]) -> None:
         default="return",
         help="return (the default), evaluation, or a figure of the updates, such as entropy.",
     )
-    parser.add_argument("--against", choices=["steps", "seconds"], default="steps")
+    parser.add_argument(
+        "--against",
+        choices=["steps", "seconds"],
+        default="steps",
+        help="The x axis: steps (the default) or seconds.",
+    )
     parser.add_argument("--goal", type=float, metavar="X", help="Draw a line at this level.")
     parser.add_argument(
-        "--output", type=Path, default="curves.png", metavar="FILE", help="Default: curves.png."
+        "--output",
+        type=Path,
+        default="curves.png",
+        metavar="FILE",
+        help="The picture. Default: curves.png.",
     )
     parser.add_argument(
         "--tensorboard", action="store_true", help="Write RUN/tensorboard, and no picture."
@@ -150,7 +159,7 @@ def _points(run: Run, metric: str) -> list[Event]:
             f"The run {run} has recorded no '{metric}'{suggestion(metric, known)}",
             f"Give --metric one of: {', '.join(known)}" if known else "Train it for longer",
         )
-    # Only episodes tell the robot's time, which stands still between two sittings.
+    # Only episodes record the robot's time, which leaves out the pause before a resume.
     episodes = [(e["steps"], e["seconds"]) for e in events if e["kind"] == "episode"]
     steps, seconds = np.array(sorted([(0, 0.0), *episodes])).T
     chosen = sorted((p for p in points if metric in p), key=lambda point: point["steps"])

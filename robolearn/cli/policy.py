@@ -1,4 +1,4 @@
-"""The commands `policy`, `store`, `export`."""
+"""The commands `policy`, for a running server and for the policy store, and `export`."""
 
 from __future__ import annotations
 
@@ -6,14 +6,13 @@ import json
 import sys
 from contextlib import closing, redirect_stdout
 from dataclasses import asdict
-from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
 from pydantic import Field
 
-from robolearn.cli.flags import Parser, Verb
-from robolearn.cli.output import table
+from robolearn.cli.console import table
+from robolearn.cli.flags import Parser
 from robolearn.core.errors import InputError
 from robolearn.core.files import output_path
 from robolearn.core.spec import Box, Spec
@@ -27,20 +26,16 @@ from robolearn.robot.settings import DriverSettings
 from robolearn.wire import control
 
 _SECONDS_TO_LOAD = 60.0
-_VERBS = {
-    "load": "Have a running server drive with REF, and pin it",
-    "pin": "Keep the policy that is driving now",
-    "rollback": "Pin what drove before the last change",
-    "follow": "Go back to the learner's newest",
+_OPERANDS = {
+    "REF": REF_HELP,
+    "NAME": "The policy's name in the store.",
+    "NEW_NAME": "What to call it from now on.",
+    "TEXT": "Its new description.",
 }
 
 
-def policy_command(parser: Parser, arguments: list[str]) -> None:
-    own = {verb: (partial(_tell_server, verb), about) for verb, about in _VERBS.items()}
-    parser.run_verb(arguments, {**own, **VERBS})
-
-
-def _tell_server(verb: str, parser: Parser, arguments: list[str]) -> None:
+def server_command(parser: Parser, arguments: list[str]) -> None:
+    verb = parser.command.removeprefix("policy ")
     parser.add_argument("directory", metavar="RUN", help="The server's run directory.")
     if verb == "load":
         parser.add_argument("ref", metavar="REF", help=REF_HELP)
@@ -52,14 +47,6 @@ def _tell_server(verb: str, parser: Parser, arguments: list[str]) -> None:
             f"No policy server is running in {run}", "Start one with `robolearn train` or `serve`"
         )
     print(control.ask_one(control.server_socket(run.id), verb, path, _SECONDS_TO_LOAD))
-
-
-_OPERANDS = {
-    "REF": REF_HELP,
-    "NAME": "The policy's name in the store.",
-    "NEW_NAME": "What to call it from now on.",
-    "TEXT": "Its new description.",
-}
 
 
 class Ur5ImportSettings(DriverSettings):
@@ -75,14 +62,14 @@ def _parse(parser: Parser, arguments: list[str], *operands: str) -> Any:
     return parser.parse_args(arguments)
 
 
-def _save(parser: Parser, arguments: list[str]) -> None:
+def save_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("--description", default="", help="What to remember it by.")
     parsed = _parse(parser, arguments, "REF", "NAME")
     path = resolve(parsed.ref)
-    _keep(parsed.name, Checkpoint.load(path).policy_alone(), path, parsed.description)
+    _store(parsed.name, Checkpoint.load(path).policy_alone(), path, parsed.description)
 
 
-def _import(parser: Parser, arguments: list[str]) -> None:
+def import_command(parser: Parser, arguments: list[str]) -> None:
     about = "A checkpoint, or ur5_async_rl's actor_STEP.pt and critic_STEP.pt."
     parser.add_argument("files", type=Path, nargs="+", metavar="FILE", help=about)
     parser.add_argument("--description", default="", help="What to remember it by.")
@@ -96,10 +83,10 @@ def _import(parser: Parser, arguments: list[str]) -> None:
         settings = Ur5ImportSettings.parse(parser.values(parsed))
         with redirect_stdout(sys.stderr), closing(Driver.open(settings)) as robot:
             policy = convert(parsed.files, robot.spec, settings.crop, settings.bgr)
-    _keep(parsed.name, policy, parsed.files[0].absolute(), parsed.description)
+    _store(parsed.name, policy, parsed.files[0].absolute(), parsed.description)
 
 
-def _keep(name: str, policy: Checkpoint, source: Path, description: str) -> None:
+def _store(name: str, policy: Checkpoint, source: Path, description: str) -> None:
     if broken := policy.non_finite():
         raise InputError(f"{source} holds NaN or infinity in '{broken}'", "Use an earlier one")
     build_policy(policy, str(source))
@@ -107,12 +94,12 @@ def _keep(name: str, policy: Checkpoint, source: Path, description: str) -> None
     print(f"saved as {name}")
 
 
-def _list(parser: Parser, arguments: list[str]) -> None:
+def list_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
     parsed, store, entries = _parse(parser, arguments), PolicyStore(), []
     for name in store.names():
         try:
-            entries.append(_facts(store, name))
+            entries.append(_details(store, name))
         except InputError as error:  # which must not hide the others
             print(f"{name}: {error}", file=sys.stderr)
     if parsed.json:
@@ -126,16 +113,16 @@ def _list(parser: Parser, arguments: list[str]) -> None:
         print(f"{store.folder} holds no policies; add one with `robolearn policy save`")
 
 
-def _show(parser: Parser, arguments: list[str]) -> None:
+def show_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
     parsed = _parse(parser, arguments, "NAME")
-    facts = _facts(PolicyStore(), parsed.name)
-    in_words = facts | _spec_in_words(read_manifest(Path(facts["path"])).spec)
+    details = _details(PolicyStore(), parsed.name)
+    in_words = details | _spec_in_words(read_manifest(Path(details["path"])).spec)
     rows = ((key.replace("_", " "), _printable(value)) for key, value in in_words.items())
-    print(json.dumps(facts) if parsed.json else table(rows))
+    print(json.dumps(details) if parsed.json else table(rows))
 
 
-def _facts(store: PolicyStore, name: str) -> dict[str, Any]:
+def _details(store: PolicyStore, name: str) -> dict[str, Any]:
     path = store.path(name)
     manifest = read_manifest(path)
     return asdict(store.label(name)) | {
@@ -167,33 +154,22 @@ def _printable(value: object) -> str:
     return "".join(letter if letter.isprintable() else " " for letter in text)
 
 
-def _rename(parser: Parser, arguments: list[str]) -> None:
+def rename_command(parser: Parser, arguments: list[str]) -> None:
     parsed = _parse(parser, arguments, "NAME", "NEW_NAME")
     PolicyStore().rename(parsed.name, parsed.new_name)
     print(f"renamed {parsed.name} to {parsed.new_name}")
 
 
-def _describe(parser: Parser, arguments: list[str]) -> None:
+def describe_command(parser: Parser, arguments: list[str]) -> None:
     parsed = _parse(parser, arguments, "NAME", "TEXT")
     PolicyStore().describe(parsed.name, parsed.text)
     print(f"described {parsed.name}")
 
 
-def _remove(parser: Parser, arguments: list[str]) -> None:
+def remove_command(parser: Parser, arguments: list[str]) -> None:
     parsed = _parse(parser, arguments, "NAME")
     PolicyStore().remove(parsed.name)
     print(f"removed {parsed.name}")
-
-
-VERBS: dict[str, Verb] = {
-    "save": (_save, "Keep REF in the store, under a name"),
-    "import": (_import, "Keep a file from elsewhere in the store"),
-    "list": (_list, "List the stored policies"),
-    "show": (_show, "Tell all about a stored policy"),
-    "rename": (_rename, "Give a stored policy another name"),
-    "describe": (_describe, "Replace a stored policy's description"),
-    "remove": (_remove, "Delete a stored policy"),
-}
 
 
 def export_command(parser: Parser, arguments: list[str]) -> None:

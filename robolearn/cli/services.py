@@ -1,15 +1,16 @@
-"""The commands `robot`, `serve`, `learn`, `keys`."""
+"""The commands that run one service, `robot`, `serve` and `learn`, and `keys` to secure them."""
 
 from __future__ import annotations
 
+import logging
 import re
 from pathlib import Path
 
-from robolearn.cli.flags import Parser
-from robolearn.cli.hotkeys import hotkeys
+from robolearn.cli.console import hotkeys
+from robolearn.cli.flags import Parser, Values
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
-from robolearn.data.run import Run
+from robolearn.data.run import Run, run_named_by
 from robolearn.data.status import read_status
 from robolearn.learn.settings import LearnSettings
 from robolearn.robot.service import run_robot
@@ -17,6 +18,11 @@ from robolearn.robot.settings import RobotSettings
 from robolearn.serve.service import run_server
 from robolearn.serve.settings import ServeSettings
 from robolearn.wire.keys import Keys
+
+log = logging.getLogger(__name__)
+
+_REUSED_BY_SERVE = ("watch", "policy_lag", "outbox_gb")
+_CHOOSING_THE_POLICY = ("checkpoint", "learner", "relay", "weights_from", "keep_pin")
 
 
 def robot_command(parser: Parser, arguments: list[str]) -> None:
@@ -30,11 +36,33 @@ def robot_command(parser: Parser, arguments: list[str]) -> None:
 
 
 def serve_command(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument("directory", metavar="RUN", help="The run directory.")
+    about = "A trained run or RUN@best, to serve its policy, or a directory for the server's files."
+    parser.add_argument("directory", metavar="RUN", help=about)
     parser.add_settings(ServeSettings)
     parsed = parser.parse_args(arguments)
-    settings = ServeSettings.parse(parser.values(parsed))
-    run_server(Run(parsed.directory), settings, Shutdown().on_signals())
+    run, values = Run(parsed.directory), parser.values(parsed)
+    if not parser.is_supervised and (trained := run_named_by(parsed.directory)):
+        run, values = trained, _with_recorded_policy(trained, parsed.directory, values)
+    settings = ServeSettings.parse(values)
+    run_server(run, settings, Shutdown().on_signals())
+
+
+def _with_recorded_policy(run: Run, ref: str, given: Values) -> Values:
+    """Serve the policy that `train` left, unless the server is meant to follow a learner.
+
+    Services that were started one by one record no robot, and go on finding each other.
+    """
+    values = run.reuse_settings(given, _REUSED_BY_SERVE)
+    if not Run(ref).path.exists():  # it is RUN@WHICH
+        if "checkpoint" in given:
+            raise InputError(f"Both {ref} and --checkpoint name a policy", "Give only one of them")
+        return {"checkpoint": ref} | values
+    is_trained = "robot" in run.settings() and run.checkpoints()
+    is_chosen = any(map(given.get, _CHOOSING_THE_POLICY))
+    if is_trained and not is_chosen and run.lock("learn").holder() is None:
+        log.info("serving the run's newest checkpoint; to go on learning, give --learner")
+        return {"checkpoint": ref} | values
+    return values
 
 
 def learn_command(parser: Parser, arguments: list[str]) -> None:
@@ -50,7 +78,10 @@ def learn_command(parser: Parser, arguments: list[str]) -> None:
 
 
 def keys_command(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument("folder", nargs="?", type=Path, default=Path("keys"), metavar="FOLDER")
+    about = "Where to make them. Default: keys."
+    parser.add_argument(
+        "folder", nargs="?", type=Path, default="keys", metavar="FOLDER", help=about
+    )
     parser.add_argument("--add-robot", metavar="NAME", help="Add another robot to existing keys.")
     parsed = parser.parse_args(arguments)
     folder, name = parsed.folder, parsed.add_robot

@@ -1,4 +1,4 @@
-"""The commands `init`, `calibrate`, `doctor`, `emulate`, `check`."""
+"""The commands that set up a robot: `init`, `calibrate`, `doctor`, `emulate` and `check`."""
 
 from __future__ import annotations
 
@@ -12,9 +12,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import closing, redirect_stdout
 from pathlib import Path
 
+from robolearn.cli.console import report
 from robolearn.cli.flags import Parser, show
-from robolearn.cli.output import report
-from robolearn.cluster.train import TrainSettings
 from robolearn.core.errors import InputError
 from robolearn.core.files import output_path, write_atomically
 from robolearn.core.process import Shutdown, settle
@@ -40,12 +39,14 @@ from robolearn.wire.sockets import Router
 log = logging.getLogger(__name__)
 _ARMS = ("so101", "so100", "dynamixel")
 _ROBOTS = (*_ARMS, "create2", "serial")
+_POLL = 0.02
+_SECONDS_TO_CONNECT = 120
 
 
 def init_command(parser: Parser, arguments: list[str]) -> None:
     about = "The config to write. Default: robot.toml."
     parser.add_argument("file", nargs="?", default="robot.toml", metavar="FILE", help=about)
-    about = "The driver, if the port's adapter does not tell."
+    about = f"The driver, if the port's adapter does not tell: {', '.join(_ROBOTS)}."
     parser.add_argument("--robot", type=str.lower, choices=_ROBOTS, help=about)
     parser.add_argument("--port", help="Its serial port, if there are several.")
     parsed = parser.parse_args(arguments)
@@ -86,9 +87,6 @@ def _choose(ports: list[Found], path: str | None, robot: str | None) -> tuple[Fo
     return likely[0], robot
 
 
-_POLL = 0.02
-
-
 def calibrate_command(parser: Parser, arguments: list[str]) -> None:
     about = "Record only the home. The servos keep their ranges, so LeRobot's file stays valid."
     instead = parser.add_mutually_exclusive_group()
@@ -100,9 +98,9 @@ def calibrate_command(parser: Parser, arguments: list[str]) -> None:
     if "robot" not in (values := parser.values(parsed)):
         remedy = "Add the --config that you train with, or --robot, --port and --calibration"
         raise InputError("No arm is named", remedy)
-    settings = DriverSettings.parse(DriverSettings.pick(values))
+    settings = DriverSettings.parse(values)
     emulator = emulator_at(settings.port) if settings.port else None
-    person = _Hand(emulator) if emulator else _User()
+    person = _EmulatedUser(emulator) if emulator else _User()
     if parsed.restore is None:
         outcome = calibrate(settings, person, parsed.keep_ranges)
     else:
@@ -143,8 +141,8 @@ class _User:
         self._shown = ""
 
 
-class _Hand(_User):
-    """Nobody can touch an emulator, so it has a hand of its own."""
+class _EmulatedUser(_User):
+    """An emulated arm cannot be moved by hand, so the emulator moves it."""
 
     def __init__(self, emulator: Running) -> None:
         super().__init__()
@@ -160,26 +158,20 @@ class _Hand(_User):
 
 
 def doctor_command(parser: Parser, arguments: list[str]) -> None:
-    """It reads the config of `train`, whose `seconds` and other keys are not meant for it."""
     parser.add_json()
     parser.add_settings(DoctorSettings)
     parsed = parser.parse_args(arguments)
-    values = parser.values(parsed)
-    mine = DoctorSettings.pick(values) | {"seconds": getattr(parsed, "seconds", 3)}
-    settings = DoctorSettings.parse(mine)
+    values = parser.values(parsed, takes_algorithm=True)
+    settings = DoctorSettings.parse(DoctorSettings.pick(values))
     if settings.picture:
         output_path(settings.picture, ".png")
-    doctor = Doctor(settings, TrainSettings.others(DoctorSettings.others(values)))
+    doctor = Doctor(settings, DoctorSettings.others(values))
     report(doctor.findings(), parsed.json, doctor.figures)
 
 
 def emulate_command(parser: Parser, arguments: list[str]) -> None:
-    if arguments[:1] == ["set"]:
-        return _set(Parser("emulate set", "Switch the faults of a running emulator"), arguments[1:])
-    about = "The device. Or `set KEY=VALUE`, to switch the faults of one that is running."
-    parser.add_argument(
-        "device", type=str.lower, choices=DEVICES, metavar="|".join(DEVICES), help=about
-    )
+    about = f"One of {', '.join(DEVICES)}. Or `set KEY=VALUE`, to switch a running one's faults."
+    parser.add_argument("device", type=str.lower, choices=DEVICES, metavar="DEVICE", help=about)
     parser.add_settings(EmulatorSettings)
     parsed = parser.parse_args(arguments)
     settings, shutdown = EmulatorSettings.parse(parser.values(parsed)), Shutdown().on_signals()
@@ -192,7 +184,7 @@ def emulate_command(parser: Parser, arguments: list[str]) -> None:
         return emulator.run()
 
 
-def _set(parser: Parser, arguments: list[str]) -> None:
+def emulate_set_command(parser: Parser, arguments: list[str]) -> None:
     about = (
         f"Such as stalled=3, stalled=[] or frozen=true. Keys: {', '.join(Switches.model_fields)}."
     )
@@ -211,9 +203,6 @@ def _set(parser: Parser, arguments: list[str]) -> None:
     print(*(f"{key} = {show(value) or 'none'}" for key, value in changes.items()), sep="\n")
 
 
-_SECONDS_TO_CONNECT = 120
-
-
 def check_command(parser: Parser, arguments: list[str]) -> None:
     about = f"With no --robot, wait here for a client. Default: {DEFAULT_SERVER}."
     parser.add_argument("--listen", default=DEFAULT_SERVER, metavar="ENDPOINT", help=about)
@@ -222,7 +211,7 @@ def check_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
     parser.add_settings(DriverSettings)
     parsed = parser.parse_args(arguments)
-    if values := DriverSettings.pick(parser.values(parsed)):
+    if values := parser.values(parsed):
         with redirect_stdout(sys.stderr):  # whatever the robot's code prints is not a finding
             findings = list(check_robot(DriverSettings.parse(values), parsed.move))
         report(findings, parsed.json)

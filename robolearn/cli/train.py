@@ -1,4 +1,4 @@
-"""The commands `train`, `demo`."""
+"""The commands `train` and `demo`."""
 
 from __future__ import annotations
 
@@ -10,14 +10,15 @@ from collections import deque
 from contextlib import closing
 from pathlib import Path
 
+from robolearn.cli.console import hotkeys
 from robolearn.cli.flags import Parser, Values
-from robolearn.cli.hotkeys import hotkeys
 from robolearn.cli.monitor import summary
 from robolearn.cluster.train import TrainSettings, train
+from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.settings import Positive, Seed
 from robolearn.data import experience
-from robolearn.data.run import Run
+from robolearn.data.run import Run, run_named_by
 from robolearn.data.status import read_status
 from robolearn.robot.sim.reach import Reach
 from robolearn.telemetry.dashboard.access import DashboardSettings
@@ -27,25 +28,33 @@ from robolearn.telemetry.plots import Shot, draw_animation, draw_curves
 from robolearn.telemetry.terminal import Display
 from robolearn.wire import codec
 
+_ROBOT, _GOAL = "sim-reach", Reach.skilled_return
+_EPISODES_SHOWN = 3
+
 
 def train_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The directory to keep the run in.")
-    parsed, values = parser.parse_with_algorithm(TrainSettings, arguments, _saved)
+    parsed, values = parser.parse_with_algorithm(TrainSettings, arguments, _resumed)
     run, settings = Run(parsed.directory), TrainSettings.parse(TrainSettings.pick(values))
     display = Display(settings.robot, run.events, seconds=settings.seconds, steps=settings.steps)
     with closing(display), hotkeys(lambda: run.id, display.say):
         train(run, values, display, Shutdown().on_signals())
     print(summary(read_status(run)))
     name = parsed.directory if Run(parsed.directory).id == run.id else str(run)  # if renamed
-    print(f"\nGo on with: robolearn train {shlex.quote(name)} --resume")
+    print(f"\nEvaluate it with: robolearn eval {shlex.quote(name)}")
+    print(f"Go on with: robolearn train {shlex.quote(name)} --resume")
 
 
-def _saved(parsed: argparse.Namespace, given: Values) -> Values:
-    return Run(parsed.directory).settings() if given.get("resume") else {}
-
-
-_ROBOT, _GOAL = "sim-reach", Reach.skilled_return
-_EPISODES_SHOWN = 3
+def _resumed(parsed: argparse.Namespace, given: Values) -> Run | None:
+    if not given.get("resume"):
+        return None
+    run = Run(parsed.directory)
+    if not run.path.exists() and (named := run_named_by(parsed.directory)):
+        raise InputError(
+            "A run can only be resumed from its newest checkpoint",
+            f"Run `robolearn train {shlex.quote(str(named))} --resume`",
+        )
+    return run
 
 
 class DemoSettings(DashboardSettings):
@@ -80,8 +89,8 @@ def demo_command(parser: Parser, arguments: list[str]) -> None:
         print(f"\nThe arm had the skill after {episode['seconds']:.0f} s.")
     else:
         print(f"\nStopped after {len(episodes)} episodes, before the arm had the skill.")
-    _leave_pictures(run, path, episodes)
-    _suggest(shlex.quote(str(path)))
+    _draw_pictures(run, path, episodes)
+    _suggest_next_steps(shlex.quote(str(path)))
 
 
 def _new_directory() -> Path:
@@ -90,7 +99,7 @@ def _new_directory() -> Path:
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
-def _leave_pictures(run: Run, path: Path, episodes: list[Event]) -> None:
+def _draw_pictures(run: Run, path: Path, episodes: list[Event]) -> None:
     first, last = _first_and_last_episodes(run)
     if not first:
         return
@@ -118,10 +127,10 @@ def _first_and_last_episodes(run: Run) -> tuple[list[Shot], list[Shot]]:
     return list(itertools.chain(*first)) or shots, list(itertools.chain(*last)) or shots
 
 
-def _suggest(run: str) -> None:
+def _suggest_next_steps(run: str) -> None:
     print(
         "\nTry next:\n"
-        f"  robolearn eval {run} --robot {_ROBOT} --pace lockstep\n"
+        f"  robolearn eval {run} --pace lockstep\n"
         f"  robolearn train {run} --resume\n"
         "  robolearn train runs/track --robot sim-track\n"
         "and see docs/robots.md to connect a robot or simulator of your own."

@@ -26,7 +26,7 @@ from robolearn.core.errors import SettingsError
 from robolearn.core.plugins import suggestion
 
 MAX_CONFIG_BYTES = 2**20
-_OTHERS_KEYS = ("env_arg", "reset_option", "resources")  # for others' code, which minds the case
+_CASE_SENSITIVE = ("env_arg", "reset_option", "resources")  # their keys go to others' code
 
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -78,7 +78,7 @@ class Settings(BaseModel):
 
     @field_validator("*", mode="before")
     @classmethod
-    def _as_people_write_it(cls, value: Any, info: ValidationInfo) -> Any:
+    def _normalise(cls, value: Any, info: ValidationInfo) -> Any:
         """Take choices in any letter case, and do not let `true` pass for the number 1."""
         parts = type_parts(cls.model_fields[info.field_name or ""].annotation)
         if isinstance(value, bool) and bool not in parts:
@@ -95,7 +95,7 @@ class Settings(BaseModel):
         key = str(fault["loc"][0])
         if fault["type"] == "extra_forbidden":
             cause = f"There is no setting '{key}' here{suggestion(key, cls.model_fields)}"
-            raise SettingsError(cause, "See --help for this command's settings")
+            raise SettingsError(cause, "See `--help all` for this command's settings")
         remedy = f"Set it with {flag(key)}, or as `{key}` in a config file"
         if fault["type"] == "missing":
             raise SettingsError(f"The setting '{key}' is missing", remedy)
@@ -111,6 +111,7 @@ class Settings(BaseModel):
 
     @classmethod
     def others(cls, values: Mapping[str, Any]) -> dict[str, Any]:
+        """Return those of `values` that are not this model's."""
         return {key: value for key, value in values.items() if key not in cls.model_fields}
 
 
@@ -177,5 +178,5 @@ def _plain_keys(value: Any, path: Path) -> Any:
         key = plain_key(spelling)
         if key in table:
             raise SettingsError(f"{path} sets '{key}' twice", "Keep one of the two")
-        table[key] = item if key in _OTHERS_KEYS else _plain_keys(item, path)
+        table[key] = item if key in _CASE_SENSITIVE else _plain_keys(item, path)
     return table

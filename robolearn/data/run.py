@@ -1,14 +1,16 @@
-"""A run directory: where things are in it, and who is using it."""
+"""A run directory: its layout, its locks, its recorded settings and its checkpoints."""
 
 from __future__ import annotations
 
 import hashlib
 import json
+import logging
 import os
 import re
 import socket
+import sys
 import threading
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -22,10 +24,16 @@ from robolearn.core.settings import as_list, flag
 from robolearn.data import journal
 from robolearn.data.checkpoint import SUFFIX, read_manifest
 
+log = logging.getLogger(__name__)
+
 FORMAT = 1
 ROLES = ("train", "serve", "learn")
 
 _NUMBERED = re.compile(rf"step-([0-9]+){re.escape(SUFFIX)}")
+# These lift a guard or open a port. They hold for one command, whatever a run.json says.
+_NEVER_REUSED = ("accept_changes", "dashboard", "insecure", "resume")
+_PLUG_INS = ("robot", "teleop", "algo", "encoder", "actor", "critic")  # and every *_function
+_TELEOPERATION = ("teleop", "gamepad_axes", "leader_port", "leader_calibration")
 
 
 class Run:
@@ -130,32 +138,61 @@ class Run:
             done.set()
 
     def _make_private(self) -> None:
-        """A new run is so already. An older one has its pictures and passwords in the open."""
+        """Hide the images and passwords that an older version left readable to other users."""
         stored = self._read_settings(self._description)  # refuses a later format
         pictures = (self.experience, self.outbox, self.images, self.tensorboard)
         for folder in (*pictures, self.logs, self.live):
             with suppress(OSError):  # there is none, or the disk has no permissions
                 folder.chmod(PRIVATE)
         if redact_values(stored) != stored:
-            for log in self.logs.glob("*.log"):
-                with writing(log):
-                    text = log.read_text(errors="replace")
+            for path in self.logs.glob("*.log"):
+                with writing(path):
+                    text = path.read_text(errors="replace")
                     if (hidden := redact(text)) != text:
-                        log.write_text(hidden)
+                        path.write_text(hidden)
         elif self._description.exists():
             return
         self.save_settings(self.settings())
 
     def settings(self) -> dict[str, Any]:
-        """Return the settings that `train` was given, for resuming."""
+        """Return the settings that `train` recorded. To act on them, use `reuse_settings`."""
         settings = self._read_settings(self._description)
         for key, whole in self._read_settings(self._secrets).items():
             if settings.get(key) == redact_values(whole):  # or run.json has been edited since
                 settings[key] = whole
         return settings
 
+    def reuse_settings(
+        self, given: Mapping[str, Any], keys: Collection[str] | None = None
+    ) -> dict[str, Any]:
+        """Return `given` on top of the recorded settings, or on top of those among `keys`."""
+        recorded = {
+            key: value
+            for key, value in self.settings().items()
+            if key not in given and key not in _NEVER_REUSED and (keys is None or key in keys)
+        }
+        self.check_secrets(recorded)
+        for key, value in recorded.items():
+            if module := _module_named(key, value):
+                self._check_import(key, value, module)
+                log.warning("importing %r, as the run recorded %s %r", module, flag(key), value)
+        return recorded | dict(given)
+
+    def _check_import(self, key: str, value: str, module: str) -> None:
+        """Refuse code that someone else chose or supplied, since importing it would run it."""
+        if self._description.stat().st_uid != os.getuid():
+            reason = "the run belongs to another user"
+        elif _is_found_inside(module, Path(os.fspath(self.path)).resolve()):
+            reason = "that code is inside the run's folder"
+        else:
+            return
+        raise InputError(
+            f"The run {self} would import {module!r}, but {reason}",
+            f"If you trust that code, name it yourself: {flag(key)} {value!r}",
+        )
+
     def check_secrets(self, settings: Mapping[str, Any]) -> None:
-        """Refuse to go on with *** for a password."""
+        """Refuse a setting whose password has been replaced by ***."""
         for key, value in settings.items():
             if any(is_redacted(str(item)) for item in as_list(value)):
                 raise InputError(
@@ -164,7 +201,7 @@ class Run:
                 )
 
     def save_settings(self, settings: Mapping[str, Any]) -> None:
-        """Those with a password go whole into a file that only this user can read."""
+        """Record the settings. Passwords go into a file that only this user can read."""
         shown = redact_values(dict(settings))
         if secrets := {key: value for key, value in settings.items() if value != shown[key]}:
             write_atomically(self._secrets, _encode(secrets), mode=0o600)
@@ -209,7 +246,7 @@ class Run:
         return None
 
     def best_checkpoint(self) -> Path | None:
-        """Go by evaluations if there are any, else by training return. The newest wins a tie."""
+        """Rank by evaluation if there is any, else by training return. The newest wins a tie."""
         paths = list(reversed(self.checkpoints().values()))
         for rate in (self.evaluation, _training_return):
             if scores := {path: score for path in paths if (score := rate(path)) is not None}:
@@ -243,6 +280,54 @@ class Run:
                 f"It has those of steps {steps}" if steps else "Train it first",
             )
         return found
+
+
+def run_named_by(ref: str) -> Run | None:
+    """Return the run in RUN or RUN@WHICH. A file or a stored policy's name has none."""
+    path = ref if Path(ref).expanduser().exists() else ref.rpartition("@")[0]
+    if path and (run := Run(path)).path.is_dir() and run.has_data:
+        return run
+    return None
+
+
+def with_recorded_robot(ref: str, given: Mapping[str, Any], keys: Iterable[str]) -> dict[str, Any]:
+    """Return `given` on top of the robot's settings, `keys`, from the run that `ref` names.
+
+    A different robot gets none of them, because its ports, limits and task would differ too.
+    """
+    run = run_named_by(ref)
+    robot = run.settings().get("robot") if run else None
+    if not (run and robot):
+        return dict(given)
+    if str(given.get("robot", robot)).lower() != str(robot).lower():
+        log.info("using none of the run's settings, which are for %r", robot)
+        return dict(given)
+    values = run.reuse_settings(given, set(keys).difference(_TELEOPERATION))
+    if reused := [flag(key) for key in values if key not in given]:
+        log.info("using the run's %s", ", ".join(reused))
+    return values
+
+
+def _module_named(key: str, value: object) -> str | None:
+    """Return the module in a setting such as module:Class or gym:module:ID."""
+    if not (isinstance(value, str) and (key in _PLUG_INS or key.endswith("_function"))):
+        return None
+    name = re.sub("(?i)^gym:", "", value) if key == "robot" else value
+    return name.partition(":")[0] if ":" in name else None
+
+
+def _is_found_inside(module: str, folder: Path) -> bool:
+    """Tell whether the module, or a package above it, could be imported from within `folder`."""
+    for place in map(Path, (".", *sys.path)):
+        for name in module.split("."):
+            files = (path for path in place.glob("*") if path.name.partition(".")[0] == name)
+            if any(
+                path.parent.resolve().is_relative_to(folder) or path.resolve() == folder
+                for path in files
+            ):
+                return True
+            place /= name
+    return False
 
 
 def _encode(settings: Mapping[str, Any]) -> bytes:

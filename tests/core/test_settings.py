@@ -22,7 +22,7 @@ def parse(tmp_path):
             text if isinstance(text, bytes) else text.encode()
         )
         arguments = [*flags, "--config", str(path), "run"]
-        parser = Parser("train", "")
+        parser = Parser("train")
         parser.add_argument("directory")
         return parser.parse_with_algorithm(TrainSettings, arguments)[1]
 

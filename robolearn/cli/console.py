@@ -1,7 +1,8 @@
-"""Single keys in the terminal for arming, stopping and marking."""
+"""The terminal: tables and findings going out, and keys that arm, stop and mark coming in."""
 
 from __future__ import annotations
 
+import json
 import os
 import select
 import sys
@@ -9,10 +10,12 @@ import termios
 import threading
 import tty
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
+from typing import Any
 
 from robolearn.core.errors import RobolearnError
+from robolearn.testing.findings import Finding
 from robolearn.wire import control
 
 _VERBS = {b"a": "arm", b" ": "pause", b"e": "estop", b"s": "success", b"f": "failure"}
@@ -22,13 +25,33 @@ _TERMINAL = 0
 _MOST_REPLIES = 512
 
 
+def table(rows: Iterable[tuple[str, object]]) -> str:
+    rows = list(rows)
+    width = 2 + max(len(name) for name, _ in rows)
+    return "\n".join(f"{name:{width}}{value}" for name, value in rows)
+
+
+def report(findings: Iterable[Finding], as_json: bool, figures: Mapping[str, Any] = {}) -> None:
+    """Print each finding as it comes, and fail if any is wrong."""
+    found = []
+    for finding in findings:
+        found.append(finding)
+        if not as_json:
+            print(finding, flush=True)
+    if as_json:
+        print(json.dumps({**figures, "findings": [finding._asdict() for finding in found]}))
+    for finding in found:
+        if finding.level == "wrong":
+            raise RobolearnError(finding.text, finding.remedy)
+
+
 @contextmanager
 def hotkeys(
     run_id: Callable[[], str] | None = None,
     say: Callable[[str], None] = lambda line: print(line, file=sys.stderr),
     more: str = "",
 ) -> Iterator[None]:
-    """They reach that run's robots, or else this process's. With no terminal, this does nothing."""
+    """Send key presses to that run's robots, or else to this process's, if there is a terminal."""
     if not _has_terminal():
         yield
         return
@@ -41,7 +64,7 @@ def hotkeys(
                 replies.extend(_press(verb, run_id() if run_id else None))
 
     def show_replies() -> None:
-        """Apart from `listen`, which must go on while Ctrl-S has the terminal's output blocked."""
+        """Print from a second thread, so that keys still work while Ctrl-S blocks the output."""
         while not ended.wait(0.05) or replies:
             while replies:
                 say(replies.popleft())
@@ -72,7 +95,7 @@ def _press(verb: str, run_id: str | None) -> list[str]:
 
 
 def _next_verb(ended: threading.Event) -> str | None:
-    """Only a key that comes alone arms: pasted text and arrow keys hold an "a" too."""
+    """Read a key. It arms only if it comes alone, as pasted text and arrow keys hold an "a"."""
     with suppress(OSError, termios.error):
         if _has_terminal():
             tty.setcbreak(_TERMINAL, termios.TCSANOW)  # again, after Ctrl-Z and `fg`
@@ -86,7 +109,7 @@ def _next_verb(ended: threading.Event) -> str | None:
 
 
 def _has_terminal() -> bool:
-    """A job in the background would be suspended for touching it."""
+    """Tell whether this is the foreground job. Any other is suspended if it reads the terminal."""
     with suppress(OSError):
         return os.tcgetpgrp(_TERMINAL) == os.getpgrp()
     return False
