@@ -106,6 +106,8 @@ def _dispatch(command: str, arguments: list[str]) -> None:
     parser = Parser(command)
     if function := COMMANDS[command].function:
         pkgutil.resolve_name(f"robolearn.cli.{function}")(parser, arguments)
-    else:  # show the verbs, or say that one is missing
+    elif arguments:  # they ask for help, or start with an unknown verb
         parser.add_argument("verb", choices=verbs_of(command), metavar="VERB")
         parser.parse_args(arguments[:1])
+    else:
+        parser.error(f"One of {'|'.join(verbs_of(command))} must follow")
