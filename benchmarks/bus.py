@@ -30,7 +30,7 @@ CASES = [
 
 def measure(robot: Driver, seconds: float) -> dict[str, float]:
     """Ticks take turns: bare system calls, the bus, and the driver with its checks and limits."""
-    arm, ticker = robot.machine, Ticker(PERIOD, 1.0)
+    arm, ticker = robot.hardware, Ticker(PERIOD, 1.0)
     assert isinstance(arm, ServoArm)
     still = np.zeros(robot.spec.action.shape, np.float32)
     robot.engage()

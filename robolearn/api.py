@@ -16,8 +16,7 @@ from robolearn.data.run import Run, with_recorded_robot
 from robolearn.data.status import read_status
 from robolearn.learn.settings import validated
 from robolearn.policy.loading import read_policy
-from robolearn.robot.eval_settings import EvalSettings
-from robolearn.robot.settings import DriverSettings
+from robolearn.robot.settings import DriverSettings, EvalSettings
 from robolearn.telemetry.events import Tail
 from robolearn.telemetry.terminal import Display
 from robolearn.tools import evaluate as episodes

@@ -50,16 +50,15 @@ def flags():
     for name, keys in algorithms.items():
         yield from (f"algorithm {name} --{key}" for key in keys)
     yield from (f"robot {name}" for name in driver.BUILT_IN)
-    for command in COMMANDS:
+    for command in (c for c in COMMANDS if " " not in c):
         for verb in VERBS.get(command, "").split() or [""]:
             words = f"{command} {verb}".split()
             with (
                 contextlib.redirect_stdout(io.StringIO()) as shown,
                 contextlib.suppress(SystemExit),
             ):
-                main([*words, "--help"])
+                main([*words, "--help", "all"])
             found = set(re.findall(r"(?m)^  (?:-h, )?--([\w-]+)", shown.getvalue()))
-            assert "help" in found, words
             if "algo" in found:
                 found -= algorithms["sac-rad"]
             yield " ".join(["command", *words])

@@ -20,10 +20,8 @@ from robolearn.core.files import output_path
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.policy_store import REF_HELP, resolve
 from robolearn.data.run import Run, with_recorded_robot
-from robolearn.nets.loading import read_policy
-from robolearn.nets.policy import use_one_thread
-from robolearn.robot.eval_settings import EvalSettings
-from robolearn.robot.settings import DriverSettings
+from robolearn.policy.loading import read_policy
+from robolearn.robot.settings import DriverSettings, EvalSettings
 from robolearn.telemetry.plots import draw_curves
 from robolearn.tools.bench.settings import LatencyBench, SkillBench, UpdateBench
 from robolearn.tools.evaluate import CONFIDENCE, Result, evaluate, follow
@@ -46,7 +44,6 @@ def evaluate_command(parser: Parser, arguments: list[str]) -> None:
             "Give --robot, or the --config that it was trained with",
         )
     settings = EvalSettings.parse(values)
-    use_one_thread()
     if settings.follow:
         follow(Run(parsed.ref).require(), settings, Shutdown().on_signals())
         return

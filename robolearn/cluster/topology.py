@@ -12,8 +12,7 @@ from robolearn.core.plugins import suggestion
 from robolearn.core.settings import Settings
 from robolearn.data.run import Run
 from robolearn.learn.settings import LearnSettings, validated
-from robolearn.robot.eval_settings import EvalSettings
-from robolearn.robot.settings import RobotSettings
+from robolearn.robot.settings import EvalSettings, RobotSettings
 from robolearn.serve.settings import ServeSettings
 
 _MODELS: dict[str, type[Settings]] = {

@@ -16,7 +16,7 @@ import numpy as np
 from pydantic import Field
 
 from robolearn.core.errors import InputError
-from robolearn.core.goals import GoalSettings
+from robolearn.core.rewards import GoalSettings
 from robolearn.core.settings import AS_WORDS, Settings, flag
 from robolearn.core.spec import Box, Crop, Image, Space, Spec
 

@@ -35,7 +35,9 @@ def build_policy(saved: Saved, name: str, named: Collection[str | None] = ()) ->
 
     The policy has acted once, so that its first real answer is neither slow nor nonsense.
     """
-    policy: Policy = ExportedPolicy(saved) if isinstance(saved, Export) else load_policy(saved, name, named)
+    policy: Policy = (
+        ExportedPolicy(saved) if isinstance(saved, Export) else load_policy(saved, name, named)
+    )
     spaces = policy.spec.observations
     blank = Step(0, 0, {key: np.zeros(space.shape, space.dtype) for key, space in spaces.items()})
     try:

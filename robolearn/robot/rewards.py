@@ -29,8 +29,7 @@ from robolearn.core.redaction import redact
 from robolearn.core.rewards import GoalReward, GoalSettings
 from robolearn.core.settings import read_assignments
 from robolearn.core.spec import Array, Limits, Observation, Spec
-from robolearn.nets.classifier import Classifier
-from robolearn.nets.policy import use_one_thread
+from robolearn.policy.classifier import Classifier
 from robolearn.robot.settings import DriverSettings
 
 REACTION_TIME = 0.5  # seconds for a person to see what happened and press a key
@@ -109,7 +108,6 @@ class RewardClassifier:
         self._frames_needed = settings.classifier_frames
         self._is_lockstep = settings.pace == "lockstep"
         self._thread = ThreadPoolExecutor(1)
-        use_one_thread()
         self.reset()
 
     def reset(self) -> None:

@@ -43,7 +43,7 @@ class _Trial:
     def findings(self, may_move: bool) -> Iterator[Finding]:
         robot, is_simulated = self._robot, self._spec.simulated
         yield Finding("ok", "The spec and the limits are sound")
-        if not (is_simulated or robot.machine or robot.limits.min_position is not None):
+        if not (is_simulated or robot.hardware or robot.limits.min_position is not None):
             yield Finding("note", "Its joints have no range", "Declare one in `limits`")
         robot.stop()
         robot.stop()
@@ -70,7 +70,7 @@ class _Trial:
         try:
             robot.engage()
             readings = [robot.reset(0)]
-            self._guard.rest()
+            self._guard.reset()
             ticker = Ticker(self._spec.period, 1.0)
             while len(readings) <= most_steps and not _is_last(readings[-1]):
                 action = self._action(rng, cast(Observation, readings[-1].observation))
@@ -88,7 +88,7 @@ class _Trial:
             return self._guard.filter(rng.integers(space.counts), seen)[0]
         action = rng.uniform(space.low, space.high)
         if not self._spec.simulated:
-            self._guard.rest()
+            self._guard.reset()
             still = self._guard.filter(None, seen)[0]
             action = still + _GENTLE * (action - still)
         return self._guard.filter(action, seen)[0]

@@ -12,8 +12,8 @@ import numpy as np
 
 from robolearn.core.clock import Ticker
 from robolearn.core.errors import RobolearnError
-from robolearn.core.goals import ColourGoal
 from robolearn.core.interfaces import Reading
+from robolearn.core.rewards import ColourGoal
 from robolearn.core.settings import Positive
 from robolearn.core.spec import Observation
 from robolearn.learn.settings import LearningSettings
@@ -21,7 +21,7 @@ from robolearn.robot.cameras import Camera
 from robolearn.robot.driver import Driver
 from robolearn.robot.guard import Guard
 from robolearn.robot.settings import DriverSettings
-from robolearn.robot.teleoperators import Leader
+from robolearn.robot.teleoperators import LeaderArm
 from robolearn.telemetry.plots import draw_grid
 from robolearn.testing.findings import Finding, expect, failure
 from robolearn.tools.init import latency_timer
@@ -49,7 +49,7 @@ class Doctor:
         with closing(Driver.open(self._settings)) as robot:
             Guard(robot.spec, robot.limits)
             if self._settings.teleop == "leader":  # opening it checks its calibration
-                Leader(robot, self._settings).close()
+                LeaderArm(robot, self._settings).close()
             cameras = robot.task.cameras if robot.task else []
             if self._settings.port and (timer := latency_timer(self._settings.port)):
                 yield _timer_finding(*timer)
@@ -69,7 +69,7 @@ class Doctor:
         yield self._rate(robot.spec.period, rates)
 
     def _time_reads(self, robot: Driver) -> tuple[Reading, Finding]:
-        line = robot.machine.line if robot.machine else None
+        line = robot.hardware.line if robot.hardware else None
         requests, retries = (line.requests, line.retries) if line else (0, 0)
         reading = robot.reset(0) if robot.spec.simulated else robot.read()
         ticker, seconds = Ticker(min(robot.spec.period, 0.02), 1.0), list[float]()
@@ -104,7 +104,7 @@ class Doctor:
 
     def _view(self, robot: Driver, seen: Observation) -> Iterator[Finding]:
         frames = [seen[name] for name in robot.spec.cameras]
-        for goal in robot.task.scoring.goals if robot.task else ():
+        for goal in robot.task.reward.goals if robot.task else ():
             if isinstance(goal, ColourGoal):
                 mask = goal.mask(seen[goal.camera])
                 frames.append(seen[goal.camera] * mask[..., None])

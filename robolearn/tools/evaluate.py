@@ -26,10 +26,10 @@ from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run
 from robolearn.policy.loading import Saved
 from robolearn.robot.driver import Driver
-from robolearn.robot.eval_settings import EvalSettings
 from robolearn.robot.loop import Budget, ControlLoop
-from robolearn.robot.policy_client import LocalLink
+from robolearn.robot.policy_client import LocalClient
 from robolearn.robot.service import taking_commands
+from robolearn.robot.settings import EvalSettings
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.video import Video
 from robolearn.tools.parameter_noise import Player
@@ -126,7 +126,7 @@ def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdow
         robot = stack.enter_context(closing(Driver.open(settings, trained_on.period, filmed)))
         check_policy(robot.spec, trained_on, f"{path} was trained on another robot")
         recording = stack.enter_context(closing(Recording(robot, settings.log, settings.video)))
-        link = stack.enter_context(closing(LocalLink(player.act, recording.note)))
+        link = stack.enter_context(closing(LocalClient(player.act, recording.note)))
         loop = ControlLoop(robot, link, settings, shutdown)
         loop.on_cut = recording.note_cut
         if not settings.follow:  # or a run's `arm` and `pause` would find a second robot

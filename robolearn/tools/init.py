@@ -129,7 +129,7 @@ episode_steps = 100
 
 
 def config_text(robot: str, port: str, calibration: Path | None, cameras: Sequence[str]) -> str:
-    text = "# Each key is a flag of `robolearn train`, whose --help lists them all.\n\n"
+    text = "# Each key is a flag of `robolearn train`, whose `--help all` lists them.\n\n"
     text += f"robot = {_quoted(robot)}\nport = {_quoted(port)}\n"
     if calibration:
         text += f"calibration = {_quoted(str(calibration))}\n"

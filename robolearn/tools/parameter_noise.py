@@ -15,7 +15,7 @@ from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint
 from robolearn.data.conversion import resized
 from robolearn.policy.loading import Saved, build_policy, load_policy, with_graph
 from robolearn.policy.network_policy import NetworkPolicy
-from robolearn.robot.eval_settings import EvalSettings
+from robolearn.robot.settings import EvalSettings
 
 _ACTOR = f"{POLICY_PREFIX}actor."
 _SPARED = ("log_std", "running_mean", "running_var")

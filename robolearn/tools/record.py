@@ -25,10 +25,10 @@ from robolearn.data.episodes import Episode, EpisodeWriter, outcome, set_dropped
 from robolearn.data.run import ROLES, Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.robot.driver import Driver
-from robolearn.robot.intervention import Takeover
 from robolearn.robot.loop import Budget, ControlLoop
 from robolearn.robot.service import taking_commands
 from robolearn.robot.settings import DriverSettings
+from robolearn.robot.teleoperators import Teleoperation
 from robolearn.serve.progress import Progress
 from robolearn.serve.session import preview
 from robolearn.telemetry.dashboard.access import DashboardSettings
@@ -211,11 +211,11 @@ def record(
         raise InputError(f"{run} holds a training run", "Record into a directory of its own")
     with ExitStack() as stack:
         robot = stack.enter_context(closing(cast(_RecordedRobot, _RecordedRobot.open(settings))))
-        takeover = stack.enter_context(closing(Takeover(robot, settings, recording=True)))
+        takeover = stack.enter_context(closing(Teleoperation(robot, settings, recording=True)))
         stack.enter_context(run.claim("serve"))
         events = stack.enter_context(closing(EventWriter(run.events)))
         recorder = Recorder(run, robot.spec, settings, events, shutdown)
-        loop = ControlLoop(robot, recorder, settings, shutdown, takeover=takeover)
+        loop = ControlLoop(robot, recorder, settings, shutdown, teleop=takeover)
         recorder.attach(loop)
         takeover.on_button, robot.on_reset = recorder.command, recorder.begin_take
         stack.enter_context(reporting(run, "serve", recorder.report, shutdown))

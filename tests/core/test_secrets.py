@@ -66,7 +66,7 @@ def test_other_text_is_left_alone(text):
 
 def test_a_service_takes_its_settings_out_of_the_environment(monkeypatch):
     monkeypatch.setenv(SETTINGS_VARIABLE, json.dumps({"keys": "given", "insecure": True}))
-    parser = Parser("serve", "Serve")
+    parser = Parser("serve")
     parser.add_settings(ListenerSettings)
     parsed = parser.parse_args(["--keys", "typed"])
     assert parser.values(parsed) == parser.values(parsed) == {"keys": "typed", "insecure": True}

@@ -17,10 +17,10 @@ from robolearn import Image
 from robolearn.core.errors import InputError
 from robolearn.core.step import Features
 from robolearn.data import experience
-from robolearn.data.preprocessing import FROZEN_FEATURES
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.learn.trainer import restore
+from robolearn.data.preprocessing import FROZEN_FEATURES
 from robolearn.data.run import Run
+from robolearn.learn.trainer import restore
 from robolearn.nets.pretrained import USUAL, ResNetFeatures, read_pretrained
 from robolearn.nets.runtime import OnnxFrozenEncoder
 from robolearn.policy.loading import load_policy

@@ -129,7 +129,7 @@ def test_an_algorithm_and_a_robot_plug_in_by_entry_point(tmp_path, monkeypatch):
 def test_an_algorithm_by_module_and_class_brings_its_flags(cli, monkeypatch, capsys):
     monkeypatch.chdir(EXAMPLES)
     with pytest.raises(SystemExit):
-        cli("train", "--algo", "reinforce:Reinforce", "--help")
+        cli("train", "--algo", "reinforce:Reinforce", "--help", "algorithm")
     assert "--rollout-steps N" in capsys.readouterr().out
 
 

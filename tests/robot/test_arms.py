@@ -84,7 +84,7 @@ def test_the_stop_after_a_refused_start_makes_no_jump(emulate, rig, torque):
 def test_a_late_reply_is_not_taken_for_the_next_registers(emulate, open_robot):
     """Replies do not name their register, and a request that is repeated is answered twice."""
     emulator = emulate("so101")
-    bus = open_robot(emulator).machine.bus
+    bus = open_robot(emulator).hardware.bus
     registers = (feetech.OFFSET, feetech.MIN_POSITION, feetech.MAX_POSITION)
     truth = [[servo[each] for servo in emulator.device.servos.values()] for each in registers]
     for latency in (0.008, 0.015, 0.03):
@@ -169,7 +169,7 @@ def test_a_stop_ends_a_reset(emulate, rig):
 def test_the_watchdog_is_on_while_dynamixels_move(emulate, rig):
     emulator = emulate("dynamixel", baud=57_600, servos=[3, 9])
     running = rig(emulator).arm()
-    assert running.robot.machine.joints.names == ["servo_3", "servo_9"]
+    assert running.robot.hardware.joints.names == ["servo_3", "servo_9"]
     assert [servo[dynamixel.WATCHDOG] for servo in emulator.device.servos.values()] == [6, 6]
 
 
@@ -199,7 +199,7 @@ def test_joint_frames_give_the_same_encoder_angles_under_any_offset(
     for ticks in (0, 300):
         emulator.device.servos[2][offset] += ticks
         robot = open_robot(emulator, baud=1_000_000)
-        pose = zip(robot.machine.joints.names, robot.machine.measure(), strict=True)
+        pose = zip(robot.hardware.joints.names, robot.hardware.measure(), strict=True)
         frames = robot.spec.provenance.joints
         encoders.append([frames[joint].zero + frames[joint].scale * at for joint, at in pose])
         zeros.append([frame.zero for frame in frames.values()])
@@ -233,7 +233,7 @@ def test_another_arms_file_is_refused(emulate, open_robot, tmp_path, field):
 
 def test_a_calibration_of_format_1_opens_and_is_still_written(emulate, open_robot, tmp_path):
     robot = open_robot(emulate("so101"), calibration=str(GOLDEN))
-    assert robot.machine.joints.home[:5] == pytest.approx(HOME[:5], abs=0.1)
+    assert robot.hardware.joints.home[:5] == pytest.approx(HOME[:5], abs=0.1)
     write_calibration(tmp_path / "again.json", read_calibration(GOLDEN))
     assert (tmp_path / "again.json").read_text() == GOLDEN.read_text()
 

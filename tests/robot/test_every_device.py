@@ -60,7 +60,7 @@ def test_bad_packets_are_retried_and_a_lasting_loss_stops_it(pair):
     emulator.switch(corrupt=0.05, fragments=5)
     rig.run(40)
     assert {step.source for step in rig.steps if step.index} == {Source.POLICY}
-    assert rig.robot.machine.line is None or rig.robot.machine.line.retries > 0
+    assert rig.robot.hardware.line is None or rig.robot.hardware.line.retries > 0
     emulator.switch(corrupt=1)
     assert "no sound" in rig.held()
     wait_for(lambda: fastest(emulator) < 0.1, 2)
@@ -129,7 +129,7 @@ def test_an_action_after_a_stop_is_reported_as_holding_still(emulate, open_robot
     for motor in getattr(emulator.device, "motors", ()):
         motor.position += 5
     robot = open_robot(emulator, **settings)
-    for stop in (robot.estop, lambda: robot.mind(lambda: True)):
+    for stop in (robot.estop, lambda: robot.halt_when(lambda: True)):
         robot.engage()
         stop()
         applied, seen = robot.apply(np.float32(robot.spec.action.high)), robot.read().observation

@@ -72,7 +72,7 @@ def test_trouble_stops_it_and_is_told(board, rig):
 
 
 def test_it_obeys_nothing_unarmed_or_senseless(board, open_robot):
-    machine = open_robot(board).machine
+    machine = open_robot(board).hardware
     with pytest.raises(Fault, match="not armed"):
         machine._apply(np.ones(2))
     for action, message in (([1, np.nan], "not a number"), ([1], "does not know")):
@@ -88,6 +88,6 @@ def test_no_damaged_packet_moves_it(board, open_robot):
     go = serial_robot.encode(Packet(1, serial_robot.APPLY, np.ones(2, "<f4").tobytes()))
     for bit in range(8 * len(go)):
         damaged = (int.from_bytes(go) ^ 1 << bit).to_bytes(len(go))
-        robot.machine.line.port.send(damaged + bytes(rng.choices(b"RL\x08\0", k=rng.randrange(9))))
+        robot.hardware.line.port.send(damaged + bytes(rng.choices(b"RL\x08\0", k=rng.randrange(9))))
         assert robot.read().observation["sensors"] == pytest.approx([0.173, -0.12], abs=0.001)
     assert board.pins[ANGLES].tolist() == [600, 450]

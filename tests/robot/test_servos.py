@@ -77,7 +77,7 @@ def test_the_wrist_roll_stays_within_the_model_under_lerobots_whole_turn(emulate
     emulator = emulate("so101")
     roll = emulator.device.servos[5]
     roll[sts.MIN_POSITION], roll[sts.MAX_POSITION] = 0, 4095
-    joints = open_robot(emulator).machine.joints
+    joints = open_robot(emulator).hardware.joints
     assert (joints.low[4], joints.high[4]) == (-157, 157)
 
 
@@ -100,7 +100,7 @@ def test_a_koch_arms_joint_goes_to_its_limit_and_no_further(emulate, rig, offset
     servo.motor.position += 75 * side
     servo.other(0x08)  # as after switching on
     running = rig(emulator, 2.4 * side, joints="servo_2", **FAST)
-    joints = running.robot.machine.joints
+    joints = running.robot.hardware.joints
     assert (joints.low[1], joints.high[1], joints.home[1]) == pytest.approx(
         (-87, 87, 75 * side), abs=0.1
     )

@@ -203,7 +203,7 @@ def test_the_published_experiment_runs(arm, rig, video, monkeypatch, screen):
     running = rig(**DriverSettings.pick(values) | here | {"episode_steps": 5}).arm()
     assert running.steps[1].observation["camera"].shape == (90, 160, 3)
     assert running.steps[1].reward == pytest.approx(4, abs=0.01)
-    assert not running.robot.machine.joints.outside(arm.pose)
+    assert not running.robot.hardware.joints.outside(arm.pose)
 
     url, paths = running.robot.task.screen.site.url, set()
     assert b"<circle" in urlopen(url).read()

@@ -70,7 +70,7 @@ def test_a_recording_with_no_reward_earns_the_robots_goal_when_it_is_used(cli, e
     how = ("--config", config, "--from-positions", "--resample", "--assume-success", *DEGREES)
     assert cli("data", "import", write(tmp_path / "set", [rows]), tmp_path / "new", *how)[0] == 0
     with closing(Driver.open(DriverSettings.parse(arm))) as robot:
-        [steps], [goal] = read_episodes(Run(tmp_path / "new"), robot.spec), robot.task.scoring.goals
+        [steps], [goal] = read_episodes(Run(tmp_path / "new"), robot.spec), robot.task.reward.goals
     bonuses = [step.reward - goal(step.observation).reward for step in steps[1:]]
     assert bonuses == pytest.approx([0] * (len(steps) - 2) + [1])
 
@@ -134,7 +134,7 @@ def test_minus_100_to_100_becomes_degrees(import_for, tmp_path):
 def test_a_dynamixel_arm_counts_from_the_middle_of_a_turn(
     import_for, open_robot, emulate, tmp_path
 ):
-    names = open_robot(emulate("dynamixel"), baud=1_000_000).machine.joints.names
+    names = open_robot(emulate("dynamixel"), baud=1_000_000).hardware.joints.names
     run, file = import_for("dynamixel", "--baud", 1_000_000), tmp_path / "koch.json"
     servo = {"homing_offset": 0, "range_min": 1536, "range_max": 3072}
     file.write_text(json.dumps({name: servo | {"id": n} for n, name in enumerate(names)}))

@@ -15,7 +15,6 @@ from robolearn.core.errors import Fault
 from robolearn.core.process import Shutdown
 from robolearn.data.episodes import EpisodeWriter, dropped_episodes, read_episodes, set_dropped
 from robolearn.data.run import Run
-from robolearn.robot.tasks import marks
 from robolearn.tools.record import RecordSettings, record
 from robolearn.wire import control
 
@@ -69,7 +68,7 @@ def at_rest():
 
 @pytest.fixture
 def recording(tmp_path, monkeypatch):
-    monkeypatch.setattr(marks, "GRACE", 0.0)
+    monkeypatch.setattr("robolearn.robot.rewards.REACTION_TIME", 0.0)
 
     @contextmanager
     def start(episodes):

@@ -23,8 +23,8 @@ from robolearn.data.run import Run
 from robolearn.learn.demonstrations import DemonstrationBuffer
 from robolearn.learn.samplers import TransitionSampler
 from robolearn.learn.transfer import Transfer
+from robolearn.robot.rewards import RewardClassifier
 from robolearn.robot.settings import DriverSettings
-from robolearn.robot.tasks.judge import ClassifierThread
 from robolearn.tools.record import RecordSettings, record
 from robolearn.tools.reward_classifier import UNSURE, Marked, label, score, split
 from robolearn.wire import control
@@ -228,11 +228,11 @@ def frame_at(place):
 def test_a_stored_classifier_needs_several_frames_in_a_row():
     file = str(GOLDEN / "classifier-1.safetensors")
     settings = DriverSettings(robot="robots:Park", classifier=file, pace="lockstep")
-    with closing(ClassifierThread(robots.Park.spec, settings)) as judge:
+    with closing(RewardClassifier(robots.Park.spec, settings)) as judge:
         places = [28, 28, 10, 28, 28, 28, 28]
-        assert [judge.sees_success(frame_at(place)) for place in places] == [False] * 6 + [True]
+        assert [judge.detects_success(frame_at(place)) for place in places] == [False] * 6 + [True]
     with pytest.raises(InputError, match="fitted on other cameras"):
-        ClassifierThread(robots.Dot.spec, settings)
+        RewardClassifier(robots.Dot.spec, settings)
 
 
 def test_bad_requests_to_fit_name_their_remedy(cli, tmp_path):

@@ -89,7 +89,7 @@ class Arm(HardwareRobot):
         return TipActions(self.joints, self.period)
 
     def engage(self) -> None:
-        self._guard.rest()
+        self._guard.reset()
         self._last_speeds = np.zeros_like(self._last_speeds)
         super().engage()
 

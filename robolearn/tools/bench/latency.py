@@ -24,7 +24,7 @@ from robolearn.core.process import settle
 from robolearn.core.step import Step
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
-from robolearn.robot.policy_client import ServerLink
+from robolearn.robot.policy_client import RemoteClient
 from robolearn.robot.settings import RobotSettings
 from robolearn.robot.sim.reach import Reach
 from robolearn.tools.bench.settings import LatencyBench
@@ -49,7 +49,7 @@ def measure(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]
             children.append(Child([role, str(run)], given, Path(folder, f"{role}.log")))
             stack.callback(children[-1].kill)
         echo = stack.enter_context(closing(Echo(echo_at)))
-        link = ServerLink(Reach.spec, RobotSettings(robot="sim-reach", server=server))
+        link = RemoteClient(Reach.spec, RobotSettings(robot="sim-reach", server=server))
         stack.enter_context(closing(link))
 
         def check() -> None:
@@ -81,7 +81,7 @@ def measure(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]
     }
 
 
-def _trips(link: ServerLink, echo: Echo) -> Iterator[dict[str, float]]:
+def _trips(link: RemoteClient, echo: Echo) -> Iterator[dict[str, float]]:
     """Run the arm for ever, and yield the seconds that each step's stages took."""
     arm, ticker = Reach(), Ticker(Reach.spec.period / 2, answer_share=1)
     for episode in itertools.count():

@@ -12,7 +12,7 @@ from itertools import combinations
 import numpy as np
 
 from robolearn.core.errors import InputError
-from robolearn.core.goals import GoalSettings
+from robolearn.core.rewards import GoalSettings
 from robolearn.core.spec import Array, Box, Discrete, Provenance, Spec, conform
 from robolearn.core.step import MAX_REWARD, Source, Step
 from robolearn.data.episodes import Episode
