@@ -31,6 +31,7 @@ from robolearn.robot.drivers.calibration import (
 from robolearn.robot.drivers.servo_arm import ServoArm
 from robolearn.robot.settings import DriverSettings
 
+_REPLY_SECONDS = 0.15  # no tick is due, so a reply that is merely late need not be given up
 _GO_HOME = "Move it to the pose that episodes are to start from"
 _UNNAMED = Path("calibration.json")  # what is replaced is kept beside this, if no file is named
 
@@ -56,6 +57,7 @@ def calibrate(settings: DriverSettings, person: Person, keep_ranges: bool) -> Ou
     path = Path(settings.calibration).expanduser()
     _check_destination(path)
     bus, old = arm.open_bus(settings, None), _readable(path)
+    bus.line.min_wait = _REPLY_SECONDS
     with closing(bus.line.port):
         if not arm.has_fixed_names:
             bus.names |= {servo.id: name for name, servo in old.items() if servo.id in bus.names}
@@ -77,6 +79,7 @@ def restore(settings: DriverSettings, person: Person, name: str) -> Outcome:
     if path and _readable(path) != calibration:
         _check_destination(path)
     bus = arm.open_bus(settings.model_copy(update={"calibration": name}), calibration)
+    bus.line.min_wait = _REPLY_SECONDS
     with closing(bus.line.port):
         arm.check(bus, calibration, name)
         if any(bus.read(arm.torque_register)):  # under a new offset it would leap

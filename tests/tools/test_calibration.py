@@ -4,6 +4,7 @@ import json
 import shutil
 from pathlib import Path
 
+import numpy as np
 import pytest
 from support import ROOT
 
@@ -13,6 +14,8 @@ from robolearn.robot.buses import feetech as sts
 from robolearn.robot.drivers.calibration import Servo, read_calibration, write_calibration
 from robolearn.robot.drivers.so101 import NAMES
 from robolearn.testing.devices import servos as motor
+from robolearn.testing.devices.so101 import STOPS, So101
+from robolearn.testing.emulator import EmulatorSettings
 
 GOLDEN = ROOT / "tests/golden" / "calibration-1.json"
 FILE = Path("arm.json")
@@ -223,6 +226,15 @@ def test_dynamixels_keep_their_names_and_ranges_and_are_restored(emulate, cli, o
     assert cli("calibrate", "--restore", FILE, *flags(emulator))[0] == 0
     assert servo[dxl.OFFSET] == -1900 and not emulator.device.servos[2].eeprom_writes
     open_robot(emulator, calibration=str(FILE), baud=10**6).engage()
+
+
+def test_the_emulated_hand_waits_for_a_host_that_stalls():
+    arm, seen = So101(EmulatorSettings(hand=True)), []
+    while arm.switches.hand:
+        arm.advance(5.0)
+        arm.hear(sts.FeetechBus.sync_read(sts.POSITION, b"\5"))
+        seen.append(arm.motors[4].position)
+    assert min(seen.count(end) for end in STOPS[4]) > 10 and abs(np.diff(seen)).max() < 10
 
 
 def test_lerobots_old_format_is_named():

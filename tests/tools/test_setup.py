@@ -7,7 +7,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import ROOT, Terminal, status, wait_for
+from support import ROOT, Terminal, status
 
 from robolearn.robot.drivers.calibration import read_calibration
 from robolearn.tools import init as survey
@@ -109,7 +109,7 @@ def test_a_person_calibrates_and_can_give_up(
         if gives_up:
             assert terminal.wait(30) == 1 and kept == [servo.table[:40] for servo in servos]
     emulator.switch(hand=True)
-    wait_for(lambda: not emulator.device.switches.hand)
+    terminal.until(lambda: not emulator.device.switches.hand)
     terminal.answer("gripper 110°", "\n")
     terminal.answer("start from", "\n")
     assert terminal.wait(30) == 0

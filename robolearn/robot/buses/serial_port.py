@@ -164,6 +164,7 @@ class Line:
     def __init__(self, port: Port, framer: type[Framer]) -> None:
         self.port, self._framer = port, framer
         self.requests = self.retries = 0
+        self.min_wait = 0.0  # seconds; a caller that has no deadline can wait longer for a reply
         self._latency = _LONGEST_LATENCY
         self._owed, self._asked_at = 0, 0.0  # bytes of replies that may still come
 
@@ -193,7 +194,7 @@ class Line:
         port.send(request)
         now = self._asked_at = time.monotonic()
         due = now + port.seconds_for(len(request) + reply_bytes)
-        slack = 3 * self._latency + 0.002
+        slack = max(3 * self._latency + 0.002, self.min_wait)
         deadline = now + wait if wait else due + slack
         while len(data) < reply_bytes and (more := port.receive(deadline - now)):
             data, now = data + more, time.monotonic()

@@ -17,7 +17,7 @@ from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
 TOP_SPEED = 270.0
 FULL_LOAD = 8.0  # the error at which it pushes as hard as it can
 _LAG = 0.03
-_SWEEP_SECONDS = 1.5  # for each of a hand's three moves
+_SWEEP_SECONDS, _SWEEP_REQUESTS = 1.5, 60  # the least that each of the hand's three moves takes
 
 
 @dataclass
@@ -49,7 +49,11 @@ class Motor:
 
 
 class Hand:
-    """Moves every limp joint to one stop, to the other, and to its place in `home`."""
+    """Moves every limp joint to one stop, to the other, and to its place in `home`.
+
+    It moves only a little for each request from the host. If it went by the clock alone, a busy
+    host would miss the ends of a range, or take half a turn for a move in the other direction.
+    """
 
     def __init__(self, motors: Sequence[Motor], home: Sequence[float]) -> None:
         pairs = zip(motors, home, strict=True)
@@ -61,9 +65,10 @@ class Hand:
         return self._moves >= 3
 
     def advance(self, seconds: float) -> None:
-        self._moves = min(self._moves + seconds / _SWEEP_SECONDS, 3)
+        """Move on for one request, which came that long after the one before it."""
+        self._moves = min(self._moves + min(seconds / _SWEEP_SECONDS, 1 / _SWEEP_REQUESTS), 3)
         move = min(int(self._moves), 2)
-        share = min(1.25 * (self._moves - move), 1)  # it lingers at each end
+        share = min(1.5 * (self._moves - move), 1)  # it lingers at each end
         for motor, path in self._paths:
             if not (motor.powered or motor.blocked):
                 motor.position = path[move] + share * (path[move + 1] - path[move])
@@ -76,7 +81,6 @@ def _ends(motor: Motor) -> tuple[float, float]:
 TICK = 360 / 4096  # degrees
 _LONGEST = 250  # bytes of a reply
 _QUIET = 0.02  # seconds after which half a packet is given up
-_STALL = 0.05, 2.0  # seconds of silence in which a hand waits for a busy host to read on
 
 
 class Servo(ABC):
@@ -140,10 +144,6 @@ class Servos(Device):
 
     def advance(self, seconds: float) -> list[bytes]:
         self._quiet += seconds
-        if self._hand and not _STALL[0] < self._quiet < _STALL[1]:
-            self._hand.advance(seconds)
-            if self._hand.is_done:
-                self.switch(self.switches.model_copy(update={"hand": False}))
         for servo in self.servos.values():
             servo.steer(seconds, self._quiet)
         self.move(seconds)
@@ -156,6 +156,10 @@ class Servos(Device):
     def hear(self, data: bytes) -> list[bytes]:
         if self._quiet > _QUIET:
             self._framer = self._bus.framer()
+        if self._hand:
+            self._hand.advance(self._quiet)
+            if self._hand.is_done:
+                self.switch(self.switches.model_copy(update={"hand": False}))
         self._quiet = 0.0
         answers = (answer for packet in self._framer.feed(data) for answer in self._obey(packet))
         return [self._bus.encode(answer) for answer in answers]
