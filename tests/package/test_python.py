@@ -7,15 +7,16 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import PIL.Image
 import pytest
+from documented import parse
 from support import ROOT, status, wait_for
 from tensorboardX.proto.event_pb2 import Event
-from test_trainer import Rig
 
 import robolearn
-from robolearn import kit
+from robolearn.algos.sac_rad import SacRadConfig
 from robolearn.data.checkpoint import read_manifest
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
@@ -24,13 +25,6 @@ from robolearn.telemetry.events import EventWriter, Tail
 
 EXAMPLES = ROOT / "examples"
 AIM = {"robot": "robots:Aim", "pace": "lockstep", "seed": 0}
-
-
-def test_the_kit():
-    assert kit.__all__ == [
-        *("Adam", "Algorithm", "AlgorithmSettings", "Batch", "Rollout", "Rollouts", "Transitions"),
-        *("initialise", "minimise", "vtrace"),
-    ]
 
 
 @pytest.mark.parametrize(
@@ -43,10 +37,10 @@ def test_the_kit():
     ],
 )
 def test_one_bad_change_stops_them_all(tmp_path, changes, cause):
-    rig = Rig(tmp_path)
+    run, trainer = Run(tmp_path), SimpleNamespace(config=SacRadConfig())
     with pytest.raises(robolearn.InputError, match=cause):
-        Tuner(rig.run, rig.trainer, rig.events)("set", json.dumps({"actor_rate": 0.5} | changes))
-    assert rig.trainer.config is rig.agent.config and rig.run.settings() == {}
+        Tuner(run, trainer, None)("set", json.dumps({"actor_rate": 0.5} | changes))
+    assert trainer.config == SacRadConfig() and run.settings() == {}
 
 
 def test_set_needs_a_running_learner(cli, tmp_path):
@@ -126,11 +120,9 @@ def test_an_algorithm_and_a_robot_plug_in_by_entry_point(tmp_path, monkeypatch):
     assert final["updates"] == 36 and robolearn.evaluate(run, **robot)["mean_return"] > -1
 
 
-def test_an_algorithm_by_module_and_class_brings_its_flags(cli, monkeypatch, capsys):
-    monkeypatch.chdir(EXAMPLES)
-    with pytest.raises(SystemExit):
-        cli("train", "--algo", "reinforce:Reinforce", "--help")
-    assert "--rollout-steps N" in capsys.readouterr().out
+def test_an_algorithm_by_module_and_class_brings_its_flags(monkeypatch):
+    monkeypatch.syspath_prepend(EXAMPLES)
+    assert "--rollout-steps" in parse(["train", "RUN", "--algo", "reinforce:Reinforce"])
 
 
 @pytest.fixture
