@@ -1,1 +1,1 @@
-"""What users rehearse and check with: device emulators, and tests of their own robots."""
+"""Device emulators, a simulated scene, and conformance checks for robots and clients."""

@@ -1,4 +1,4 @@
-"""Holds a robot's own code to what the control loop relies on."""
+"""`robolearn check --robot`: checks that a Robot class does what the control loop relies on."""
 
 from __future__ import annotations
 
@@ -29,12 +29,12 @@ T = TypeVar("T")
 def check_robot(settings: DriverSettings, may_move: bool) -> Iterator[Finding]:
     with closing(Driver.open(settings)) as robot:
         try:
-            yield from _Trial(robot).findings(may_move)
+            yield from _RobotCheck(robot).findings(may_move)
         except RobolearnError as error:
             yield failure(error)
 
 
-class _Trial:
+class _RobotCheck:
     def __init__(self, robot: Driver) -> None:
         self._robot, self._spec, self._guard = robot, robot.spec, Guard(robot.spec, robot.limits)
         self._seconds: dict[str, list[float]] = defaultdict(list)
@@ -56,7 +56,7 @@ class _Trial:
         readings = self._episode(_SIMULATED_STEPS if is_simulated else _REAL_STEPS)
         yield Finding("ok", f"{len(readings)} readings fit the spec")
         yield from self._actions_and_times()
-        yield from self._oddities(readings)
+        yield from self._observations_and_rewards(readings)
         if is_simulated:
             yield expect(
                 all(map(_are_alike, readings, self._episode(20))),
@@ -116,7 +116,7 @@ class _Trial:
         remedy = "Do not sleep or wait for a sensor in them, or raise --period"
         yield expect(is_quick, times, f"{times}, which is over half a period", remedy)
 
-    def _oddities(self, readings: list[Reading]) -> Iterator[Finding]:
+    def _observations_and_rewards(self, readings: list[Reading]) -> Iterator[Finding]:
         if max(each.age for each in readings) > self._robot.limits.max_sensor_age:
             remedy = "`age` is the seconds since the capture, not the time of it"
             yield Finding("wrong", "Readings are older than max_sensor_age", remedy)

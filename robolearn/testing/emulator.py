@@ -1,20 +1,27 @@
-"""`robolearn emulate`: a device at the end of a cable, with switches for its faults."""
+"""`robolearn emulate`: an emulated device behind a pseudo-terminal, with fault switches."""
 
 from __future__ import annotations
 
 import itertools
 import json
+import math
+import os
+import random
+import select
+import termios
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, closing, contextmanager
+import tty
+from collections import deque
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from robolearn.core.errors import InputError
 from robolearn.core.files import Lock
 from robolearn.core.process import Shutdown
-from robolearn.testing.cable import Cable
 from robolearn.testing.devices.create2 import Create2
 from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
 from robolearn.testing.devices.dynamixel import Dynamixel
@@ -23,6 +30,8 @@ from robolearn.testing.devices.so101 import So101
 from robolearn.wire import control
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 from robolearn.wire.sockets import socket_lock
+
+_BITS_PER_BYTE = 10
 
 DEVICES: Mapping[str, Callable[[EmulatorSettings], Device]] = {
     "so101": So101,
@@ -33,8 +42,79 @@ DEVICES: Mapping[str, Callable[[EmulatorSettings], Device]] = {
 _LONGEST_STEP = 0.1  # seconds; if this process was stopped for longer, so was the device
 
 
+class Cable:
+    """A pseudo-terminal that delays, splits and corrupts replies as a USB serial adapter can."""
+
+    def __init__(self, baud: int, links: Sequence[Path], seed: int | None) -> None:
+        self._speed = getattr(termios, f"B{baud}", None)
+        if self._speed is None:
+            raise InputError(f"A terminal has no speed of {baud} baud", "Give one such as 57600")
+        self._byte_seconds, self._links = _BITS_PER_BYTE / baud, links
+        self._rng = random.Random(seed)
+        self._pieces: deque[tuple[float, bytes]] = deque()
+        self._ends: tuple[int, ...] = ()
+        self._free_at = 0.0
+        for link in links:
+            if link.exists() and not link.is_symlink():
+                raise InputError(f"{link} exists already", "Give --link another path")
+        self.plug()
+
+    def plug(self) -> None:
+        if self._ends:
+            return
+        self._ends = ours, theirs = os.openpty()  # theirs stays open, or ours would hang up
+        tty.setraw(theirs)
+        os.set_blocking(ours, False)
+        self.path = os.ttyname(theirs)
+        self._set_up = termios.tcgetattr(theirs)[5]
+        for link in self._links:
+            try:
+                link.unlink(missing_ok=True)
+                link.symlink_to(self.path)
+            except OSError as error:
+                cause = f"Cannot make the link {link}: {error.strerror}"
+                raise InputError(cause, "Give --link another path") from error
+
+    def unplug(self) -> None:
+        for link in self._links:
+            link.unlink(missing_ok=True)
+        for end in self._ends:
+            os.close(end)
+        self._ends = ()
+        self._pieces.clear()
+
+    def receive(self, timeout: float) -> bytes:
+        """Wait for bytes from the host, and deliver the replies that are due meanwhile."""
+        due = self._pieces[0][0] if self._pieces else math.inf
+        timeout = max(0.0, min(timeout, due - time.monotonic()))
+        is_ready = select.select(self._ends[:1], [], [], timeout)[0]
+        while self._pieces and self._pieces[0][0] <= time.monotonic():
+            with suppress(BlockingIOError):  # nobody has read for a while
+                os.write(self._ends[0], self._pieces.popleft()[1])
+        if not is_ready:
+            return b""
+        data = os.read(self._ends[0], 4096)
+        self._free_at = max(self._free_at, time.monotonic()) + len(data) * self._byte_seconds
+        return data if termios.tcgetattr(self._ends[1])[5] in (self._speed, self._set_up) else b""
+
+    def send(self, packets: Sequence[bytes], switches: Switches) -> None:
+        rng, data = self._rng, bytearray()
+        for packet in packets:
+            data += packet
+            if rng.random() < switches.corrupt:
+                data[-1 - rng.randrange(len(packet))] ^= 1 << rng.randrange(8)
+        if not (data and self._ends):
+            return
+        start = max(self._free_at, time.monotonic())
+        self._free_at = start + len(data) * self._byte_seconds
+        cuts = sorted({0, len(data), *rng.choices(range(len(data)), k=switches.fragments - 1)})
+        for begin, end in pairwise(cuts):
+            due = start + end * self._byte_seconds + switches.latency
+            self._pieces.append((due, bytes(data[begin:end])))
+
+
 class Emulator:
-    """Its `port` is a link that outlasts unplugging, as one in /dev/serial/by-id does."""
+    """Runs a device. `port` is a link that survives unplugging, like one in /dev/serial/by-id."""
 
     def __init__(self, name: str, settings: EmulatorSettings, shutdown: Shutdown) -> None:
         self.device, self._shutdown = DEVICES[name](settings), shutdown
@@ -45,7 +125,7 @@ class Emulator:
             if settings.scene or settings.push or settings.model:
                 self.camera = stack.enter_context(self._scene(settings))
             links = [self.port, *([Path(settings.link).expanduser()] if settings.link else [])]
-            self.cable = Cable(settings.baud or self.device.usual_baud, links, settings.seed)
+            self.cable = Cable(settings.baud or self.device.default_baud, links, settings.seed)
             stack.callback(self.cable.unplug)
             stack.enter_context(control.listening(_socket(self.port), self._command, shutdown))
             self.close = stack.pop_all().close
@@ -54,13 +134,14 @@ class Emulator:
     def _scene(self, settings: EmulatorSettings) -> Iterator[str]:
         if not isinstance(self.device, So101):
             raise InputError("Only the SO-101 has a scene", "Leave out --scene, --push and --model")
-        from robolearn.testing.scene.renderer import Renderer
-        from robolearn.testing.scene.world import World
+        from robolearn.testing.scene import Renderer, World
 
         world = World(self.device.motors, settings)
         self.device.physics = world.advance
-        with closing(Renderer(world, settings.camera_port, lambda: self.device.switches)) as studio:
-            yield studio.site.url + ("front" if settings.push else "wrist")
+        with closing(
+            Renderer(world, settings.camera_port, lambda: self.device.switches)
+        ) as renderer:
+            yield renderer.site.url + ("front" if settings.push else "wrist")
 
     def switch(self, **changes: Any) -> None:
         with self._lock:
@@ -71,12 +152,12 @@ class Emulator:
         device, cable, then = self.device, self.cable, time.monotonic()
         while not self._shutdown.requested:
             cable.unplug() if device.switches.unplugged else cable.plug()
-            heard = cable.receive(then + device.tick - time.monotonic())
+            received = cable.receive(then + device.tick - time.monotonic())
             now = time.monotonic()
-            if heard or now >= then + device.tick:
+            if received or now >= then + device.tick:
                 with self._lock:
                     packets = device.advance(min(now - then, _LONGEST_STEP))
-                    packets += device.hear(heard) if heard else []
+                    packets += device.receive(received) if received else []
                 cable.send(packets, device.switches)
                 then = now
         self._shutdown.check()
@@ -93,7 +174,7 @@ class Running(NamedTuple):
     port: Path
 
     def switch(self, **changes: Any) -> dict[str, Any]:
-        """Return the address of its camera, and its switches."""
+        """Change its switches, and return all of them with the address of its camera."""
         return json.loads(control.ask_one(_socket(self.port), "set", json.dumps(changes), 2.0))
 
 

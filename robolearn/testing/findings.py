@@ -1,4 +1,4 @@
-"""What a check has found, in words for the user."""
+"""The result of one check, as `check` and `doctor` print it."""
 
 from __future__ import annotations
 

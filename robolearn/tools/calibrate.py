@@ -1,6 +1,6 @@
-"""Recording an arm's ranges and home while someone moves it, or putting back earlier ones.
+"""`robolearn calibrate`: records an arm's ranges and home pose, or restores earlier ones.
 
-Until the end nothing is changed, and what is then replaced is kept.
+Nothing is written until the end, and the calibration that is replaced is kept in a file.
 """
 
 from __future__ import annotations
@@ -17,7 +17,6 @@ import numpy as np
 from robolearn.core import plugins
 from robolearn.core.errors import Fault, InputError
 from robolearn.core.files import write_atomically, writing
-from robolearn.robot.buses.servo_bus import Register, ServoBus
 from robolearn.robot.driver import BUILT_IN
 from robolearn.robot.drivers.calibration import (
     TICK,
@@ -29,6 +28,7 @@ from robolearn.robot.drivers.calibration import (
     write_calibration,
 )
 from robolearn.robot.drivers.servo_arm import ServoArm
+from robolearn.robot.drivers.servo_bus import Register, ServoBus
 from robolearn.robot.settings import DriverSettings
 
 _REPLY_SECONDS = 0.15  # no tick is due, so a reply that is merely late need not be given up
@@ -38,10 +38,10 @@ _UNNAMED = Path("calibration.json")  # what is replaced is kept beside this, if 
 
 class Person(Protocol):
     def do(self, task: str, sweeps: bool = False) -> Iterator[None]:
-        """Ask for that, and yield many times a second until it is done."""
+        """Ask the person to do a task, and yield many times a second until it is done."""
 
     def show(self, spans: Mapping[str, float]) -> None:
-        """Tell how many degrees each joint has been moved through."""
+        """Show how many degrees each joint has been moved through."""
 
 
 class Outcome(NamedTuple):
@@ -83,7 +83,7 @@ def restore(settings: DriverSettings, person: Person, name: str) -> Outcome:
     with closing(bus.line.port):
         arm.check(bus, calibration, name)
         if any(bus.read(arm.torque_register)):  # under a new offset it would leap
-            _let_go(arm, bus, person)
+            _disable_torque(arm, bus, person)
         return _replace(arm, bus, calibration, path, into_servos=True)
 
 
@@ -104,13 +104,13 @@ def _check_destination(path: Path) -> None:
 
 
 def _readable(path: Path | None) -> Calibration:
-    """A missing or faulty calibration must not stand in the way of a new one."""
+    """Return a file's calibration, or an empty one: a faulty file must not block a new one."""
     with suppress(InputError):
         return read_calibration(path) if path else {}
     return {}
 
 
-def _let_go(arm: type[ServoArm], bus: ServoBus, person: Person) -> None:
+def _disable_torque(arm: type[ServoArm], bus: ServoBus, person: Person) -> None:
     for _ in person.do("Hold the arm, which is about to go limp"):
         pass
     bus.write_all(arm.torque_register, 0)
@@ -121,7 +121,7 @@ def _new_home(arm: type[ServoArm], bus: ServoBus, person: Person, old: Calibrati
     ranges = old if _describes(arm, old, stored) else stored
     ranges = {name: ranges[name].model_copy(update={"home": None}) for name in stored}
     arm.check(bus, ranges)
-    _let_go(arm, bus, person)
+    _disable_torque(arm, bus, person)
     for _ in person.do(_GO_HOME):
         pass
     homes = arm.recount(bus, ranges, bus.median(arm.position_register))
@@ -130,7 +130,7 @@ def _new_home(arm: type[ServoArm], bus: ServoBus, person: Person, old: Calibrati
 
 
 def _new_ranges(arm: type[ServoArm], bus: ServoBus, person: Person) -> Calibration:
-    _let_go(arm, bus, person)
+    _disable_torque(arm, bus, person)
     tracker = _Tracker(bus, arm.position_register)
     _sweep(arm, tracker, person)
     for _ in person.do(_GO_HOME):
@@ -145,10 +145,8 @@ def _sweep(arm: type[ServoArm], tracker: _Tracker, person: Person) -> None:
     while True:
         for _ in person.do(task, sweeps=True):
             person.show(tracker.spans())
-        asked, short = (
-            short,
-            [n for n, span in tracker.spans().items() if span < arm.travel(n).least],
-        )
+        asked, spans = short, tracker.spans()
+        short = [name for name, span in spans.items() if span < arm.travel(name).least]
         if not short:
             return
         if short == asked:
@@ -166,15 +164,15 @@ def _describes(arm: type[ServoArm], calibration: Calibration, stored: Calibratio
 def _replace(
     arm: type[ServoArm], bus: ServoBus, new: Calibration, path: Path | None, into_servos: bool
 ) -> Outcome:
-    """The files come first, so that a loss of power or of the cable can be made good from them."""
+    """Write the files and then the servos, so that an interrupted write can be restored."""
     old, stored, kept = _readable(path), arm.stored_calibration(bus), []
     written = path if old != new else None
     if written and written.exists():
-        kept.append(_spare_name(written))
+        kept.append(_backup_name(written))
         write_atomically(kept[-1], written.read_bytes())
     is_blank = all(servo.has_factory_range and not servo.homing_offset for servo in stored.values())
     if not (is_blank or _describes(arm, old, stored) or _describes(arm, new, stored)):
-        kept.append(_spare_name(path or _UNNAMED))
+        kept.append(_backup_name(path or _UNNAMED))
         write_calibration(kept[-1], stored)
     if written:
         write_calibration(written, new)
@@ -188,13 +186,13 @@ def _replace(
     return Outcome(new, written, kept)
 
 
-def _spare_name(path: Path) -> Path:
+def _backup_name(path: Path) -> Path:
     names = (path.with_stem(f"{path.stem}.{number}") for number in itertools.count(1))
     return next(name for name in names if not name.exists())
 
 
 class _Tracker:
-    """Counts ticks on past a whole turn, where a servo starts again from zero."""
+    """Follows the joints' extremes, unwrapping the count where a servo starts again from zero."""
 
     def __init__(self, bus: ServoBus, position: Register) -> None:
         self._bus, self._position = bus, position
@@ -203,10 +201,8 @@ class _Tracker:
     def follow(self) -> None:
         moves = self._bus.median(self._position) - self._ticks
         self._ticks = self._ticks + (moves + TURN // 2) % TURN - TURN // 2
-        self._low, self._high = (
-            np.minimum(self._low, self._ticks),
-            np.maximum(self._high, self._ticks),
-        )
+        self._low = np.minimum(self._low, self._ticks)
+        self._high = np.maximum(self._high, self._ticks)
 
     def sweeps(self) -> dict[str, Sweep]:
         self.follow()

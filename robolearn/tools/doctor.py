@@ -1,4 +1,4 @@
-"""Measures what a control loop would wait for, without moving anything."""
+"""`robolearn doctor`: times the bus, the cameras and the policy, without moving the robot."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ from robolearn.testing.findings import Finding, expect, failure
 from robolearn.tools.init import latency_timer
 
 _RATES = (50, 40, 30, 25, 20, 15, 10, 5, 2, 1)  # Hz
-_USUAL_POLICY_MS = {"median": 2, "p99": 4}
+_DEFAULT_POLICY_MS = {"median": 2, "p99": 4}
 _NOISY = 0.01  # retries for each request
 
 
@@ -39,7 +39,7 @@ class DoctorSettings(LearningSettings, DriverSettings):
 
 
 class Doctor:
-    """`figures` fills as the findings are taken."""
+    """Yields findings, and collects the measurements behind them in `figures`."""
 
     def __init__(self, settings: DoctorSettings, tuning: Mapping[str, Any]) -> None:
         self._settings, self._tuning = settings, tuning
@@ -135,13 +135,13 @@ class Doctor:
         yield Finding("ok", f"The policy answers in {self._note_times('policy_ms', needs.seconds)}")
         replay, memory = round(needs.replay_bytes / 1e6), round(needs.memory_bytes / 1e6)
         self.figures |= {"replay_mb": replay, "memory_mb": memory}
-        text = f"A full replay takes {replay:,} MB of this machine's {memory:,}"
+        text = f"A full replay buffer takes {replay:,} MB of this computer's {memory:,}"
         fits = needs.replay_bytes < 0.75 * needs.memory_bytes
         yield Finding("ok", text) if fits else Finding("note", text, "Lower --replay-size")
 
     def _rate(self, period: float, camera_rates: list[float]) -> Finding:
-        """A slow tick must fit with a usual one to spare, since a learner will be busy nearby."""
-        parts = self.figures["read_ms"], self.figures.get("policy_ms", _USUAL_POLICY_MS)
+        """Recommend a rate that fits a slow tick and a typical one, to leave room for learning."""
+        parts = self.figures["read_ms"], self.figures.get("policy_ms", _DEFAULT_POLICY_MS)
         fastest = 1000 * self._settings.deadline / sum(sum(part.values()) for part in parts)
         most = min([fastest, *(1.05 * rate for rate in camera_rates)])
         best = self.figures["recommended_rate"] = next((r for r in _RATES if r <= most), _RATES[-1])

@@ -44,15 +44,15 @@ def find_ports() -> Iterator[Found]:
     for port in sorted(comports()):
         if port.vid is not None:
             kind = _ADAPTERS.get((port.vid, port.pid or 0)) or _ADAPTERS.get((port.vid, None))
-            yield Found(_lasting_name(Path(port.device), "serial"), port.description, kind)
+            yield Found(_stable_path(Path(port.device), "serial"), port.description, kind)
 
 
 def find_cameras() -> Iterator[Found]:
-    """Most cameras also have a second device, for metadata, which is left out."""
+    """Yield the cameras. The second device that most have, for metadata, is left out."""
     for folder in sorted(SYSTEM.glob("class/video4linux/video*")):
         if (folder / "index").read_text().strip() != "0":
             continue
-        path, name = _lasting_name(DEVICES / folder.name, "v4l"), (folder / "name").read_text()
+        path, name = _stable_path(DEVICES / folder.name, "v4l"), (folder / "name").read_text()
         try:
             with closing(Capture(folder.name, path)) as capture:
                 height, width, _ = capture.open().shape
@@ -79,7 +79,7 @@ def latency_timer(port: str) -> tuple[Path, int] | None:
     return (path, int(found[0])) if found else None
 
 
-def _lasting_name(device: Path, kind: str) -> str:
+def _stable_path(device: Path, kind: str) -> str:
     links = sorted(DEVICES.glob(f"{kind}/by-id/*"))
     return str(next((link for link in links if link.resolve() == device.resolve()), device))
 
@@ -129,7 +129,9 @@ episode_steps = 100
 
 
 def config_text(robot: str, port: str, calibration: Path | None, cameras: Sequence[str]) -> str:
-    text = "# Each key is a flag of `robolearn train`, whose --help lists them all.\n\n"
+    text = (
+        "# Each key is a flag of `robolearn train`, and docs/configuration.md lists them all.\n\n"
+    )
     text += f"robot = {_quoted(robot)}\nport = {_quoted(port)}\n"
     if calibration:
         text += f"calibration = {_quoted(str(calibration))}\n"

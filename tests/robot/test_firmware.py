@@ -13,8 +13,8 @@ import pytest
 from support import wait_for
 
 from robolearn.core.errors import Fault
-from robolearn.robot.buses.serial_port import Packet
 from robolearn.robot.drivers import serial_robot
+from robolearn.robot.drivers.serial_port import Packet
 
 pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++")
 

@@ -6,7 +6,7 @@ import scservo_sdk
 from rigs import lapse
 from support import wait_for
 
-from robolearn.robot.buses import feetech
+from robolearn.robot.drivers import so101
 
 
 @pytest.fixture
@@ -57,7 +57,7 @@ def test_the_feetech_registers_are_where_the_sdk_has_them():
     names |= {"MIN_POSITION": "MIN_ANGLE_LIMIT_L", "MAX_POSITION": "MAX_ANGLE_LIMIT_L"}
     names |= {"GOAL": "GOAL_POSITION_L", "LOCK": "LOCK", "LOAD": "PRESENT_LOAD_L"}
     for ours, theirs in names.items():
-        assert getattr(feetech, ours).address == getattr(scservo_sdk, f"SMS_STS_{theirs}")
+        assert getattr(so101, ours).address == getattr(scservo_sdk, f"SMS_STS_{theirs}")
 
 
 def test_robotis_reads_and_moves_the_dynamixels(emulate, connect):

@@ -6,8 +6,8 @@ from urllib.request import urlopen
 import numpy as np
 import pytest
 import rtde_control
+from fake_ur import PAUSED, STOPPED, Arm, check_call
 from support import ROOT, wait_for
-from ur_stand_in import PAUSED, STOPPED, Arm, check_call
 
 from robolearn.cluster.topology import Topology
 from robolearn.core.errors import Fault, InputError
@@ -102,7 +102,7 @@ def test_a_program_that_is_slow_to_start_gets_its_watchdog(arm, open_robot):
 
 
 def test_a_program_that_started_too_late_is_not_driven_without_one(arm, open_robot, monkeypatch):
-    monkeypatch.setattr("robolearn.robot.drivers.ur._START_SECONDS", 0.05, raising=False)
+    monkeypatch.setattr("robolearn.robot.drivers.ur._START_SECONDS", 0.05)
     robot = open_robot(**ROOMY)
     robot.engage()
     arm.end_program()

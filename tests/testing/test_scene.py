@@ -3,15 +3,14 @@ import pytest
 
 from robolearn.core.errors import InputError
 from robolearn.robot.drivers.kinematics import SO101
+from robolearn.testing import scene
 from robolearn.testing.devices.so101 import So101
 from robolearn.testing.emulator import EmulatorSettings
-from robolearn.testing.scene import model as engine
-from robolearn.testing.scene.model import build_model
-from robolearn.testing.scene.world import World
+from robolearn.testing.scene import World, build_model
 
 
 def test_the_arm_has_the_drivers_geometry():
-    mujoco = engine.engine()
+    mujoco = scene.load_mujoco()
     data = mujoco.MjData(model := build_model(None))
     for pose in np.random.default_rng(0).uniform(-1.5, 1.5, (5, 6)):
         data.qpos[:6] = pose
@@ -26,7 +25,7 @@ def test_the_arm_pushes_the_cube_which_moves_elsewhere_once_the_arm_is_home():
 
     def go(*pose):
         for motor, goal in zip(motors, pose, strict=True):
-            motor.powered, motor.goal, motor.most_speed = True, goal, 60
+            motor.powered, motor.goal, motor.max_speed = True, goal, 60
         for _ in range(200):
             world.advance(motors, 0.01)
 
@@ -44,6 +43,6 @@ def test_what_is_missing_is_named(monkeypatch, tmp_path):
     for name in ("box.xml", "gone.xml"):
         with pytest.raises(InputError, match="not a model of the arm"):
             build_model(str(tmp_path / name))
-    monkeypatch.setattr(engine, "find_library", lambda name: None)
+    monkeypatch.setattr(scene, "find_library", lambda name: None)
     with pytest.raises(InputError, match="apt install libosmesa6"):
-        engine._working_renderer()
+        scene._working_backend()

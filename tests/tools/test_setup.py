@@ -10,20 +10,21 @@ import pytest
 from support import ROOT, Terminal, status
 
 from robolearn.robot.drivers.calibration import read_calibration
-from robolearn.tools import init as survey
+from robolearn.tools import init
 
 GOLDEN = ROOT / "tests/golden" / "calibration-1.json"
 CONFIG = ("--config", "robot.toml")
 
 
 @pytest.fixture(autouse=True)
-def machine(tmp_path, monkeypatch):
+def adapters(tmp_path, monkeypatch):
     """A computer with nothing plugged in, whatever the real one has."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_LEROBOT_CALIBRATION", str(tmp_path / "lerobot"))
-    monkeypatch.setattr(survey, "DEVICES", tmp_path / "dev")
-    monkeypatch.setattr(survey, "SYSTEM", tmp_path / "sys")
-    monkeypatch.setattr(survey, "comports", lambda: ports)
+    monkeypatch.setattr(init, "DEVICES", tmp_path / "dev")
+    monkeypatch.setattr(init, "SYSTEM", tmp_path / "sys")
+    monkeypatch.setattr(init, "comports", lambda: ports)
+    monkeypatch.setattr("robolearn.testing.devices.servos._SWEEP_SECONDS", 0.25)
     ports = []
     return ports
 
@@ -52,7 +53,7 @@ def test_init_writes_a_config_that_works(emulate, cli, name):
             assert found[joint].model_dump() == pytest.approx(servo.model_dump(), abs=1)
 
 
-def test_init_finds_adapters_and_cameras_by_their_lasting_names(cli, machine, webcam, tmp_path):
+def test_init_finds_adapters_and_cameras_by_their_stable_paths(cli, adapters, webcam, tmp_path):
     assert "no USB serial port" in cli("init")[2]
     for name, index in (("video0", 0), ("video1", 1)):
         put(tmp_path / "sys/class/video4linux" / name / "index", f"{index}\n")
@@ -60,9 +61,9 @@ def test_init_finds_adapters_and_cameras_by_their_lasting_names(cli, machine, we
     link, device = tmp_path / 'dev/serial/by-id/usb-"FTDI"', tmp_path / "dev/ttyUSB0"
     link.parent.mkdir(parents=True)
     link.symlink_to(device)
-    machine.append(SimpleNamespace(device=str(device), vid=0x1234, pid=1, description="UART"))
+    adapters.append(SimpleNamespace(device=str(device), vid=0x1234, pid=1, description="UART"))
     assert "Give --robot" in cli("init")[2]
-    machine[0].vid, machine[0].pid = 0x0403, 0x6015
+    adapters[0].vid, adapters[0].pid = 0x0403, 0x6015
     code, output, _ = cli("init")
     config = tomllib.loads(Path("robot.toml").read_text())
     assert code == 0 and "Webcam, 64x48" in output and "video1" not in output

@@ -1,1 +1,1 @@
-"""The physical robots that need no code, one module each, and what they share."""
+"""Drivers for hardware robots, one module for each device, and the parts that they share."""

@@ -1,8 +1,11 @@
-"""A machine with joints. Whatever moves it, a policy or a reset, does so through one guard."""
+"""The base class of robot arms, and the action modes that they can be controlled in.
+
+Every move of an arm, whether a policy or a reset asks for it, passes through one guard.
+"""
 
 from __future__ import annotations
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -12,11 +15,15 @@ import numpy as np
 from robolearn.core.errors import Fault, InputError
 from robolearn.core.interfaces import Reading
 from robolearn.core.spec import Array, Box, Control, Limits, Spec
-from robolearn.robot.drivers.action_modes import ActionMode, JointActions, TipActions
 from robolearn.robot.drivers.hardware import HardwareRobot
-from robolearn.robot.drivers.kinematics import Joints
+from robolearn.robot.drivers.kinematics import REACHING, Joints
 from robolearn.robot.drivers.planning import plan
 from robolearn.robot.guard import Guard
+
+_TIP_SPEED = 0.1  # m/s
+_DAMPING = 0.01  # m; keeps joint speeds finite where the arm is stretched out
+_DRAW_BACK = 0.002  # m a step that a moving tip is led back into the workspace
+_TILT_WEIGHT = 0.03  # m of the tip's error that count as much as a radian of its tilt's
 
 _SLACK = 0.001  # m outside the workspace, so that the tip can slide along its walls
 _SAME = 1e-4  # speeds that differ by less are rounded, not limited
@@ -26,44 +33,118 @@ _AT_CORNER = 0.1  # degrees from a path's corner at which the next line may star
 _POSE_DRAWS = 100
 
 
-class Arm(HardwareRobot):
-    """A subclass connects, then calls `_describe`. Speeds are in the joints' units a second."""
+class ActionMode(ABC):
+    """Converts an action into the speeds of all joints, and such speeds into an action."""
 
-    usual_reset = "home"
-    usual_control: ClassVar[Control] = "delta"
+    space: Box
+    limits: Limits  # only what the fallback needs: the arm's own guard has the rest
+
+    @abstractmethod
+    def speeds(self, action: Array, pose: Array) -> Array: ...
+
+    @abstractmethod
+    def action(self, speeds: Array, pose: Array) -> Array: ...
+
+
+class JointActions(ActionMode):
+    """Joint-space control: a velocity, a delta or a position for each joint that moves."""
+
+    def __init__(self, joints: Joints, control: Control, period: float) -> None:
+        self._moving, self._is_absolute = joints.moving, control == "position"
+        self._stride = 1.0 if control == "velocity" else period
+        fastest = joints.max_speed[self._moving]
+        if self._is_absolute:
+            self.space = joints.range
+            self.limits = Limits(control, "joints", max_speed=fastest.tolist())
+        else:
+            most, units = fastest * self._stride, joints.units + "/s" * (control == "velocity")
+            self.space = Box((-most).tolist(), most.tolist(), units, joints.range.names)
+            self.limits = Limits(control)
+
+    def speeds(self, action: Array, pose: Array) -> Array:
+        speeds = np.zeros(len(pose))
+        speeds[self._moving] = (action - self._is_absolute * pose[self._moving]) / self._stride
+        return speeds
+
+    def action(self, speeds: Array, pose: Array) -> Array:
+        return (speeds * self._stride + self._is_absolute * pose)[self._moving]
+
+
+class TipActions(ActionMode):
+    """Cartesian control: a move of the tip in x, y and z, then a delta for each further joint.
+
+    The gripper keeps the tilt that it has at home, as far as it can reach so.
+    """
+
+    def __init__(self, joints: Joints, period: float) -> None:
+        self._joints, self._period = joints, period
+        self._others = joints.moving[joints.moving >= REACHING]
+        most = period * np.array([*[_TIP_SPEED] * 3, *joints.max_speed[self._others]])
+        names = [*"xyz", *(joints.names[index] for index in self._others)]
+        self.space, self.limits = Box((-most).tolist(), most.tolist(), names=names), Limits("delta")
+
+    def speeds(self, action: Array, pose: Array) -> Array:
+        joints, tip, tilting = self._joints, self._joints.tip(pose), np.array([0.0, 1, 1, 1])
+        target = np.clip(tip + action[:3], *joints.box_around(tip, _DRAW_BACK * action[:3].any()))
+        rows = np.vstack([joints.jacobian(pose)[:, :REACHING], _TILT_WEIGHT * tilting])
+        tilt = np.clip(tilting @ (joints.home - pose)[:REACHING] * joints.radians, -0.02, 0.02)
+        wanted = np.append(target - tip, _TILT_WEIGHT * tilt * action[:3].any())
+        solve = np.linalg.solve(rows.T @ rows + _DAMPING**2 * np.eye(REACHING), rows.T)
+        move = np.zeros(len(pose))
+        move[:REACHING] = solve @ wanted / joints.radians
+        # Joints move the tip in arcs. Without this correction it would drift through a wall.
+        move[:REACHING] += solve[:, :3] @ (target - joints.tip(pose + move)) / joints.radians
+        speeds = joints.slowed(move / self._period)
+        speeds[self._others] = action[3:] / self._period
+        return speeds
+
+    def action(self, speeds: Array, pose: Array) -> Array:
+        move = speeds * self._period
+        moved = [*(self._joints.tip(pose + move) - self._joints.tip(pose)), *move[self._others]]
+        return np.clip(moved, self.space.low, self.space.high)
+
+
+class Arm(HardwareRobot):
+    """A hardware robot with joints. Speeds are in the joints' units per second.
+
+    A subclass connects to its device, and then calls `_describe` with its joints.
+    """
+
+    default_reset = "home"
+    default_control: ClassVar[Control] = "delta"
     acceleration: float = np.inf  # the most that the device itself will do
 
     @abstractmethod
     def _sense(self) -> tuple[Array, Array]:
-        """Return all positions and speeds, or raise the fault that they show."""
+        """Return the positions and speeds of all joints, or raise the fault that they show."""
 
     @abstractmethod
     def _drive(self, speeds: Array) -> None:
-        """Move for one period."""
+        """Move the joints at these speeds for one period."""
 
     @property
     @abstractmethod
     def pose(self) -> Array:
-        """Where the next move starts from."""
+        """The joint positions that the next move starts from."""
 
     def _allowed(self, speeds: Array) -> Array:
         return speeds
 
     def _describe(self, joints: Joints) -> None:
-        self.joints, control = joints, self.settings.control or self.usual_control
-        self.resets = {"home": lambda _: self._go_home(), "random": self._go_anywhere}
-        resets: Sequence[str] = self.settings.reset or [self.usual_reset]
+        self.joints, control = joints, self.settings.control or self.default_control
+        self.resets = {"home": lambda _: self._go_home(), "random": self._go_to_random_pose}
+        resets: Sequence[str] = self.settings.reset or [self.default_reset]
         if self.resets.keys() & resets and not self.settings.reset_function:
             joints.check_home()
-        self._steering = self._choose_steering(control)
+        self._action_mode = self._choose_action_mode(control)
         fastest, moving = joints.max_speed, joints.moving
         most, units = fastest[moving], f"{joints.units}/s"
         speeds = Box((-most).tolist(), most.tolist(), units, joints.range.names)
         observations = {"joints": joints.range, "speeds": speeds}
         if joints.chain is not None:
             observations["tip"] = Box([-np.inf] * 3, [np.inf] * 3, "m", tuple("xyz"))
-        self.spec = Spec(observations, self._steering.space, self.period)
-        self.limits = replace(self._steering.limits, max_sensor_age=self._sensor_age)
+        self.spec = Spec(observations, self._action_mode.space, self.period)
+        self.limits = replace(self._action_mode.limits, max_sensor_age=self._sensor_age)
 
         change = joints.setting("max_change", np.full(len(fastest), np.inf))
         if control == "position":  # the guard before this one cannot know the arm's own pose
@@ -77,7 +158,7 @@ class Arm(HardwareRobot):
             Spec({"pose": whole}, whole, self.period), Limits("velocity", "pose", *bounds)
         )
 
-    def _choose_steering(self, control: Control) -> ActionMode:
+    def _choose_action_mode(self, control: Control) -> ActionMode:
         if not self.settings.move_tip:
             return JointActions(self.joints, control, self.period)
         if self.joints.workspace is None or control != "delta":
@@ -102,21 +183,21 @@ class Arm(HardwareRobot):
         return seen if joints.chain is None else seen | {"tip": joints.tip(pose)}
 
     def action_between(self, pose: Array, target: Array) -> Array:
-        """Return the action that asks for that move of all joints, within one period."""
-        return self._steering.action((target - pose) / self.period, pose)
+        """Return the action that moves all joints from `pose` to `target` within one period."""
+        return self._action_mode.action((target - pose) / self.period, pose)
 
     def _apply(self, action: Array) -> Array:
         pose = self.pose
-        speeds = self._steering.speeds(action, pose)
+        speeds = self._action_mode.speeds(action, pose)
         if self.joints.workspace is not None and self._would_leave(speeds, pose):
             speeds = np.zeros_like(speeds)
-        return self._steering.action(self._move(speeds), pose)
+        return self._action_mode.action(self._move(speeds), pose)
 
-    def _still(self) -> Array:
+    def _idle_action(self) -> Array:
         return self.action_between(self.pose, self.pose)
 
     def _would_leave(self, speeds: Array, pose: Array) -> bool:
-        """Whether the tip would come to rest past a wall of the workspace, further than it is.
+        """Return whether the tip would come to rest further outside the workspace than it is.
 
         A limit that holds back one joint turns the whole move, so the limited one is tried too.
         """
@@ -136,7 +217,7 @@ class Arm(HardwareRobot):
     def _go_home(self) -> None:
         self._go_to(self.joints.home)
 
-    def _go_anywhere(self, rng: np.random.Generator) -> None:
+    def _go_to_random_pose(self, rng: np.random.Generator) -> None:
         joints, pose = self.joints, self.joints.home.copy()
         moving, width = joints.moving, np.minimum(joints.high - joints.low, 360 * joints.degree)
         reach = self.settings.reset_spread * width
@@ -151,7 +232,7 @@ class Arm(HardwareRobot):
         self._go_to(self.joints.pose(pose, "the pose given to move_to"))
 
     def _go_to(self, *targets: Array) -> None:
-        """Go to the first of these that a path inside the workspace leads to."""
+        """Go to the first target that can be reached without leaving the workspace."""
         self.read()
         if not self._may_move:
             return
@@ -164,16 +245,16 @@ class Arm(HardwareRobot):
                 "Move it nearer to that pose yourself, or widen --workspace or the joints' limits",
             )
         for corner in path[:-1]:
-            self._glide(corner, _AT_CORNER * joints.degree)
-        self._glide(path[-1], _ARRIVED * joints.degree)
+            self._move_straight(corner, _AT_CORNER * joints.degree)
+        self._move_straight(path[-1], _ARRIVED * joints.degree)
         for _ in self._ticks(_SETTLING):
             with self._lock:
                 self._sense()
                 if self._may_move:
                     self._move(np.zeros_like(start))
 
-    def _glide(self, target: Array, tolerance: float) -> None:
-        """Go in a straight line of joint positions, for as long as the target comes nearer."""
+    def _move_straight(self, target: Array, tolerance: float) -> None:
+        """Move along a straight line in joint space, and fail if the target comes no nearer."""
         gain = 1 / self.period
         if np.isfinite(self._change).any():  # slowly enough that braking never lags behind
             gain = min(gain / 2, _APPROACH, (self._change / self.period / self._fastest).min())
@@ -190,7 +271,7 @@ class Arm(HardwareRobot):
                 raise Fault(f"The joint {name} does not reach its reset pose", "Clear its way")
 
     def _in_line(self, speeds: Array) -> Array:
-        """Hold all joints back alike, where the guard would hold back one and bend the path."""
+        """Scale all speeds alike, because the guard would limit one joint and bend the path."""
         speeds = speeds / max(1.0, (abs(speeds) / self._fastest).max())
         change = speeds - self._last_speeds
         speeds = self._last_speeds + change / max(1.0, (abs(change) / self._change).max())

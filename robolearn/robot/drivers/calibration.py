@@ -1,4 +1,4 @@
-"""Calibration files: our own, and LeRobot's, which have the same entries without a home."""
+"""Calibration files, in robolearn's format and in LeRobot's, which has no home pose."""
 
 from __future__ import annotations
 
@@ -18,12 +18,12 @@ FORMAT = 1
 TURN = 4096  # ticks
 TICK = 360 / TURN  # degrees
 
-_STRAY = 10.0  # degrees that a joint may be beyond its range, since a hand may stop short of an end
+_RANGE_TOLERANCE = 10.0  # degrees, since whoever calibrates may stop short of a joint's end
 _AGAIN = "Run `robolearn calibrate`, or name another file"
 
 
 class Servo(BaseModel):
-    """In the servo's own ticks, as it reports them."""
+    """The calibration of one servo, in the encoder ticks that it reports."""
 
     model_config = ConfigDict(frozen=True)
 
@@ -38,17 +38,17 @@ class Servo(BaseModel):
     def has_factory_range(self) -> bool:
         return (self.range_min, self.range_max) == (0, TURN - 1)
 
-    def stray(self, ticks: int) -> float:
-        """Return how many degrees that is outside the range, or 0 if it is too few to tell."""
+    def degrees_outside(self, ticks: int) -> float:
+        """Return how far a position is outside the range, or 0 if that is within the tolerance."""
         degrees = max(self.range_min - ticks, ticks - self.range_max) * TICK
-        return degrees if degrees > _STRAY else 0.0
+        return degrees if degrees > _RANGE_TOLERANCE else 0.0
 
 
 Calibration = dict[str, Servo]
 
 
 class Sweep(NamedTuple):
-    """Where a joint was moved by hand, in ticks that go on counting past a whole turn."""
+    """The extremes and the home of a joint that was moved by hand, in unwrapped ticks."""
 
     low: int
     high: int
@@ -56,14 +56,14 @@ class Sweep(NamedTuple):
 
 
 class Travel(NamedTuple):
-    """The degrees that may lie between a joint's two ends, and those of its design."""
+    """The plausible range of motion of a joint, and the designed one, in degrees."""
 
     least: float
     most: float
     designed: float | None = None
 
     def objection(self, name: str, ticks: int) -> str | None:
-        """Say why a range of so many ticks cannot be the joint's, if it cannot."""
+        """Return why a range of so many ticks is implausible for the joint, or None."""
         if self.least <= (degrees := ticks * TICK) <= self.most:
             return None
         truth = f"about {self.designed}°" if self.designed else f"{self.least}° to {self.most}°"
@@ -116,7 +116,7 @@ def write_calibration(path: Path, calibration: Mapping[str, Servo]) -> None:
 
 
 def lerobot_files() -> list[Path]:
-    """Return the calibrations of follower arms that LeRobot has left on this machine."""
+    """Return the calibrations of follower arms that LeRobot has left on this computer."""
     cache = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     home = os.environ.get("HF_LEROBOT_HOME") or Path(os.environ.get("HF_HOME") or cache, "lerobot")
     root = os.environ.get("HF_LEROBOT_CALIBRATION") or Path(home, "calibration")

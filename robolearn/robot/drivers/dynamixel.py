@@ -1,4 +1,4 @@
-"""Any number of Dynamixel X-series servos, told positions or speeds, with their watchdog on."""
+"""Dynamixel X-series servos over Protocol 2.0, under position or velocity control."""
 
 from __future__ import annotations
 
@@ -11,14 +11,43 @@ import numpy as np
 
 from robolearn.core.errors import Fault, InputError, RobolearnError
 from robolearn.core.spec import Array, JointFrame
-from robolearn.robot.buses import dynamixel as dxl
-from robolearn.robot.buses.dynamixel import DynamixelBus
-from robolearn.robot.buses.serial_port import Port
-from robolearn.robot.buses.servo_bus import ServoBus
 from robolearn.robot.drivers.calibration import TICK, TURN, Calibration, Servo, Sweep, Travel
 from robolearn.robot.drivers.kinematics import Joint, Joints
-from robolearn.robot.drivers.servo_arm import MARGIN, USUAL_SPEED, ServoArm, Vitals
+from robolearn.robot.drivers.serial_port import Framer, Packet, Port
+from robolearn.robot.drivers.servo_arm import DEFAULT_SPEED, MARGIN, ServoArm, ServoState
+from robolearn.robot.drivers.servo_bus import BROADCAST, PING, REBOOT, Register, Reply, ServoBus
 from robolearn.robot.settings import DriverSettings
+
+BAUDS = (57_600, 1_000_000, 115_200, 2_000_000, 3_000_000, 4_000_000)  # the likeliest first
+STATUS = 0x55
+
+MODEL, FIRMWARE = Register(0, 2), Register(6, 1)
+DRIVE_MODE, MODE = Register(10, 1), Register(11, 1)
+OFFSET = Register(20, 4, sign_bit=31)  # a servo reports its position plus this
+CURRENT_LIMIT, VELOCITY_LIMIT = Register(38, 2), Register(44, 4)
+MAX_POSITION, MIN_POSITION = Register(48, 4), Register(52, 4)
+TORQUE = Register(64, 1)
+HARDWARE_ERROR = Register(70, 1)
+WATCHDOG = Register(98, 1, sign_bit=7)  # in 20 ms; -1 once it has tripped
+GOAL_VELOCITY, GOAL_POSITION = Register(104, 4, sign_bit=31), Register(116, 4, sign_bit=31)
+POSITION = Register(132, 4, sign_bit=31)
+STATE = Register(126, 21)  # current or load, velocity, position, and at the end temperature
+
+VELOCITY_MODE, POSITION_MODE, EXTENDED_MODE, CURRENT_POSITION_MODE = 1, 3, 4, 5
+MAX_OFFSET = 1024  # position mode ignores a larger one, either way
+REVERSE = 0x01  # in DRIVE_MODE
+ALERT = 0x80  # in a reply's error byte: HARDWARE_ERROR says more
+ALARMS = {
+    0x01: "has the wrong voltage",
+    0x04: "is overheated",
+    0x08: "has an encoder error",
+    0x10: "has an electrical fault",
+    0x20: "is overloaded",
+}
+
+_RESERVED = b"\xff\xff\xfd"
+_LONGEST = 1024  # bytes after the length; more than any control table
+_PING_BYTES, _SCAN_SECONDS = 14, 0.8  # servos answer a broadcast in turns of 3 ms for each ID
 
 # The models whose control table is known to be the X series'. Some report load, and others current.
 _REPORT_LOAD = {1060: "XL430-W250", 1070: "XC430-W150", 1080: "XC430-W240"}
@@ -42,15 +71,83 @@ _HINGES = ("shoulder_lift", "elbow_flex", "wrist_flex", "gripper")  # LeRobot's 
 _STATE = struct.Struct("<h4xi10xB")
 
 
+def _crc_of_byte(crc: int) -> int:
+    for _ in range(8):
+        crc = (crc << 1 ^ (0x8005 if crc & 0x8000 else 0)) & 0xFFFF
+    return crc
+
+
+_CRC_TABLE = [_crc_of_byte(byte << 8) for byte in range(256)]
+
+
+def crc16(data: bytes) -> int:
+    crc = 0
+    for byte in data:
+        crc = (crc << 8 & 0xFFFF) ^ _CRC_TABLE[crc >> 8 ^ byte]
+    return crc
+
+
+class DynamixelFramer(Framer):
+    header, prefix = _RESERVED + b"\0", 7
+
+    @staticmethod
+    def size(prefix: bytes) -> int:
+        length = int.from_bytes(prefix[5:], "little")
+        return 7 + length if 3 <= length <= _LONGEST else 0
+
+    @staticmethod
+    def parse(frame: bytes) -> Packet | None:
+        if int.from_bytes(frame[-2:], "little") != crc16(frame[:-2]):
+            return None
+        body = frame[7:-2].replace(_RESERVED + b"\xfd", _RESERVED)
+        return Packet(frame[4], body[0], body[1:])
+
+
+class DynamixelBus(ServoBus):
+    framer, width, overhead = DynamixelFramer, 2, 11
+
+    @staticmethod
+    def encode(packet: Packet) -> bytes:
+        body = (bytes([packet.code]) + packet.data).replace(_RESERVED, _RESERVED + b"\xfd")
+        length = (len(body) + 2).to_bytes(2, "little")
+        frame = DynamixelFramer.header + bytes([packet.id]) + length + body
+        return frame + crc16(frame).to_bytes(2, "little")
+
+    @staticmethod
+    def reply(packet: Packet) -> Reply | None:
+        is_status = packet.code == STATUS and packet.data
+        return Reply(packet.data[0], packet.data[1:]) if is_status else None
+
+    @staticmethod
+    def pack(register: Register, value: int) -> bytes:
+        return value.to_bytes(register.size, "little", signed=register.sign_bit is not None)
+
+    @staticmethod
+    def unpack(register: Register, data: bytes) -> int:
+        return int.from_bytes(data, "little", signed=register.sign_bit is not None)
+
+    def scan(self) -> list[int]:
+        """Return the IDs that answer."""
+        ping = self.encode(Packet(BROADCAST, PING))
+        packets = self.line.exchange(ping, _PING_BYTES * BROADCAST, wait=_SCAN_SECONDS)
+        return sorted({packet.id for packet in packets if self.reply(packet)})
+
+    def reboot(self, id_: int) -> None:
+        self.line.port.send(self.encode(Packet(id_, REBOOT)))
+
+
 class Dynamixel(ServoArm):
-    """Degrees from the middle of a turn. With --control velocity, the servos keep the speed."""
+    """Positions are in degrees from the middle of a turn.
+
+    With --control velocity the servos regulate their own speed. Their bus watchdog is always on.
+    """
 
     takes = (
         *("port", "baud", "servos", "calibration", "joints", "home"),
         *("max_load", "max_temperature"),
     )
-    alarms, goal_register = dxl.ALARMS, dxl.GOAL_POSITION
-    position_register, torque_register = dxl.POSITION, dxl.TORQUE
+    alarms, goal_register = ALARMS, GOAL_POSITION
+    position_register, torque_register = POSITION, TORQUE
     has_fixed_names = False
     bus: DynamixelBus
 
@@ -63,7 +160,7 @@ class Dynamixel(ServoArm):
             self.close()
             raise InputError("The servos' watchdog cannot wait three periods", "Lower --period")
         if not np.isfinite(self.joints.low).all():  # wheels have no pose to go back to
-            self.usual_reset = "none"
+            self.default_reset = "none"
 
     @classmethod
     def open_bus(cls, settings: DriverSettings, calibration: Calibration | None) -> ServoBus:
@@ -75,7 +172,7 @@ class Dynamixel(ServoArm):
             raise InputError(cause, "Run `robolearn calibrate`, or change --servos")
         try:
             ids = list(settings.servos or named)
-            for port.baud in [settings.baud] if settings.baud else dxl.BAUDS:
+            for port.baud in [settings.baud] if settings.baud else BAUDS:
                 port.open()
                 is_known = settings.baud and ids  # a scan takes most of a second
                 if found := ids if is_known else bus.scan() or bus.scan():
@@ -92,8 +189,8 @@ class Dynamixel(ServoArm):
 
     @classmethod
     def stored_calibration(cls, bus: ServoBus) -> Calibration:
-        """A servo's limits bound its goals, so they include the offset."""
-        columns = map(bus.read, (dxl.OFFSET, dxl.MIN_POSITION, dxl.MAX_POSITION))
+        """Read the servos' calibration. Their limits bound the goal, so they include the offset."""
+        columns = map(bus.read, (OFFSET, MIN_POSITION, MAX_POSITION))
         return {
             name: Servo(id=id_, homing_offset=offset, range_min=low, range_max=high)
             for (id_, name), offset, low, high in zip(bus.names.items(), *columns, strict=True)
@@ -101,7 +198,7 @@ class Dynamixel(ServoArm):
 
     @classmethod
     def calibrated(cls, bus: ServoBus, sweeps: Mapping[str, Sweep]) -> Calibration:
-        """The offsets stay. A range is at most one turn, and within any limits of the servo's."""
+        """Keep the offsets, and bound each range to one turn and to the servo's own limits."""
         calibration = cls.stored_calibration(bus)
         middles = [(sweeps[name].low + sweeps[name].high) // 2 for name in calibration]
         rows = zip(
@@ -120,7 +217,7 @@ class Dynamixel(ServoArm):
 
     @classmethod
     def store(cls, bus: ServoBus, calibration: Calibration) -> None:
-        """A servo's limits change only where they would not go with the calibration."""
+        """Write the offsets, and only those limits that conflict with the calibration."""
         offsets, limits = [], []
         for name, old in cls.stored_calibration(bus).items():
             new = calibration[name]
@@ -129,9 +226,9 @@ class Dynamixel(ServoArm):
                 ends = (old.range_min, old.range_max)
             offsets.append(new.homing_offset)
             limits.append(ends if ends[0] >= 0 and ends[1] < TURN else (0, TURN - 1))
-        bus.update(dxl.OFFSET, offsets)
-        bus.update(dxl.MIN_POSITION, [low for low, _ in limits])
-        bus.update(dxl.MAX_POSITION, [high for _, high in limits])
+        bus.update(OFFSET, offsets)
+        bus.update(MIN_POSITION, [low for low, _ in limits])
+        bus.update(MAX_POSITION, [high for _, high in limits])
 
     @classmethod
     def travel(cls, name: str) -> Travel:
@@ -139,12 +236,12 @@ class Dynamixel(ServoArm):
 
     @classmethod
     def recount(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
-        """A servo forgets its whole turns, so take the turn that has the range in its middle."""
+        """Choose the turn that is centred on the range, because a servo forgets whole turns."""
         positions = []
-        columns = (bus.names.values(), reported, bus.read(dxl.OFFSET), bus.read(dxl.MODE))
+        columns = (bus.names.values(), reported, bus.read(OFFSET), bus.read(MODE))
         for name, ticks, offset, mode in zip(*columns, strict=True):
             servo = calibration[name]
-            is_ignored = mode == dxl.POSITION_MODE and abs(offset) > dxl.MAX_OFFSET
+            is_ignored = mode == POSITION_MODE and abs(offset) > MAX_OFFSET
             bare = ticks if is_ignored else ticks - offset
             first = (servo.range_min + servo.range_max + 1 - TURN) // 2
             positions.append(first + (bare + servo.homing_offset - first) % TURN)
@@ -170,85 +267,85 @@ class Dynamixel(ServoArm):
         models = _check_models(self.bus)
         if not self._is_wheels:
             super()._verify()
-        modes = dict(zip(self.bus.names.values(), self.bus.read(dxl.MODE), strict=True))
-        can_hold = modes.get("gripper") == dxl.CURRENT_POSITION_MODE and not self._by_speed
+        modes = dict(zip(self.bus.names.values(), self.bus.read(MODE), strict=True))
+        can_hold = modes.get("gripper") == CURRENT_POSITION_MODE and not self._by_speed
         self.grippers = ("gripper",) if can_hold else ()
-        limits = zip(models, self.bus.read(dxl.CURRENT_LIMIT), strict=True)
+        limits = zip(models, self.bus.read(CURRENT_LIMIT), strict=True)
         self._full_loads = [1000 if model in _REPORT_LOAD else max(1, n) for model, n in limits]
-        self._top_speed = min(self.bus.read(dxl.VELOCITY_LIMIT)) * _SPEED_UNIT
+        self._top_speed = min(self.bus.read(VELOCITY_LIMIT)) * _SPEED_UNIT
 
     def _scale(self, name: str, servo: Servo) -> tuple[float, float]:
         return TURN / 2, TICK
 
     def _frames(self) -> list[JointFrame]:
         frames = []
-        for name, drive in zip(self.bus.names.values(), self.bus.read(dxl.DRIVE_MODE), strict=True):
-            direction = -1 if drive & dxl.REVERSE else 1
+        for name, drive in zip(self.bus.names.values(), self.bus.read(DRIVE_MODE), strict=True):
+            direction = -1 if drive & REVERSE else 1
             offset = self._calibration[name].homing_offset * TICK
             frames.append(JointFrame(180 - direction * offset, direction))
         return frames
 
     def _align(self) -> None:
-        """What a servo reports depends on its mode, and on where it was when switched on."""
+        """Find the zeros again, which depend on a servo's mode and on where it was switched on."""
         super()._align()
         if not self._is_wheels:
-            reported = self.bus.median(dxl.POSITION)
+            reported = self.bus.median(POSITION)
             positions = self.recount(self.bus, self._calibration, reported)
             self._zero = self._origin + np.subtract(reported, positions)
 
     def _joint(self, name: str, low: float, high: float, home: float | None) -> Joint:
         if self._is_wheels:
             low, high = -math.inf, math.inf
-        usual = min(USUAL_SPEED, self._top_speed)
-        return Joint(name, low + MARGIN, high - MARGIN, usual, self._top_speed, home)
+        default = min(DEFAULT_SPEED, self._top_speed)
+        return Joint(name, low + MARGIN, high - MARGIN, default, self._top_speed, home)
 
     def _joints(self, joints: list[Joint], pose: Array) -> Joints:
         return Joints(joints, pose, self.settings, "deg")
 
-    def _vitals(self) -> list[Vitals]:
-        replies, vitals = self.bus.read_block(dxl.STATE), []
-        alerted = any(reply.error & dxl.ALERT for reply in replies)
-        alarms = self.bus.read(dxl.HARDWARE_ERROR) if alerted else [0] * len(replies)
+    def _read_states(self) -> list[ServoState]:
+        replies, states = self.bus.read_block(STATE), []
+        alerted = any(reply.error & ALERT for reply in replies)
+        alarms = self.bus.read(HARDWARE_ERROR) if alerted else [0] * len(replies)
         for reply, full, alarm in zip(replies, self._full_loads, alarms, strict=True):
             load, ticks, temperature = _STATE.unpack(reply.data)
-            vitals.append(Vitals(ticks, abs(load) / full, temperature, alarm))
-        return vitals
+            states.append(ServoState(ticks, abs(load) / full, temperature, alarm))
+        return states
 
     def _power_on(self) -> None:
         bus = self.bus
-        for id_, alarm in zip(bus.names, bus.read(dxl.HARDWARE_ERROR), strict=True):
+        for id_, alarm in zip(bus.names, bus.read(HARDWARE_ERROR), strict=True):
             if alarm:  # it has shut down, and only this revives it
                 bus.reboot(id_)
                 time.sleep(_REBOOT_SECONDS)
         self._set_modes()
         self._align()
-        bus.write_all(dxl.WATCHDOG, 0)  # once it has tripped, goals are refused in silence
+        bus.write_all(WATCHDOG, 0)  # once it has tripped, goals are refused in silence
         if self._by_speed:
             self._stop()
         else:
             self._hold_here()
-        bus.write_all(dxl.TORQUE, 1)
-        bus.write_all(dxl.WATCHDOG, self._watchdog)
+        bus.write_all(TORQUE, 1)
+        bus.write_all(WATCHDOG, self._watchdog)
         self._heard_at = time.monotonic()
 
     def _set_modes(self) -> None:
         bus = self.bus
-        modes, torques = bus.read(dxl.MODE), bus.read(dxl.TORQUE)
-        wanted = [dxl.VELOCITY_MODE] * len(modes) if self._by_speed else self._position_modes(modes)
+        modes, torques = bus.read(MODE), bus.read(TORQUE)
+        wanted = [VELOCITY_MODE] * len(modes) if self._by_speed else self._position_modes(modes)
         for name, mode, should, torque in zip(
             bus.names.values(), modes, wanted, torques, strict=True
         ):
             if torque and mode != should:
                 remedy = "Support the arm, and switch its power off and on"
                 raise Fault(f"The servo {name} is held in another mode, and would go limp", remedy)
-        bus.update(dxl.MODE, wanted)
+        bus.update(MODE, wanted)
 
     def _position_modes(self, modes: list[int]) -> list[int]:
-        """Plain position mode keeps to one turn of the encoder and to the servo's own limits.
+        """Choose plain position mode where it covers the range and the present pose.
 
-        Where it could not be told the whole range and the present pose, use the extended mode.
+        That mode keeps to one turn and to the servo's limits. Other joints get the extended mode.
         """
-        reported, wanted = self.bus.median(dxl.POSITION), []
+        reported, wanted = self.bus.median(POSITION), []
         positions = self.recount(self.bus, self._calibration, reported)
         stored = self.stored_calibration(self.bus).items()
         for (name, own), mode, count, ticks in zip(stored, modes, reported, positions, strict=True):
@@ -256,17 +353,17 @@ class Dynamixel(ServoArm):
             goals = [servo.range_min, servo.range_max, ticks]
             goals += [goal - offset for goal in goals]
             fits = own.range_min <= min(goals) and max(goals) <= own.range_max
-            is_turns_off = mode == dxl.POSITION_MODE and count != ticks
-            if mode in (dxl.EXTENDED_MODE, dxl.CURRENT_POSITION_MODE):
+            is_turns_off = mode == POSITION_MODE and count != ticks
+            if mode in (EXTENDED_MODE, CURRENT_POSITION_MODE):
                 wanted.append(mode)
-            elif fits and abs(offset) <= dxl.MAX_OFFSET and not is_turns_off:
-                wanted.append(dxl.POSITION_MODE)
+            elif fits and abs(offset) <= MAX_OFFSET and not is_turns_off:
+                wanted.append(POSITION_MODE)
             else:
-                wanted.append(dxl.EXTENDED_MODE)
+                wanted.append(EXTENDED_MODE)
         return wanted
 
     def _sense(self) -> tuple[Array, Array]:
-        """After a stall of this machine the watchdog has tripped, and the servos ignore us."""
+        """Re-arm the servos first if this computer stalled long enough to trip their watchdog."""
         if self._engaged and time.monotonic() - self._heard_at > self._watchdog * _WATCHDOG_UNIT:
             self._power_on()
         self._heard_at = time.monotonic()
@@ -284,23 +381,21 @@ class Dynamixel(ServoArm):
 
     def _drive(self, speeds: Array) -> None:
         if self._by_speed:
-            self.bus.send(dxl.GOAL_VELOCITY, np.rint(speeds / _SPEED_UNIT).astype(int).tolist())
+            self.bus.send(GOAL_VELOCITY, np.rint(speeds / _SPEED_UNIT).astype(int).tolist())
         else:
             super()._drive(speeds)
 
     def _stop(self) -> None:
-        self.bus.send(dxl.WATCHDOG, [0] * len(self.bus.names))
+        self.bus.send(WATCHDOG, [0] * len(self.bus.names))
         if self._by_speed:
-            self.bus.write_all(dxl.GOAL_VELOCITY, 0)
+            self.bus.write_all(GOAL_VELOCITY, 0)
         else:
             super()._stop()
 
 
 def _check_models(bus: ServoBus) -> list[int]:
-    models = bus.read(dxl.MODEL)
-    for name, model, version in zip(
-        bus.names.values(), models, bus.read(dxl.FIRMWARE), strict=True
-    ):
+    models = bus.read(MODEL)
+    for name, model, version in zip(bus.names.values(), models, bus.read(FIRMWARE), strict=True):
         if model not in MODELS:
             remedy = f"This driver knows the registers of {', '.join(sorted(MODELS.values()))}"
             raise InputError(f"The servo {name} is model {model}", remedy)

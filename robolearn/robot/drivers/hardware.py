@@ -1,4 +1,4 @@
-"""What all built-in drivers share: they open without moving, and obey nothing until engaged."""
+"""The base class of the built-in hardware drivers, and the settings of their devices."""
 
 from __future__ import annotations
 
@@ -26,7 +26,15 @@ from robolearn.core.settings import (
 )
 from robolearn.core.spec import Array
 
+if TYPE_CHECKING:
+    from robolearn.robot.drivers.serial_port import Line
+    from robolearn.robot.settings import DriverSettings
+
 ServoId = Annotated[int, Field(ge=0, le=252)]
+
+MAX_TEMPERATURE = 60.0  # °C
+
+Reset = Callable[[np.random.Generator], None]
 
 
 class DeviceSettings(Settings):
@@ -54,28 +62,22 @@ class DeviceSettings(Settings):
     """Stop at this many degrees Celsius. Default: 60."""
 
 
-if TYPE_CHECKING:
-    from robolearn.robot.buses.serial_port import Line
-    from robolearn.robot.settings import DriverSettings
-
-MAX_TEMPERATURE = 60.0  # °C
-
-Reset = Callable[[np.random.Generator], None]
-
-
 class HardwareRobot(Robot):
-    """Its limits are made from the settings, so they can be wider than its gentle defaults."""
+    """A robot that opens without moving, and ignores actions until it is engaged.
 
-    takes: ClassVar[tuple[str, ...]]  # which of the DeviceSettings
-    usual_reset = "none"
-    usual_period: ClassVar[float] = 0.04
-    line: Line | None = None  # if it asks and is answered
+    Its limits come from the settings, so the user may widen its cautious defaults.
+    """
+
+    takes: ClassVar[tuple[str, ...]]  # the fields of DeviceSettings that apply to it
+    default_reset = "none"
+    default_period: ClassVar[float] = 0.04
+    line: Line | None = None  # for a device that answers requests on a serial line
 
     def __init__(self, settings: DriverSettings) -> None:
-        self.settings, self.period = settings, settings.period or self.usual_period
+        self.settings, self.period = settings, settings.period or self.default_period
         self.halted: Callable[[], bool] = lambda: False
         self._lock = threading.RLock()  # an emergency stop comes from another thread
-        self._engaged = self._unstopped = False
+        self._engaged = self._needs_stop = False
         self.resets: dict[str, Reset] = {}  # the moves that it can start an episode with
         if settings.positions is not None:
             raise InputError(f"{settings.robot} knows its positions", "Leave out --positions")
@@ -93,13 +95,13 @@ class HardwareRobot(Robot):
     @abstractmethod
     def _stop(self) -> None: ...
 
-    def _still(self) -> Array:
-        """Return the action that describes it while it is stopped."""
+    def _idle_action(self) -> Array:
+        """Return the action to report as applied while the robot is stopped."""
         return np.zeros(self.spec.action.shape)
 
     def engage(self) -> None:
         with self._lock:
-            self._unstopped = True
+            self._needs_stop = True
             try:
                 self._engage()
             except InputError as error:  # it opened once, so this may pass, and the run can wait
@@ -107,7 +109,7 @@ class HardwareRobot(Robot):
             self._engaged = True
 
     def reset(self, seed: int | None) -> Reading:
-        """The task makes the moves."""
+        """Only read the sensors, because the task makes the moves of a reset."""
         return self.read()
 
     def read(self) -> Reading:
@@ -119,20 +121,20 @@ class HardwareRobot(Robot):
             if self._may_move:
                 return self._apply(action)
             self.stop()  # if it is only halted so far, its last action is still in force
-            return self._still()
+            return self._idle_action()
 
     def stop(self) -> None:
         with self._lock:
             self._engaged = False
-            if self._unstopped:
+            if self._needs_stop:
                 self._stop()
-                self._unstopped = False
+                self._needs_stop = False
 
     def move_to(self, pose: Sequence[float]) -> None:
         raise InputError(f"{self.settings.robot} has no pose to move to", "Do not call move_to")
 
     def _ticks(self, seconds: float) -> Iterator[None]:
-        """Pace a reset's moves for that long at most. A command from the user ends them."""
+        """Yield once per period for at most that long, or until the robot is stopped or paused."""
         ticker, end = Ticker(self.period, 1.0), time.monotonic() + seconds
         while self._may_move and time.monotonic() < end:
             yield
@@ -142,13 +144,13 @@ class HardwareRobot(Robot):
     def _may_move(self) -> bool:
         return self._engaged and not self.halted()
 
-    def _per(self, key: str, names: Sequence[str], usual: float | Array) -> Array:
-        """Return a limit from the settings, or else `usual`, with one value for each name."""
+    def _limit(self, key: str, names: Sequence[str], default: float | Array) -> Array:
+        """Return a limit from the settings, or else `default`, with one value for each name."""
         given = getattr(self.settings, key)
         if given is not None and len(given) not in (1, len(names)):
             remedy = f"Give one, or one for each of {', '.join(names)}"
             raise InputError(f"{flag(key)} has {len(given)} values", remedy)
-        return np.array(np.broadcast_to(usual if given is None else given, len(names)), float)
+        return np.array(np.broadcast_to(default if given is None else given, len(names)), float)
 
     def _refuse(self, *keys: str) -> None:
         for key in keys:

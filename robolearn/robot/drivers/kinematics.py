@@ -1,4 +1,4 @@
-"""An arm's joints, their ranges, and where they put its tip."""
+"""Forward kinematics of the built-in arms, and an arm's joint limits and workspace."""
 
 from __future__ import annotations
 
@@ -13,11 +13,17 @@ from robolearn.core.plugins import suggestion
 from robolearn.core.settings import flag
 from robolearn.core.spec import Array, Box
 
+if TYPE_CHECKING:
+    from robolearn.robot.settings import DriverSettings
+
 Vector = tuple[float, float, float]
+
+REACHING = 4  # joints, from the base: a turn, and three that tilt in one plane
+_OUTWARDS = np.array([[-1], [1]])  # from the workspace's lowest corner, and from its highest
 
 
 class Chain:
-    """Hinges one after another, each as a point and an axis when all angles are zero."""
+    """A serial chain of revolute joints, each given as a point and an axis at the zero pose."""
 
     def __init__(self, hinges: Sequence[tuple[Vector, Vector]], tip: Vector) -> None:
         self.points, self.axes = np.array(hinges, float).transpose(1, 0, 2)
@@ -27,16 +33,16 @@ class Chain:
         self._twice = self._turns @ self._turns
 
     def tip(self, angles: Array) -> Array:
-        return self._walk(angles)[1][-1]
+        return self._forward(angles)[1][-1]
 
     def jacobian(self, angles: Array) -> Array:
         """Return the tip's speed for each hinge's, with a row for each of x, y and z."""
-        frames, ends = self._walk(angles)
+        frames, ends = self._forward(angles)
         axes = np.einsum("nij,nj->ni", frames, self.axes)
         return np.cross(axes, ends[-1] - np.vstack([self.points[:1], ends[:-1]])).T
 
-    def _walk(self, angles: Array) -> tuple[Array, Array]:
-        """Return how each link is turned, and where it ends."""
+    def _forward(self, angles: Array) -> tuple[Array, Array]:
+        """Return the rotation and the end point of each link."""
         angles = angles[: len(self.axes), None, None]
         frames = np.eye(3) + np.sin(angles) * self._turns + (1 - np.cos(angles)) * self._twice
         for index in range(1, len(frames)):
@@ -72,25 +78,21 @@ UR5 = Chain(
 )
 
 
-if TYPE_CHECKING:
-    from robolearn.robot.settings import DriverSettings
-
-REACHING = 4  # joints, from the base: a turn, and three that tilt in one plane
-_OUTWARDS = np.array([[-1], [1]])  # from the workspace's lowest corner, and from its highest
-
-
 @dataclass(frozen=True)
 class Joint:
     name: str
     low: float
     high: float
-    usual_speed: float
+    default_speed: float
     top_speed: float
     home: float | None = None
 
 
 class Joints:
-    """Arrays have a value for every joint. A setting has one for each that the policy moves."""
+    """The limits, home pose and workspace of an arm.
+
+    Its arrays have a value for every joint. A setting has one for each joint that the policy moves.
+    """
 
     def __init__(
         self,
@@ -99,19 +101,19 @@ class Joints:
         settings: DriverSettings,
         units: Literal["deg", "rad"],
         chain: Chain | None = None,
-        usually_moving: Sequence[str] | None = None,
+        default_moving: Sequence[str] | None = None,
     ) -> None:
         self.names, self.units, self.chain = [joint.name for joint in joints], units, chain
         self.radians = np.pi / 180 if units == "deg" else 1.0  # in one of its units
         self.degree = np.pi / 180 / self.radians
         self._settings = settings
-        self.moving = self._chosen(settings.joints or usually_moving or self.names)
-        low, high, usual, top = np.array(
-            [(j.low, j.high, j.usual_speed, j.top_speed) for j in joints], float
+        self.moving = self._chosen(settings.joints or default_moving or self.names)
+        low, high, default, top = np.array(
+            [(j.low, j.high, j.default_speed, j.top_speed) for j in joints], float
         ).T
         self.low = np.maximum(low, self.setting("min_position", low))
         self.high = np.minimum(high, self.setting("max_position", high))
-        self.max_speed = self.setting("max_speed", usual)
+        self.max_speed = self.setting("max_speed", default)
         self._check(self.low <= self.high, "has no range left", "Widen its limits")
         is_possible = (self.max_speed > 0) & (self.max_speed <= top)
         self._check(is_possible, "cannot have that --max-speed", f"Stay from 0 to {top.min():g}")
@@ -122,9 +124,9 @@ class Joints:
         if settings.home is not None:
             self.home = self.pose(settings.home, "--home")
 
-    def setting(self, key: str, usual: Array) -> Array:
-        """Return `usual`, with the user's values for the joints that move."""
-        values, given = usual.copy(), getattr(self._settings, key)
+    def setting(self, key: str, default: Array) -> Array:
+        """Return `default`, with the user's values for the joints that move."""
+        values, given = default.copy(), getattr(self._settings, key)
         if given is not None and len(given) not in (1, len(self.moving)):
             moving = ", ".join(self.names[index] for index in self.moving)
             cause = f"{flag(key)} has {len(given)} values"
@@ -133,7 +135,7 @@ class Joints:
         return values
 
     def pose(self, values: Sequence[float], label: str) -> Array:
-        """Return a user's pose, if the arm may take it."""
+        """Return a pose that the user gave, after checking it against the limits."""
         if len(values) != len(self.names):
             remedy = f"Give one for each of {', '.join(self.names)}"
             raise InputError(f"{label} has {len(values)} values", remedy)
@@ -144,7 +146,7 @@ class Joints:
         return pose
 
     def check_home(self) -> None:
-        """Refuse a home that the user did not give, as `pose` does one that they did."""
+        """Refuse a default home pose that puts the tip outside the workspace."""
         if self._is_home_calibrated:
             label = "the calibration's home"
             remedy = "Record another with `robolearn calibrate --keep-ranges`"
@@ -171,7 +173,7 @@ class Joints:
         return self.chain.jacobian(pose * self.radians)
 
     def box_around(self, tip: Array, short: float) -> tuple[Array, Array]:
-        """Return the workspace, stretched to `short` of a tip that is outside."""
+        """Return the workspace, widened to within `short` of a tip that is outside it."""
         assert self.workspace is not None
         low, high = self.workspace
         return np.minimum(low, tip + short), np.maximum(high, tip - short)

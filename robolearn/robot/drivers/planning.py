@@ -1,4 +1,4 @@
-"""Paths for an arm's resets, along which the tip stays in the workspace.
+"""Motion planning for an arm's resets, which keeps the tip inside the workspace.
 
 Where the straight line of joint positions leaves it, the search is RRT-Connect with each step
 projected back into the box (Berenson et al., 2009), and the result is shortened to a few lines.
@@ -18,7 +18,8 @@ _STEP, _CHECK = 3.0, 1.0  # degrees between a tree's poses, and between those ch
 _TOLERANCE = 0.0004  # m that a line may bulge through a wall
 _CLEARANCE = 0.004  # m that a detour's corners keep from the walls, since arms cut corners
 _INSET = 0.0002  # m inside a wall that a projection aims at, so that it ends in few rounds
-_PROJECTIONS, _DAMPING = 5, 0.005  # and m
+_PROJECTIONS = 5
+_DAMPING = 0.005  # m
 _MOST_STEPS = 2000  # about a second of searching; paths that are found seldom take a fifth of it
 _WIDENING = 8.0  # degrees further from the straight line that each random pose may lie
 
@@ -26,10 +27,10 @@ Tree = list[tuple[Array, int]]  # poses, each with the index of the one before i
 
 
 def plan(joints: Joints, start: Array, target: Array) -> list[Array] | None:
-    """Return poses to go through in straight lines, the last `target`. None: no way is found."""
+    """Return waypoints that end at `target`, or None if no path is found."""
     if joints.workspace is None or _is_clear(joints, start, target):
         return [target]
-    path = _Search(joints, start, target).path()
+    path = _RrtConnect(joints, start, target).path()
     return None if path is None else _shortened(joints, path)
 
 
@@ -44,7 +45,7 @@ def _is_clear(joints: Joints, start: Array, end: Array) -> bool:
 
 
 def _shortened(joints: Joints, path: list[Array]) -> list[Array]:
-    """From each corner, go to a pose as far along the path as bisection finds a clear line to."""
+    """Shortcut the path: from each waypoint, go as far as bisection finds a clear line."""
     corners, at = [], 0
     while at < len(path) - 1:
         reached, tried, blocked = at + 1, len(path) - 1, len(path)
@@ -58,8 +59,8 @@ def _shortened(joints: Joints, path: list[Array]) -> list[Array]:
     return corners
 
 
-class _Search:
-    """Only the reaching joints that the policy moves make detours, and only within their limits.
+class _RrtConnect:
+    """RRT-Connect, in which only the reaching joints that the policy moves make detours.
 
     The others stay between where they start and where they end, so a gripper keeps what it holds.
     """
@@ -76,7 +77,7 @@ class _Search:
         self._box = np.minimum(low + clearance, tip), np.maximum(high - clearance, tip)
 
     def path(self) -> list[Array] | None:
-        """The same start and target always give the same path, so a user knows what to expect."""
+        """Search with a fixed seed, so that the user can expect the same path every time."""
         rng, spread = np.random.default_rng(0), np.zeros(len(self._start))
         forth: Tree = [(self._start, -1)]
         back: Tree = [(self._target, -1)]
@@ -93,7 +94,7 @@ class _Search:
         return None
 
     def _grow(self, tree: Tree, goal: Array) -> int:
-        """Step from the tree's nearest pose while that brings `goal` nearer. Return the last."""
+        """Extend the tree from its nearest pose towards `goal`, and return the last index."""
         distances = np.linalg.norm([pose for pose, _ in tree] - goal, axis=1)
         at, left = int(distances.argmin()), distances.min()
         while (pose := self._step(tree[at][0], goal)) is not None:
@@ -139,7 +140,7 @@ class _Search:
 
 
 def _branch(tree: Tree, index: int) -> list[Array]:
-    """Return the poses from that one back to the root."""
+    """Return the poses from `index` back to the root."""
     poses = []
     while index >= 0:
         pose, index = tree[index]

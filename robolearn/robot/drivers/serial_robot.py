@@ -1,4 +1,4 @@
-"""A robot of your own making, whose firmware speaks the protocol in docs/robots/serial.md."""
+"""The serial robot: any firmware that speaks the protocol in docs/robots/serial.md."""
 
 from __future__ import annotations
 
@@ -11,8 +11,8 @@ import numpy as np
 from robolearn.core.errors import Fault, InputError, RobolearnError
 from robolearn.core.interfaces import Reading
 from robolearn.core.spec import Array, Box, Control, Limits, Spec
-from robolearn.robot.buses.serial_port import PATIENCE, Framer, Line, Packet, Port
 from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.robot.drivers.serial_port import TIMEOUT, Framer, Line, Packet, Port
 from robolearn.robot.settings import DriverSettings
 
 BAUD = 115_200
@@ -25,6 +25,11 @@ OVERHEAD = 7  # bytes of a packet besides its data
 CONTROLS: tuple[Control, ...] = ("velocity", "position")
 # A description: version, control, whether it can home, actions, sensors, and time-out in ms.
 HEAD = struct.Struct("<5BH")
+
+BOOT_SECONDS = 3.0  # an Arduino restarts when its port is opened
+_HOMING_SECONDS = 30.0
+_CROSSING_SECONDS = 2.0  # from one end of a position's range to the other, by default
+_SEE_PROTOCOL = "Make the firmware follow docs/robots/serial.md"
 
 
 def encode(packet: Packet) -> bytes:
@@ -41,14 +46,8 @@ class SerialRobotFramer(Framer):
 
     @staticmethod
     def parse(frame: bytes) -> Packet | None:
-        is_sound = int.from_bytes(frame[-2:], "little") == crc_hqx(frame[2:-2], 0xFFFF)
-        return Packet(frame[3], frame[4], frame[5:-2]) if is_sound else None
-
-
-BOOT_SECONDS = 3.0  # an Arduino restarts when its port is opened
-_HOMING_SECONDS = 30.0
-_CROSSING_SECONDS = 2.0  # from one end of a position's range to the other, by default
-_SEE_PROTOCOL = "Make the firmware follow docs/robots/serial.md"
+        is_valid = int.from_bytes(frame[-2:], "little") == crc_hqx(frame[2:-2], 0xFFFF)
+        return Packet(frame[3], frame[4], frame[5:-2]) if is_valid else None
 
 
 class SerialRobot(HardwareRobot):
@@ -62,7 +61,7 @@ class SerialRobot(HardwareRobot):
         self._numbers = itertools.cycle(range(256))
         try:
             self.line.port.open()
-            self._description = self._ask(DESCRIBE, patience=BOOT_SECONDS)
+            self._description = self._ask(DESCRIBE, timeout=BOOT_SECONDS)
             self._describe(self._description)
         except RobolearnError:
             self.close()
@@ -85,26 +84,26 @@ class SerialRobot(HardwareRobot):
         unbounded = Box([-np.inf] * self._sensors, [np.inf] * self._sensors)
         self.spec = Spec({"sensors": unbounded}, Box(ranges[::2], ranges[1::2]), self.period)
         if homes:
-            self.resets, self.usual_reset = {"home": lambda _: self._go_home()}, "home"
-        settings, usual_speed = self.settings, None
+            self.resets, self.default_reset = {"home": lambda _: self._go_home()}, "home"
+        settings, default_speed = self.settings, None
         if control == "position":
-            usual_speed = (np.subtract(ranges[1::2], ranges[::2]) / _CROSSING_SECONDS).tolist()
+            default_speed = (np.subtract(ranges[1::2], ranges[::2]) / _CROSSING_SECONDS).tolist()
         self.limits = Limits(
             control,
             "sensors" if self._sensors >= actions else None,
             settings.min_position,
             settings.max_position,
-            settings.max_speed or usual_speed,
+            settings.max_speed or default_speed,
             settings.max_change,
             self._sensor_age,
         )
 
     def _ask(
-        self, code: int, data: bytes = b"", size: int | None = None, patience: float = PATIENCE
+        self, code: int, data: bytes = b"", size: int | None = None, timeout: float = TIMEOUT
     ) -> bytes:
-        """Every request can be repeated safely. `size` is that of the reply's data, if known."""
+        """Send a request until it is answered. `size` is that of the reply's data, if known."""
         request = Packet(next(self._numbers), code, data)
-        for _ in self.line.attempts(patience):
+        for _ in self.line.attempts(timeout):
             for reply in self.line.exchange(encode(request), OVERHEAD + (size or 0)):
                 if reply[:2] == (request.id, FAULT):
                     text = "".join(filter(str.isprintable, reply.data.decode(errors="replace")))
@@ -134,9 +133,9 @@ class SerialRobot(HardwareRobot):
     def _apply(self, action: Array) -> Array:
         return self._floats(APPLY, action.astype("<f4").tobytes(), len(action))
 
-    def _still(self) -> Array:
+    def _idle_action(self) -> Array:
         if self.limits.control != "position":
-            return super()._still()
+            return super()._idle_action()
         return self._floats(READ, b"", self._sensors)[: self.spec.action.shape[0]]
 
     def _stop(self) -> None:

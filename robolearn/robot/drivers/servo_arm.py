@@ -1,4 +1,4 @@
-"""An arm of bus servos, which are told positions, and the checks of their health."""
+"""The base class of arms that are made of bus servos, and the monitor of their health."""
 
 from __future__ import annotations
 
@@ -13,8 +13,6 @@ import numpy as np
 
 from robolearn.core.errors import Fault, InputError, RobolearnError
 from robolearn.core.spec import Array, JointFrame
-from robolearn.robot.buses.serial_port import Port
-from robolearn.robot.buses.servo_bus import Register, ServoBus
 from robolearn.robot.drivers.arm import Arm
 from robolearn.robot.drivers.calibration import (
     Calibration,
@@ -25,21 +23,30 @@ from robolearn.robot.drivers.calibration import (
 )
 from robolearn.robot.drivers.hardware import MAX_TEMPERATURE
 from robolearn.robot.drivers.kinematics import Joint, Joints
+from robolearn.robot.drivers.serial_port import Port
+from robolearn.robot.drivers.servo_bus import Register, ServoBus
 from robolearn.robot.settings import DriverSettings
 
 MAX_LOAD = 0.6
-_STALL_SECONDS, _STILL = 0.5, 1.0  # and degrees that it may creep meanwhile
+_STALL_SECONDS, _STILL = 0.5, 1.0  # a strained joint that moves fewer degrees in that time stalls
 _CONFIRMATIONS = 3  # readings in a row: a weak checksum lets one in 256 bad packets pass
 
+DEFAULT_SPEED = 60.0  # degrees a second
+MARGIN = 3.0  # degrees inside a calibrated range, whose ends are the mechanical stops
 
-class Vitals(NamedTuple):
+_LEAD, _LEAD_SECONDS = 10.0, 0.15  # the most that a goal may be ahead: degrees, or this long a move
+_AGREEMENT = 20  # ticks between two readings of a joint that is about to be held
+_STEADY_READINGS = 10
+
+
+class ServoState(NamedTuple):
     ticks: int
     load: float  # from 0 to 1
     temperature: float
     alarms: int
 
 
-class Health:
+class HealthMonitor:
     def __init__(
         self,
         names: Sequence[str],
@@ -56,10 +63,12 @@ class Health:
         self._bad = [0] * len(self._names)
         self._strained: dict[str, tuple[float, float]] = {}  # since when, and where
 
-    def check(self, vitals: Sequence[Vitals], pose: Sequence[float], stuck: Sequence[bool]) -> None:
-        """`stuck` says which joints are as far behind their goals as they may be."""
+    def check(
+        self, states: Sequence[ServoState], pose: Sequence[float], stuck: Sequence[bool]
+    ) -> None:
+        """Raise a Fault for an alarm or a stall. `stuck` marks joints far behind their goals."""
         now = time.monotonic()
-        for index, (name, each) in enumerate(zip(self._names, vitals, strict=True)):
+        for index, (name, each) in enumerate(zip(self._names, states, strict=True)):
             is_bad = each.alarms or each.temperature >= self._max_temperature
             self._bad[index] = self._bad[index] + 1 if is_bad else 0
             if self._bad[index] >= _CONFIRMATIONS:
@@ -76,25 +85,21 @@ class Health:
                     "Clear its way, or keep it from there with limits or a workspace",
                 )
 
-    def _fault(self, name: str, vitals: Vitals) -> Fault:
-        if vitals.temperature >= self._max_temperature:
+    def _fault(self, name: str, state: ServoState) -> Fault:
+        if state.temperature >= self._max_temperature:
             remedy = "Support the arm, and switch its power off until it has cooled"
-            return Fault(f"The joint {name} is overheated, at {vitals.temperature:g} °C", remedy)
-        troubles = [text for mask, text in self._alarms.items() if vitals.alarms & mask]
-        trouble = " and ".join(troubles) or f"reports the error {vitals.alarms:#04x}"
+            return Fault(f"The joint {name} is overheated, at {state.temperature:g} °C", remedy)
+        troubles = [text for mask, text in self._alarms.items() if state.alarms & mask]
+        trouble = " and ".join(troubles) or f"reports the error {state.alarms:#04x}"
         return Fault(f"The joint {name} {trouble}", "Check its load and its power supply")
 
 
-USUAL_SPEED = 60.0  # degrees a second
-MARGIN = 3.0  # degrees inside a calibrated range, whose ends are the mechanical stops
-
-_LEAD, _LEAD_SECONDS = 10.0, 0.15  # the most that a goal may be ahead: degrees, or this long a move
-_AGREEMENT = 20  # ticks between two readings of a joint that is about to be held
-_STEADY_READINGS = 10
-
-
 class ServoArm(Arm):
-    """Moves add to the last goal, and not to the position, which sags under the arm's weight."""
+    """An arm whose servos are given goal positions.
+
+    A move adds to the last goal, and not to the measured position, which sags under the arm's
+    weight.
+    """
 
     alarms: ClassVar[Mapping[int, str]]
     goal_register: ClassVar[Register]
@@ -120,7 +125,7 @@ class ServoArm(Arm):
     @classmethod
     @abstractmethod
     def open_bus(cls, settings: DriverSettings, calibration: Calibration | None) -> ServoBus:
-        """Connect, and make sure that the servos are of a known model. It writes to none."""
+        """Connect and check the servos' models, without writing to them."""
 
     @classmethod
     @abstractmethod
@@ -129,12 +134,12 @@ class ServoArm(Arm):
     @classmethod
     @abstractmethod
     def calibrated(cls, bus: ServoBus, sweeps: Mapping[str, Sweep]) -> Calibration:
-        """Return the calibration for those ranges. It writes to no servo."""
+        """Return the calibration for these sweeps, without writing to the servos."""
 
     @classmethod
     @abstractmethod
     def store(cls, bus: ServoBus, calibration: Calibration) -> None:
-        """Write into limp servos what they keep of a calibration."""
+        """Write a calibration into the servos, whose torque must be off."""
 
     @classmethod
     @abstractmethod
@@ -143,12 +148,12 @@ class ServoArm(Arm):
     @classmethod
     @abstractmethod
     def recount(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
-        """Return positions that the servos report now, in the ticks of that calibration."""
+        """Convert positions that the servos report now into the ticks of a calibration."""
 
     @classmethod
     @abstractmethod
     def _difference(cls, stored: Servo, servo: Servo) -> str | None:
-        """Say what a servo holds that does not go with its calibration."""
+        """Describe how a servo's registers differ from its calibration, or return None."""
 
     @classmethod
     def disagreement(cls, stored: Calibration, calibration: Calibration) -> str | None:
@@ -159,7 +164,7 @@ class ServoArm(Arm):
 
     @classmethod
     def check(cls, bus: ServoBus, calibration: Calibration, source: str | None = None) -> None:
-        """Refuse a calibration that cannot be true of this arm. `source` is its file."""
+        """Refuse a calibration that is implausible for this arm. `source` names its file."""
         if objection := cls.objection(calibration):
             source = source or f"The calibration in the servos on {bus.line.port.path}"
             remedy = "Run `robolearn calibrate` on this arm, and move each joint to both its ends"
@@ -168,30 +173,30 @@ class ServoArm(Arm):
 
     @classmethod
     def objection(cls, calibration: Calibration) -> str | None:
-        """Say why a calibration cannot be true of any such arm, if it cannot."""
+        """Return why a calibration is implausible for any arm of this kind, or None."""
         return next(filter(None, (cls._objection(*each) for each in calibration.items())), None)
 
     @classmethod
     def _objection(cls, name: str, servo: Servo) -> str | None:
         if objection := cls.travel(name).objection(name, servo.range_max - servo.range_min):
             return objection
-        if servo.home is not None and (degrees := servo.stray(servo.home)):
+        if servo.home is not None and (degrees := servo.degrees_outside(servo.home)):
             return f"gives {name} a home {degrees:.0f}° outside its range"
         return None
 
     @classmethod
     def _check_pose(cls, bus: ServoBus, calibration: Calibration) -> None:
-        """With its torque on, such a joint would leap to the end of its range."""
+        """Refuse a joint that is outside its range, because torque would make it leap."""
         positions = cls.recount(bus, calibration, bus.median(cls.position_register))
         for name, ticks in zip(bus.names.values(), positions, strict=True):
-            if degrees := calibration[name].stray(ticks):
+            if degrees := calibration[name].degrees_outside(ticks):
                 raise InputError(
                     f"On {bus.line.port.path}, {name} is {degrees:.0f}° outside its range",
                     "If it can go there, or this is another arm, run `robolearn calibrate`",
                 )
 
     def _verify(self) -> None:
-        """Refuse servos that are not the calibrated ones, and a calibration that is not true."""
+        """Refuse servos that differ from the calibration, and a calibration that is implausible."""
         path, calibration = self.settings.calibration, self._calibration
         if cause := self.disagreement(self.stored_calibration(self.bus), calibration):
             remedy = "Give the calibration of this arm, or run `robolearn calibrate`"
@@ -218,11 +223,11 @@ class ServoArm(Arm):
     def _joints(self, joints: list[Joint], pose: Array) -> Joints: ...
 
     @abstractmethod
-    def _vitals(self) -> list[Vitals]: ...
+    def _read_states(self) -> list[ServoState]: ...
 
     @abstractmethod
     def _power_on(self) -> None:
-        """Call `_hold_here` before the torque comes on."""
+        """Switch the torque on. It must call `_hold_here` first, or the arm would jump."""
 
     def _set_up(self) -> None:
         servos = {name: self._calibration[name] for name in self.bus.names.values()}
@@ -239,7 +244,7 @@ class ServoArm(Arm):
         frames = dict(zip(servos, self._frames(), strict=True))
         self.spec = replace(self.spec, provenance=replace(self.spec.provenance, joints=frames))
         self._lead = np.maximum(_LEAD, self.joints.max_speed * max(_LEAD_SECONDS, 2 * self.period))
-        self._health = Health(
+        self._health = HealthMonitor(
             self.joints.names,
             self.alarms,
             self.settings.max_load or MAX_LOAD,
@@ -277,35 +282,35 @@ class ServoArm(Arm):
         self.bus.write(self.goal_register, self._to_ticks(self._goal))
 
     def _steady_ticks(self) -> list[int]:
-        """Return a reading that the one before it bears out."""
-        ticks = [each.ticks for each in self._vitals()]
+        """Return the positions once two readings in a row agree."""
+        ticks = [each.ticks for each in self._read_states()]
         for _ in range(_STEADY_READINGS):
-            before, ticks = ticks, [each.ticks for each in self._vitals()]
+            before, ticks = ticks, [each.ticks for each in self._read_states()]
             if (apart := abs(np.subtract(before, ticks))).max() <= _AGREEMENT:
                 return ticks
         name = self.joints.names[apart.argmax()]
         raise Fault(f"The joint {name} is moving", "Let go of it, or wait until it rests")
 
     def _sense(self) -> tuple[Array, Array]:
-        vitals, now = self._vitals(), time.monotonic()
-        pose = self._from_ticks([each.ticks for each in vitals])
+        states, now = self._read_states(), time.monotonic()
+        pose = self._from_ticks([each.ticks for each in states])
         if (seconds := now - self._measured_at) > self.period / 4:
             self._speeds = (pose - self._measured) / seconds
         self._measured, self._measured_at = pose, now
-        self._health.check(vitals, pose.tolist(), (self._engaged & self._stuck()).tolist())
+        self._health.check(states, pose.tolist(), (self._engaged & self._stuck()).tolist())
         return pose, self._speeds
 
     def measure(self) -> Array:
-        """Return where the joints are, and judge nothing: for an arm that is moved by hand."""
+        """Return the joint positions with no health checks, for an arm that is moved by hand."""
         if not self._port.is_plugged:
             self._port.open()
-        return self._from_ticks([each.ticks for each in self._vitals()])
+        return self._from_ticks([each.ticks for each in self._read_states()])
 
     def _stuck(self) -> Array:
         return abs(self._goal - self._measured) > 0.9 * self._lead
 
     def _allowed(self, speeds: Array) -> Array:
-        """A goal stays near its joint, so that a blocked one neither strains nor leaps later."""
+        """Keep each goal near its joint, so that a blocked one neither strains nor leaps later."""
         ahead = self._goal - self._measured
         back, forth = np.minimum(-self._lead - ahead, 0), np.maximum(self._lead - ahead, 0)
         return np.minimum(np.maximum(speeds, back / self.period), forth / self.period)
@@ -315,10 +320,10 @@ class ServoArm(Arm):
         self.bus.send(self.goal_register, self._to_ticks(self._goal))
 
     def _stop(self) -> None:
-        """Hold, since without torque an arm falls. A gripper keeps its grip."""
+        """Hold the pose, because without torque the arm would fall. A gripper keeps its grip."""
         if not any(self.bus.read(self.torque_register)):
             return  # it is limp, and may be anywhere
-        here = self._from_ticks([each.ticks for each in self._vitals()])
+        here = self._from_ticks([each.ticks for each in self._read_states()])
         if (abs(here - self._goal) > self._lead).any():  # a bad packet, or it was moved by hand
             here = self._from_ticks(self._steady_ticks())
         grips = np.isin(self.joints.names, self.grippers)

@@ -1,4 +1,7 @@
-"""The SO-101 and SO-100 arms: six Feetech STS3215 servos, in LeRobot's names and units."""
+"""The SO-101 and SO-100 arms, and the Feetech protocol of their six STS3215 servos.
+
+Joints have LeRobot's names and units.
+"""
 
 from __future__ import annotations
 
@@ -9,14 +12,42 @@ from typing import ClassVar
 
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.spec import Array, JointFrame
-from robolearn.robot.buses import feetech
-from robolearn.robot.buses.feetech import FeetechBus
-from robolearn.robot.buses.serial_port import Port
-from robolearn.robot.buses.servo_bus import ServoBus
 from robolearn.robot.drivers.calibration import TICK, TURN, Calibration, Servo, Sweep, Travel
 from robolearn.robot.drivers.kinematics import SO101, Chain, Joint, Joints
-from robolearn.robot.drivers.servo_arm import MARGIN, USUAL_SPEED, ServoArm, Vitals
+from robolearn.robot.drivers.serial_port import Framer, Packet, Port
+from robolearn.robot.drivers.servo_arm import DEFAULT_SPEED, MARGIN, ServoArm, ServoState
+from robolearn.robot.drivers.servo_bus import Register, Reply, ServoBus
 from robolearn.robot.settings import DriverSettings
+
+BAUD = 1_000_000
+STS3215 = 777
+
+MODEL = Register(3, 2)
+MIN_POSITION, MAX_POSITION = Register(9, 2), Register(11, 2)
+MAX_TORQUE = Register(16, 2)  # of 1000
+PHASE = Register(18, 1)
+P_GAIN = Register(21, 1)
+PROTECTION_CURRENT = Register(28, 2)  # in 6.5 mA
+OFFSET = Register(31, 2, sign_bit=11)  # a servo reports its position minus this
+MODE = Register(33, 1)
+OVERLOAD_TORQUE = Register(36, 1)  # per cent; after 2 s above it, the output falls to 20%
+TORQUE = Register(40, 1)
+GOAL = Register(42, 2, sign_bit=15)
+TORQUE_LIMIT = Register(48, 2)
+LOCK = Register(55, 1)  # at 0, what is written to 5 to 39 outlasts a loss of power
+POSITION = Register(56, 2, sign_bit=15)
+LOAD = Register(60, 2, sign_bit=10)
+STATE = Register(56, 8)  # position, speed, load, voltage, temperature
+
+MULTI_TURN = 0x10  # in PHASE
+OVERLOAD = 0x20  # among the alarms
+ALARMS = {
+    0x01: "has the wrong voltage",
+    0x02: "has an encoder error",
+    0x04: "is overheated",
+    0x08: "draws too much current",
+    OVERLOAD: "is overloaded",
+}
 
 NAMES = ("shoulder_pan", "shoulder_lift", "elbow_flex", "wrist_flex", "wrist_roll", "gripper")
 
@@ -37,28 +68,67 @@ _TRAVELS = {
 # The most that LeRobot sets. At the factory's values an arm shakes, and a gripper burns out.
 _CALM_GAIN = 16
 _GRIPPER_LIMITS = {
-    feetech.MAX_TORQUE: 500,
-    feetech.TORQUE_LIMIT: 500,
-    feetech.PROTECTION_CURRENT: 250,
-    feetech.OVERLOAD_TORQUE: 25,
+    MAX_TORQUE: 500,
+    TORQUE_LIMIT: 500,
+    PROTECTION_CURRENT: 250,
+    OVERLOAD_TORQUE: 25,
 }
 _KEPT = {
-    "homing_offset": feetech.OFFSET,  # which the servo applies, so we must not
-    "range_min": feetech.MIN_POSITION,
-    "range_max": feetech.MAX_POSITION,
+    "homing_offset": OFFSET,  # which the servo applies, so we must not
+    "range_min": MIN_POSITION,
+    "range_max": MAX_POSITION,
 }
 _STATE = struct.Struct("<H2xHxB")
 
 
+class FeetechFramer(Framer):
+    header, prefix = b"\xff\xff", 4
+
+    @staticmethod
+    def size(prefix: bytes) -> int:
+        return 4 + prefix[3] if prefix[2] != 0xFF and prefix[3] >= 2 else 0
+
+    @staticmethod
+    def parse(frame: bytes) -> Packet | None:
+        is_valid = sum(frame[2:]) & 0xFF == 0xFF
+        return Packet(frame[2], frame[4], frame[5:-1]) if is_valid else None
+
+
+class FeetechBus(ServoBus):
+    """Feetech's protocol, in which a negative number is a magnitude with a sign bit."""
+
+    framer, width, overhead = FeetechFramer, 1, 6
+
+    @staticmethod
+    def encode(packet: Packet) -> bytes:
+        body = bytes([packet.id, len(packet.data) + 2, packet.code]) + packet.data
+        return FeetechFramer.header + body + bytes([~sum(body) & 0xFF])
+
+    @staticmethod
+    def reply(packet: Packet) -> Reply:
+        return Reply(packet.code, packet.data)
+
+    @staticmethod
+    def pack(register: Register, value: int) -> bytes:
+        if value < 0 and register.sign_bit is not None:
+            value = -value | 1 << register.sign_bit
+        return value.to_bytes(register.size, "little")
+
+    @staticmethod
+    def unpack(register: Register, data: bytes) -> int:
+        value, bit = int.from_bytes(data, "little"), register.sign_bit
+        return -(value ^ 1 << bit) if bit is not None and value >> bit & 1 else value
+
+
 class So101(ServoArm):
-    """Degrees from the middle of each joint's range. The gripper goes from 0 to 100."""
+    """Positions are in degrees from the middle of each range. The gripper goes from 0 to 100."""
 
     takes: ClassVar[tuple[str, ...]] = (
         *("port", "baud", "calibration", "joints", "home", "max_load", "max_temperature"),
         *("move_tip", "workspace"),
     )
-    alarms, goal_register, grippers = feetech.ALARMS, feetech.GOAL, ("gripper",)
-    position_register, torque_register = feetech.POSITION, feetech.TORQUE
+    alarms, goal_register, grippers = ALARMS, GOAL, ("gripper",)
+    position_register, torque_register = POSITION, TORQUE
     chain: ClassVar[Chain | None] = SO101
     has_fixed_names = True
     roll_reach: ClassVar[float] = 160.0  # degrees either way, whatever a calibration says
@@ -69,7 +139,7 @@ class So101(ServoArm):
             cause = f"{settings.calibration} calibrates {', '.join(calibration)}"
             raise InputError(cause, f"Give a calibration of {', '.join(NAMES)}")
         ids = [calibration[name].id for name in NAMES] if calibration else range(1, 7)
-        port = Port(settings.port, settings.baud or feetech.BAUD)
+        port = Port(settings.port, settings.baud or BAUD)
         port.open()
         bus = FeetechBus(port, dict(zip(ids, NAMES, strict=True)))
         try:
@@ -89,7 +159,7 @@ class So101(ServoArm):
 
     @classmethod
     def calibrated(cls, bus: ServoBus, sweeps: Mapping[str, Sweep]) -> Calibration:
-        """Offsets put each range in the middle of a turn, away from where the count wraps."""
+        """Choose offsets that centre each range in a turn, away from where the count wraps."""
         calibration, middle = {}, TURN // 2 - 1
         for name, old in cls.stored_calibration(bus).items():
             sweep = sweeps[name]
@@ -103,14 +173,14 @@ class So101(ServoArm):
 
     @classmethod
     def store(cls, bus: ServoBus, calibration: Calibration) -> None:
-        """All is written, since what a servo seems to hold may not have reached its EEPROM."""
-        phases = [phase & ~feetech.MULTI_TURN for phase in bus.read(feetech.PHASE)]
-        bus.write_all(feetech.LOCK, 0)
-        bus.write_all(feetech.MODE, 0)
-        bus.write(feetech.PHASE, phases)
+        """Write every register, since a value that a servo reports may not be in its EEPROM."""
+        phases = [phase & ~MULTI_TURN for phase in bus.read(PHASE)]
+        bus.write_all(LOCK, 0)
+        bus.write_all(MODE, 0)
+        bus.write(PHASE, phases)
         for field, register in _KEPT.items():
             bus.write(register, [getattr(calibration[name], field) for name in NAMES])
-        bus.write_all(feetech.LOCK, 1)
+        bus.write_all(LOCK, 1)
 
     @classmethod
     def travel(cls, name: str) -> Travel:
@@ -118,7 +188,7 @@ class So101(ServoArm):
 
     @classmethod
     def recount(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
-        rows = zip(NAMES, reported, bus.read(feetech.OFFSET), strict=True)
+        rows = zip(NAMES, reported, bus.read(OFFSET), strict=True)
         return [(at + now - calibration[name].homing_offset) % TURN for name, at, now in rows]
 
     @classmethod
@@ -143,9 +213,9 @@ class So101(ServoArm):
 
     def _verify(self) -> None:
         _check_models(self.bus)
-        rows = zip(NAMES, self.bus.read(feetech.MODE), self.bus.read(feetech.PHASE), strict=True)
+        rows = zip(NAMES, self.bus.read(MODE), self.bus.read(PHASE), strict=True)
         for name, mode, phase in rows:
-            if mode or phase & feetech.MULTI_TURN:
+            if mode or phase & MULTI_TURN:
                 raise InputError(f"The servo {name} is not calibrated", "Run `robolearn calibrate`")
         super()._verify()
 
@@ -165,45 +235,45 @@ class So101(ServoArm):
         if name == "wrist_roll":
             low, high = max(low, -self.roll_reach), min(high, self.roll_reach)
         margin = 0 if name in self.grippers else MARGIN
-        return Joint(name, low + margin, high - margin, USUAL_SPEED, _TOP_SPEED, home)
+        return Joint(name, low + margin, high - margin, DEFAULT_SPEED, _TOP_SPEED, home)
 
     def _joints(self, joints: list[Joint], pose: Array) -> Joints:
         moving = [*NAMES[:4], "gripper"] if self.settings.move_tip else None
         return Joints(joints, pose, self.settings, "deg", self.chain, moving)
 
-    def _vitals(self) -> list[Vitals]:
-        """Signs are read in place, since this runs on every tick."""
-        vitals = []
-        for error, data in self.bus.read_block(feetech.STATE):
+    def _read_states(self) -> list[ServoState]:
+        """Read all servos. It decodes the signs itself, for speed, since it runs on every tick."""
+        states = []
+        for error, data in self.bus.read_block(STATE):
             ticks, load, temperature = _STATE.unpack(data)
             ticks = 0x8000 - ticks if ticks & 0x8000 else ticks
-            vitals.append(Vitals(ticks, (load & 0x3FF) / 1000, temperature, error))
+            states.append(ServoState(ticks, (load & 0x3FF) / 1000, temperature, error))
         # A gripper that holds something reports an overload, and itself eases to a safe grip.
-        vitals[-1] = vitals[-1]._replace(alarms=vitals[-1].alarms & ~feetech.OVERLOAD)
-        return vitals
+        states[-1] = states[-1]._replace(alarms=states[-1].alarms & ~OVERLOAD)
+        return states
 
     def _power_on(self) -> None:
-        """While locked, a servo takes settings with its torque on, and spares its EEPROM."""
+        """Lock the EEPROM first, so that the limits are set without wearing it."""
         bus = self.bus
-        bus.update(feetech.LOCK, [1] * len(NAMES))
-        bus.cap(feetech.P_GAIN, dict.fromkeys(NAMES, _CALM_GAIN))
+        bus.update(LOCK, [1] * len(NAMES))
+        bus.cap(P_GAIN, dict.fromkeys(NAMES, _CALM_GAIN))
         for register, most in _GRIPPER_LIMITS.items():
             bus.cap(register, {"gripper": most})
         self._hold_here()
-        self.bus.write_all(feetech.TORQUE, 1)
+        self.bus.write_all(TORQUE, 1)
 
 
 class So100(So101):
-    """The same servos on other links, which are not modelled: it has no tip."""
+    """An SO-100. Its links are not modelled, so it has no tip position and no workspace."""
 
     takes = So101.takes[:-2]
     chain, roll_reach = None, math.inf
 
 
 def _check_models(bus: ServoBus) -> None:
-    for name, model in zip(NAMES, bus.read(feetech.MODEL), strict=True):
-        if model != feetech.STS3215:
+    for name, model in zip(NAMES, bus.read(MODEL), strict=True):
+        if model != STS3215:
             raise InputError(
-                f"The servo {name} is model {model}, and an STS3215 is {feetech.STS3215}",
+                f"The servo {name} is model {model}, and an STS3215 is {STS3215}",
                 "Use STS3215 servos: other models keep other things in the same registers",
             )

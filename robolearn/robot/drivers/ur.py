@@ -1,4 +1,4 @@
-"""A Universal Robots arm, told joint speeds through ur-rtde, with the controller's watchdog on."""
+"""A Universal Robots arm, under joint velocity control through ur-rtde, with its watchdog on."""
 
 from __future__ import annotations
 
@@ -14,30 +14,30 @@ import numpy as np
 from robolearn.core import plugins
 from robolearn.core.errors import Fault, InputError, RobolearnError, describe
 from robolearn.core.spec import Array
-from robolearn.robot.buses.serial_port import PATIENCE
 from robolearn.robot.drivers.arm import Arm
 from robolearn.robot.drivers.hardware import MAX_TEMPERATURE
 from robolearn.robot.drivers.kinematics import UR5, Joint, Joints
+from robolearn.robot.drivers.serial_port import TIMEOUT
 from robolearn.robot.settings import DriverSettings
 
 NAMES = ("base", "shoulder", "elbow", "wrist_1", "wrist_2", "wrist_3")
 
-_USUAL_SPEED, _TOP_SPEED = 0.3, 1.0  # rad/s
+_DEFAULT_SPEED, _TOP_SPEED = 0.3, 1.0  # rad/s
 _BRAKING = 10.0  # rad/s²
 _CYCLE = 0.008  # seconds of a CB3 controller's, for which speedJ keeps the script busy
 _MODEL_ERROR = 0.01  # metres
 _AT_REST = 0.01  # rad/s
 _START_SECONDS = 5.0  # for a program to start, as long as ur-rtde itself waits
-_TEND_SECONDS = 0.02  # between commands at rest: over two cycles, so that the program sees each
+_IDLE_SECONDS = 0.02  # between commands at rest: over two cycles, so that the program sees each
 _STOPPED, _PAUSED = 1, (3, 4, 5)  # runtime states; the last are pausing, paused and resuming
 _SAFEGUARD = 1 << 4  # of the safety status bits
 
 
 class Ur(Arm):
-    """Radians. Until it is armed it only listens, and puts no program on the controller."""
+    """Positions are in radians. Until it is armed, it puts no program on the controller."""
 
     takes = ("host", "joints", "home", "workspace", "max_temperature")
-    usual_control, acceleration = "velocity", 1.4
+    default_control, acceleration = "velocity", 1.4
 
     def __init__(self, settings: DriverSettings) -> None:
         super().__init__(settings)
@@ -55,7 +55,7 @@ class Ur(Arm):
         self._fed_at, self._closed = -math.inf, threading.Event()
         self._is_driven = self._needs_braking = self._is_replaced = False
         self._stamp, self._stamped_at = math.nan, 0.0
-        with self._talking():
+        with self._errors_as_faults():
             self._receive = receiving.RTDEReceiveInterface(settings.host)
         try:
             self._set_up()
@@ -65,7 +65,7 @@ class Ur(Arm):
         threading.Thread(target=self._keep_at_rest, daemon=True).start()
 
     def _set_up(self) -> None:
-        with self._talking():
+        with self._errors_as_faults():
             self._measured = np.array(self._receive.getActualQ())
             tip = self._receive.getActualTCPPose()[:3]
         if len(self._measured) != len(NAMES):
@@ -76,11 +76,11 @@ class Ur(Arm):
                 f"The controller has the tip {apart:.3f} m from where a UR5's flange would be",
                 "Set the tool's centre to zero. On another model, do without a workspace",
             )
-        joints = [Joint(name, -math.tau, math.tau, _USUAL_SPEED, _TOP_SPEED) for name in NAMES]
+        joints = [Joint(name, -math.tau, math.tau, _DEFAULT_SPEED, _TOP_SPEED) for name in NAMES]
         self._describe(Joints(joints, self._measured, self.settings, "rad", chain))
 
     @contextmanager
-    def _talking(self) -> Iterator[None]:
+    def _errors_as_faults(self) -> Iterator[None]:
         try:
             yield
         except RuntimeError as error:
@@ -88,14 +88,14 @@ class Ur(Arm):
             raise Fault(cause, "Check its cable, and that it is in remote control") from error
 
     def _engage(self) -> None:
-        with self._talking():
+        with self._errors_as_faults():
             if not self._receive.isConnected():
                 self._receive.reconnect()
             self._check_stops()
             self._is_driven = False
             if not self._has_watchdog():
                 self._start_program()
-            self._await(self._tend, "the arm does not come to rest")
+            self._await(self._brake_or_kick, "the arm does not come to rest")
 
     def _start_program(self) -> None:
         if self._control is None:
@@ -115,10 +115,10 @@ class Ur(Arm):
         while not condition():
             if time.monotonic() > end:
                 raise RuntimeError(trouble)
-            time.sleep(_TEND_SECONDS)
+            time.sleep(_IDLE_SECONDS)
 
     def _has_watchdog(self) -> bool:
-        """Whether the program that was given the watchdog has been running ever since.
+        """Return whether the program that was given the watchdog has been running ever since.
 
         That some program runs is not enough: ur-rtde starts a new one, which has no watchdog,
         whenever it reconnects by itself.
@@ -129,19 +129,19 @@ class Ur(Arm):
         return self._fed_at > -math.inf
 
     def _send(self, command: Callable[..., bool], *arguments: object) -> bool:
-        """Any command feeds the watchdog. ur-rtde may also reconnect in the middle of one."""
+        """Send a command, which feeds the watchdog. ur-rtde may reconnect in the middle of one."""
         if is_sent := self._has_watchdog() and command(*arguments) and self._has_watchdog():
             self._fed_at = time.monotonic()
         return is_sent
 
     def _keep_at_rest(self) -> None:
         """Feed the watchdog only at rest, so that it still catches a loop that hangs."""
-        while not self._closed.wait(_TEND_SECONDS):
+        while not self._closed.wait(_IDLE_SECONDS):
             with self._lock, suppress(RuntimeError):
                 if self._control and not self._is_driven:
-                    self._tend()
+                    self._brake_or_kick()
 
-    def _tend(self) -> bool:
+    def _brake_or_kick(self) -> bool:
         """Brake until the arm is seen at rest, and return whether it is.
 
         A kick before that could replace a stop in the register before the program has read it.
@@ -154,7 +154,7 @@ class Ur(Arm):
         return not self._needs_braking
 
     def _brake(self) -> bool:
-        """Return whether no program is left with a speed that it could go on at.
+        """Brake, and return whether no program is left that could go on moving the arm.
 
         It does not use speedStop, which feeds the watchdog nothing until the arm stands.
         """
@@ -194,10 +194,10 @@ class Ur(Arm):
 
     def _sense(self) -> tuple[Array, Array]:
         receive, now = self._receive, time.monotonic()
-        with self._talking():
+        with self._errors_as_faults():
             if (stamp := receive.getTimestamp()) != self._stamp:
                 self._stamp, self._stamped_at = stamp, now
-            if not receive.isConnected() or now - self._stamped_at > PATIENCE:
+            if not receive.isConnected() or now - self._stamped_at > TIMEOUT:
                 raise RuntimeError("it has gone silent")
             self._check_stops()
             if self._engaged and not self._has_watchdog():
@@ -214,18 +214,18 @@ class Ur(Arm):
 
     def _drive(self, speeds: Array) -> None:
         self._is_driven, self._needs_braking = bool(speeds.any()), True
-        with self._talking():
+        with self._errors_as_faults():
             if not self._send(self._control.speedJ, speeds.tolist(), self.acceleration, _CYCLE):
                 raise self._safety_stop() or self._lost_program()
 
     def _stop(self) -> None:
         self._is_driven = False
-        with self._talking():
+        with self._errors_as_faults():
             if self._needs_braking:
                 self._brake()
 
     def close(self) -> None:
-        """The program ends first, because disconnecting takes longer than the watchdog waits."""
+        """End the program first, because disconnecting takes longer than the watchdog waits."""
         self._closed.set()
         with self._lock:
             with suppress(RuntimeError):

@@ -1,1 +1,1 @@
-"""The emulated devices, one module each: bytes in, bytes out, and time passing."""
+"""The emulated devices, one module each."""

@@ -1,4 +1,4 @@
-"""A Create 2 in a round pen. Like the real one, it drives on until it is told otherwise.
+"""An emulated Create 2 in a round pen. Like the real one, it has no command time-out.
 
 The floor may end at an `edge`, which only the cliff sensors at its front can see.
 """
@@ -9,7 +9,7 @@ import cmath
 import math
 import struct
 
-from robolearn.robot.buses import open_interface as oi
+from robolearn.robot.drivers import create2 as oi
 from robolearn.testing.devices.device import Device, EmulatorSettings
 
 OFF, PASSIVE, SAFE, FULL = range(4)
@@ -27,7 +27,7 @@ _ACCELERATION = 2000.0  # mm/s²
 
 
 class Create2(Device):
-    usual_baud, tick = oi.BAUD, oi.FRAME_SECONDS / 3
+    default_baud, tick = oi.BAUD, oi.FRAME_SECONDS / 3
 
     def __init__(self, settings: EmulatorSettings) -> None:
         super().__init__(settings)
@@ -35,22 +35,22 @@ class Create2(Device):
         self.place, self.heading = 0j, 1 + 0j
         self.edge = settings.edge or math.inf
         self.is_dropped = False  # its wheels hang free: it was lifted, or it has fallen
-        self._rolled, self._heard, self._due = [0.0, 0.0], b"", 0.0
+        self._rolled, self._buffer, self._due = [0.0, 0.0], b"", 0.0
         self._streamed, self._is_streaming = b"", False
 
-    def hear(self, data: bytes) -> list[bytes]:
-        self._heard, answers = self._heard + data, []
-        while heard := self._heard:
-            counted = heard[0] in (oi.STREAM, _QUERY)
-            size = 2 + sum(heard[1:2]) if counted else 1 + _ARGUMENTS.get(heard[0], 0)
-            if len(heard) < size:
+    def receive(self, data: bytes) -> list[bytes]:
+        self._buffer, answers = self._buffer + data, []
+        while data := self._buffer:
+            counted = data[0] in (oi.STREAM, _QUERY)
+            size = 2 + sum(data[1:2]) if counted else 1 + _ARGUMENTS.get(data[0], 0)
+            if len(data) < size:
                 break
-            self._heard = heard[size:]
-            if self.mode != OFF or heard[0] == oi.START:
-                answers.append(self._obey(heard[0], heard[1 + counted : size]))
+            self._buffer = data[size:]
+            if self.mode != OFF or data[0] == oi.START:
+                answers.append(self._execute(data[0], data[1 + counted : size]))
         return [] if self.switches.silent else list(filter(None, answers))
 
-    def _obey(self, code: int, data: bytes) -> bytes:
+    def _execute(self, code: int, data: bytes) -> bytes:
         self.mode = _MODES.get(code, self.mode)
         match code:
             case oi.WHEELS if self.mode >= SAFE:
@@ -70,7 +70,7 @@ class Create2(Device):
 
     def advance(self, seconds: float) -> list[bytes]:
         self.is_dropped |= any(map(self._is_over_edge, _SUPPORTS))
-        if self.mode == SAFE and (self.switches.cliff or self.is_dropped or self._minds_cliff()):
+        if self.mode == SAFE and (self.switches.cliff or self.is_dropped or self._stops_at_cliff()):
             self.mode = PASSIVE
         if self.mode < SAFE:
             self.told = [0.0, 0.0]
@@ -89,8 +89,8 @@ class Create2(Device):
     def _is_over_edge(self, point: complex) -> bool:
         return (self.place + self.heading * point).real < -self.edge
 
-    def _minds_cliff(self) -> bool:
-        """The manual: while moving forward, or backward with a radius of less than its own."""
+    def _stops_at_cliff(self) -> bool:
+        """Return whether safe mode stops it: at a cliff, unless it reverses on a wide radius."""
         left, right = self.told
         speed, turn = (left + right) / 2, abs(right - left) / oi.WHEELBASE
         return -speed < _RADIUS * turn and any(map(self._is_over_edge, _CLIFFS))

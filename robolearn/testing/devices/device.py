@@ -1,4 +1,4 @@
-"""What an emulator needs of a device, and the settings and fault switches that devices read."""
+"""The interface of an emulated device, and the emulator's settings and fault switches."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ ServoIds = Annotated[list[Annotated[int, Field(ge=0, le=252)]], BeforeValidator(
 
 
 class Switches(Settings):
-    """Those that `robolearn emulate set` can change while it runs."""
+    """The settings that `robolearn emulate set` can change while an emulator runs."""
 
     latency: Weight = 0.0005
     """Seconds that a reply waits, beyond its time on the wire. An FTDI's default is 0.016."""
@@ -30,17 +30,17 @@ class Switches(Settings):
     stalled: ServoIds = Field([])
     """The servos, or the wheels 1 and 2, that are blocked."""
     overloaded: ServoIds = Field([])
-    """Those that report an overload."""
+    """The servos or wheels that report an overload."""
     overheated: ServoIds = Field([])
-    """Those that are at 75 °C. For the Create, 1 is its battery."""
+    """The servos that are at 75 °C. For the Create, 1 is its battery."""
     cliff: bool = False
     """Put the Create at the top of a stair."""
     hand: bool = False
-    """Have someone move the limp joints from end to end, and then home, as for calibrating."""
+    """Move the limp joints from end to end and then home while a host reads them, to calibrate."""
     frozen: bool = False
     """Have the scene's camera repeat its last frame."""
     camera_rate: Annotated[Positive, Field(le=120)] = 30.0
-    """The frames that it gives in a second."""
+    """The frames per second of the scene's cameras."""
 
 
 class EmulatorSettings(Switches):
@@ -67,21 +67,21 @@ class EmulatorSettings(Switches):
 
 
 class Device(ABC):
-    """It keeps its own time, so that it does the same however fast it is run."""
+    """An emulated device. It reads no clock, so it behaves the same however fast it is run."""
 
-    usual_baud: ClassVar[int]
+    default_baud: ClassVar[int]
     tick: ClassVar[float] = 0.01  # seconds between calls of `advance`, at the most
 
     def __init__(self, settings: EmulatorSettings) -> None:
         self.switches: Switches = settings
 
     @abstractmethod
-    def hear(self, data: bytes) -> list[bytes]:
+    def receive(self, data: bytes) -> list[bytes]:
         """Take bytes from the host, and return the packets that answer them."""
 
     @abstractmethod
     def advance(self, seconds: float) -> list[bytes]:
-        """Let time pass, and return what it sends unasked."""
+        """Let time pass, and return the packets that the device sends by itself."""
 
     def switch(self, switches: Switches) -> None:
         self.switches = switches

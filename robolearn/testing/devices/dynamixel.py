@@ -1,13 +1,13 @@
-"""Dynamixel XM430-W350 servos, with free shafts."""
+"""Emulated Dynamixel XM430-W350 servos, with free shafts."""
 
 from __future__ import annotations
 
 import math
 
-from robolearn.robot.buses import dynamixel as dxl
-from robolearn.robot.buses.dynamixel import DynamixelBus
-from robolearn.robot.buses.serial_port import Packet
-from robolearn.robot.buses.servo_bus import PING, REBOOT, Register
+from robolearn.robot.drivers import dynamixel as dxl
+from robolearn.robot.drivers.dynamixel import DynamixelBus
+from robolearn.robot.drivers.serial_port import Packet
+from robolearn.robot.drivers.servo_bus import PING, REBOOT, Register
 from robolearn.testing.devices.device import EmulatorSettings
 from robolearn.testing.devices.servos import TICK, TOP_SPEED, Motor, Servo, Servos
 
@@ -87,7 +87,7 @@ class Xm430(Servo):
         self._count_within_a_turn()
         return self.answer()
 
-    def steer(self, seconds: float, quiet: float) -> None:
+    def command_motor(self, seconds: float, quiet: float) -> None:
         motor = self.motor
         motor.powered = bool(self[dxl.TORQUE])
         if motor.powered and 0 < self[dxl.WATCHDOG] * 0.02 < quiet:
@@ -95,15 +95,15 @@ class Xm430(Servo):
             self[dxl.GOAL_POSITION] = round(self._ticks)
         if self[dxl.MODE] == dxl.VELOCITY_MODE:
             speed = self._direction * self[dxl.GOAL_VELOCITY] * _SPEED
-            motor.goal, motor.most_speed = math.copysign(math.inf, speed), abs(speed)
+            motor.goal, motor.max_speed = math.copysign(math.inf, speed), abs(speed)
         else:
             left = self._direction * (self[dxl.GOAL_POSITION] - self._ticks)
             motor.goal = motor.position + left * TICK
-            motor.most_speed = self[_PROFILE_VELOCITY] * _SPEED or TOP_SPEED
+            motor.max_speed = self[_PROFILE_VELOCITY] * _SPEED or TOP_SPEED
 
 
 class Dynamixel(Servos):
-    usual_baud = 1_000_000
+    default_baud = 1_000_000
 
     def __init__(self, settings: EmulatorSettings) -> None:
         servos = [Xm430(id_) for id_ in sorted(set(settings.servos))]

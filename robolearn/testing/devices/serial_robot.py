@@ -1,12 +1,12 @@
-"""A home-made robot: two motors that are told speeds, each with a sensor of its angle."""
+"""An emulated serial robot: two velocity-controlled motors, each with an angle sensor."""
 
 from __future__ import annotations
 
 import math
 import struct
 
-from robolearn.robot.buses.serial_port import Packet
 from robolearn.robot.drivers import serial_robot
+from robolearn.robot.drivers.serial_port import Packet
 from robolearn.testing.devices.device import Device, EmulatorSettings
 from robolearn.testing.devices.servos import Motor
 
@@ -15,23 +15,23 @@ _PAIR = struct.Struct("<2f")
 
 
 class SerialRobot(Device):
-    usual_baud = serial_robot.BAUD
+    default_baud = serial_robot.BAUD
 
     def __init__(self, settings: EmulatorSettings) -> None:
         super().__init__(settings)
         self.motors = [Motor(0.0, *_STOPS, powered=True) for _ in range(2)]
-        self.is_armed, self._untold, self._quiet = False, 0.0, 0.0
+        self.is_armed, self._since_command, self._quiet = False, 0.0, 0.0
         self.control = "velocity"  # or "position", as a firmware for servos would say
         self._framer = serial_robot.SerialRobotFramer()
 
-    def hear(self, data: bytes) -> list[bytes]:
+    def receive(self, data: bytes) -> list[bytes]:
         if self._quiet > 0.02:
             self._framer = serial_robot.SerialRobotFramer()
         self._quiet = 0.0
         packets = [] if self.switches.silent else self._framer.feed(data)
-        return [serial_robot.encode(Packet(each.id, *self._obey(each))) for each in packets]
+        return [serial_robot.encode(Packet(each.id, *self._execute(each))) for each in packets]
 
-    def _obey(self, request: Packet) -> tuple[int, bytes]:
+    def _execute(self, request: Packet) -> tuple[int, bytes]:
         data = b""
         if request.code in (serial_robot.ARM, serial_robot.APPLY, serial_robot.HOME) and (
             trouble := self._trouble()
@@ -57,20 +57,23 @@ class SerialRobot(Device):
                 values = [min(max(each, -_SPEED), _SPEED) for each in _PAIR.unpack(request.data)]
                 for motor, value in zip(self.motors, values, strict=True):
                     self._drive(motor, value)
-                data, self._untold = _PAIR.pack(*values), 0.0
+                data, self._since_command = _PAIR.pack(*values), 0.0
             case serial_robot.HOME:
                 for motor in self.motors:
-                    motor.goal, motor.most_speed = 0.0, _SPEED
-                data, self._untold = bytes([all(abs(m.position) < 0.5 for m in self.motors)]), 0.0
+                    motor.goal, motor.max_speed = 0.0, _SPEED
+                data, self._since_command = (
+                    bytes([all(abs(m.position) < 0.5 for m in self.motors)]),
+                    0.0,
+                )
             case _:
                 return serial_robot.FAULT, b"it does not know that request"
         return request.code + serial_robot.REPLY, data + b"\0\0" * self.switches.odd_layout
 
     def _drive(self, motor: Motor, value: float) -> None:
         if self.control == "position":
-            motor.goal, motor.most_speed = value, _SPEED
+            motor.goal, motor.max_speed = value, _SPEED
         else:
-            motor.goal, motor.most_speed = math.copysign(math.inf, value), abs(value)
+            motor.goal, motor.max_speed = math.copysign(math.inf, value), abs(value)
 
     def _trouble(self) -> str | None:
         for trouble in ("stalled", "overloaded", "overheated"):
@@ -79,12 +82,12 @@ class SerialRobot(Device):
         return None
 
     def _disarm(self) -> None:
-        self.is_armed, self._untold = False, math.inf
+        self.is_armed, self._since_command = False, math.inf
 
     def advance(self, seconds: float) -> list[bytes]:
-        self._untold, self._quiet = self._untold + seconds, self._quiet + seconds
+        self._since_command, self._quiet = self._since_command + seconds, self._quiet + seconds
         for motor in self.motors:
-            if self._untold > _TIME_OUT:
-                motor.most_speed = 0.0
+            if self._since_command > _TIME_OUT:
+                motor.max_speed = 0.0
             motor.advance(seconds)
         return []

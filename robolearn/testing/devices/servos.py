@@ -1,4 +1,4 @@
-"""A bus of servos, each a table of registers and a motor. Degrees and seconds."""
+"""An emulated bus of servos, each a table of registers and a motor, in degrees and seconds."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from robolearn.robot.buses import servo_bus as codes
-from robolearn.robot.buses.serial_port import Packet
-from robolearn.robot.buses.servo_bus import BROADCAST, Register, ServoBus
+from robolearn.robot.drivers import servo_bus as codes
+from robolearn.robot.drivers.serial_port import Packet
+from robolearn.robot.drivers.servo_bus import BROADCAST, Register, ServoBus
 from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
 
 TOP_SPEED = 270.0
 FULL_LOAD = 8.0  # the error at which it pushes as hard as it can
 _LAG = 0.03
 _SWEEP_SECONDS, _SWEEP_REQUESTS = 1.5, 60  # the least that each of the hand's three moves takes
+
+TICK = 360 / 4096  # degrees
+_LONGEST = 250  # bytes of a reply
+_QUIET = 0.02  # seconds after which half a packet is given up
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Motor:
     powered: bool = False
     blocked: bool = False
     goal: float = 0.0
-    most_speed: float = TOP_SPEED  # on the way to the goal; with an infinite goal, it spins
+    max_speed: float = TOP_SPEED  # on the way to the goal; with an infinite goal, it spins
     speed: float = 0.0
     load: float = 0.0  # from -1 to 1
 
@@ -37,7 +41,7 @@ class Motor:
         if not self.powered:
             return self.position
         wanted = (self.goal - self.position) * -math.expm1(-seconds / _LAG)
-        most = min(self.most_speed, TOP_SPEED) * seconds
+        most = min(self.max_speed, TOP_SPEED) * seconds
         return self.position + min(max(wanted, -most), most)
 
     def advance(self, seconds: float) -> None:
@@ -78,11 +82,6 @@ def _ends(motor: Motor) -> tuple[float, float]:
     return (motor.low, motor.high) if math.isfinite(motor.low) else (-90.0, 90.0)
 
 
-TICK = 360 / 4096  # degrees
-_LONGEST = 250  # bytes of a reply
-_QUIET = 0.02  # seconds after which half a packet is given up
-
-
 class Servo(ABC):
     bus: ClassVar[type[ServoBus]]
 
@@ -104,18 +103,18 @@ class Servo(ABC):
 
     @abstractmethod
     def write(self, address: int, data: bytes) -> int:
-        """Return the error with which it refuses, or 0."""
+        """Write to the registers, and return the error code, or 0."""
 
     @abstractmethod
     def answer(self, data: bytes = b"", error: int = 0) -> Packet: ...
 
     @abstractmethod
     def sense(self) -> None:
-        """Bring the registers that report up to date."""
+        """Update the registers that report the motor's state."""
 
     @abstractmethod
-    def steer(self, seconds: float, quiet: float) -> None:
-        """Tell the motor what to do for the next `seconds`. The bus has been `quiet` so long."""
+    def command_motor(self, seconds: float, quiet: float) -> None:
+        """Command the motor for the next `seconds`. The bus has been idle for `quiet` seconds."""
 
     def other(self, code: int) -> Packet:
         """Answer an instruction that has no address."""
@@ -145,7 +144,7 @@ class Servos(Device):
     def advance(self, seconds: float) -> list[bytes]:
         self._quiet += seconds
         for servo in self.servos.values():
-            servo.steer(seconds, self._quiet)
+            servo.command_motor(seconds, self._quiet)
         self.move(seconds)
         return []
 
@@ -153,7 +152,7 @@ class Servos(Device):
         for motor in self.motors:
             motor.advance(seconds)
 
-    def hear(self, data: bytes) -> list[bytes]:
+    def receive(self, data: bytes) -> list[bytes]:
         if self._quiet > _QUIET:
             self._framer = self._bus.framer()
         if self._hand:
@@ -161,10 +160,10 @@ class Servos(Device):
             if self._hand.is_done:
                 self.switch(self.switches.model_copy(update={"hand": False}))
         self._quiet = 0.0
-        answers = (answer for packet in self._framer.feed(data) for answer in self._obey(packet))
+        answers = (answer for packet in self._framer.feed(data) for answer in self._execute(packet))
         return [self._bus.encode(answer) for answer in answers]
 
-    def _obey(self, packet: Packet) -> Iterator[Packet]:
+    def _execute(self, packet: Packet) -> Iterator[Packet]:
         width, data = self._bus.width, packet.data
         address, size = (int.from_bytes(data[at : at + width], "little") for at in (0, width))
         rest, padding = data[2 * width :], b"\0\0" * self.switches.odd_layout

@@ -1,14 +1,14 @@
-"""An SO-101: six STS3215 servos, whose horns were fitted at whatever angle they came in."""
+"""An emulated SO-101: six STS3215 servos, whose horns are fitted at arbitrary angles."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
 
-from robolearn.robot.buses import feetech as sts
-from robolearn.robot.buses.feetech import FeetechBus
-from robolearn.robot.buses.serial_port import Packet
-from robolearn.robot.buses.servo_bus import Register
+from robolearn.robot.drivers import so101
+from robolearn.robot.drivers.serial_port import Packet
+from robolearn.robot.drivers.servo_bus import Register
+from robolearn.robot.drivers.so101 import FeetechBus
 from robolearn.testing.devices.device import EmulatorSettings
 from robolearn.testing.devices.servos import TICK, TOP_SPEED, Motor, Servo, Servos
 
@@ -22,17 +22,17 @@ _VOLTAGE, _TEMPERATURE, _STATUS = Register(62, 1), Register(63, 1), Register(65,
 _CENTRE = 128  # written to TORQUE, it makes the present position the middle
 _HOLDING_TORQUE, _PROTECTION_TIME = Register(34, 1), Register(35, 1)  # per cent, and 10 ms
 _FACTORY = {
-    sts.MODEL: sts.STS3215,
-    sts.MAX_POSITION: 4095,
-    sts.MAX_TORQUE: 1000,
-    sts.PHASE: 0x0C,
-    sts.P_GAIN: 32,
-    sts.PROTECTION_CURRENT: 511,
+    so101.MODEL: so101.STS3215,
+    so101.MAX_POSITION: 4095,
+    so101.MAX_TORQUE: 1000,
+    so101.PHASE: 0x0C,
+    so101.P_GAIN: 32,
+    so101.PROTECTION_CURRENT: 511,
     _HOLDING_TORQUE: 20,
     _PROTECTION_TIME: 200,
-    sts.OVERLOAD_TORQUE: 80,
-    sts.TORQUE_LIMIT: 1000,
-    sts.LOCK: 1,
+    so101.OVERLOAD_TORQUE: 80,
+    so101.TORQUE_LIMIT: 1000,
+    so101.LOCK: 1,
 }
 # Owners report shaking at the factory's gain, and none at half of it. Its size is made up.
 _CALM_GAIN, _SHAKE, _SHAKE_RATE, _SHAKE_SECONDS = 16, 1.0, 10.0, 0.2  # degrees and Hz
@@ -52,12 +52,12 @@ class Sts3215(Servo):
             self[register] = value
         if calibrated:
             half, middle = (round((motor.high + sign * motor.low) / 2 / TICK) for sign in (-1, 1))
-            self[sts.OFFSET] = horn + middle - 2047
-            self[sts.MIN_POSITION], self[sts.MAX_POSITION] = 2047 - half, 2047 + half
+            self[so101.OFFSET] = horn + middle - 2047
+            self[so101.MIN_POSITION], self[so101.MAX_POSITION] = 2047 - half, 2047 + half
 
     @property
     def _ticks(self) -> float:
-        return (self._horn + self.motor.position / TICK - self[sts.OFFSET]) % 4096
+        return (self._horn + self.motor.position / TICK - self[so101.OFFSET]) % 4096
 
     @property
     def _is_protecting(self) -> bool:
@@ -65,46 +65,48 @@ class Sts3215(Servo):
 
     def sense(self) -> None:
         motor = self.motor
-        self[sts.POSITION], self[_SPEED] = round(self._ticks) % 4096, round(motor.speed / TICK)
-        most = 10 * self[_HOLDING_TORQUE] if self._is_protecting else self[sts.TORQUE_LIMIT]
-        self[sts.LOAD], self[_VOLTAGE] = min(max(round(1000 * motor.load), -most), most), 121
+        self[so101.POSITION], self[_SPEED] = round(self._ticks) % 4096, round(motor.speed / TICK)
+        most = 10 * self[_HOLDING_TORQUE] if self._is_protecting else self[so101.TORQUE_LIMIT]
+        self[so101.LOAD], self[_VOLTAGE] = min(max(round(1000 * motor.load), -most), most), 121
         self[_TEMPERATURE] = 75 if self.overheated else 30
         is_overloaded = self.overloaded or self._is_protecting
-        self[_STATUS] = sts.OVERLOAD * is_overloaded | 0x04 * self.overheated
+        self[_STATUS] = so101.OVERLOAD * is_overloaded | 0x04 * self.overheated
 
     def write(self, address: int, data: bytes) -> int:
-        goal = self[sts.GOAL]
-        if address + len(data) <= sts.POSITION.address:
+        goal = self[so101.GOAL]
+        if address + len(data) <= so101.POSITION.address:
             self.table[address : address + len(data)] = data
-        if self[sts.GOAL] != goal:
+        if self[so101.GOAL] != goal:
             self._goal_changed = self._clock
-        if address < sts.TORQUE.address and not self[sts.LOCK]:
+        if address < so101.TORQUE.address and not self[so101.LOCK]:
             self.eeprom_writes[address] += 1
-        if self[sts.TORQUE] == _CENTRE:
-            offset = (self[sts.OFFSET] + round(self._ticks)) % 4096 - 2048
-            self[sts.TORQUE], self[sts.OFFSET] = 0, max(offset, -2047)
+        if self[so101.TORQUE] == _CENTRE:
+            offset = (self[so101.OFFSET] + round(self._ticks)) % 4096 - 2048
+            self[so101.TORQUE], self[so101.OFFSET] = 0, max(offset, -2047)
         return 0
 
     def answer(self, data: bytes = b"", error: int = 0) -> Packet:
         return Packet(self.id, self[_STATUS], data)
 
-    def steer(self, seconds: float, quiet: float) -> None:
+    def command_motor(self, seconds: float, quiet: float) -> None:
         motor, self._clock = self.motor, self._clock + seconds
-        goal = min(max(self[sts.GOAL], self[sts.MIN_POSITION]), self[sts.MAX_POSITION])
-        motor.powered = self[sts.TORQUE] == 1
+        goal = min(max(self[so101.GOAL], self[so101.MIN_POSITION]), self[so101.MAX_POSITION])
+        motor.powered = self[so101.TORQUE] == 1
         motor.goal = motor.position + (goal - self._ticks) * TICK + self._shake()
-        motor.most_speed = abs(self[_GOAL_SPEED]) * TICK or TOP_SPEED
-        effort = min(1000 * abs(motor.load), self[sts.TORQUE_LIMIT])
-        self._strained = self._strained + seconds if effort > 10 * self[sts.OVERLOAD_TORQUE] else 0
+        motor.max_speed = abs(self[_GOAL_SPEED]) * TICK or TOP_SPEED
+        effort = min(1000 * abs(motor.load), self[so101.TORQUE_LIMIT])
+        self._strained = (
+            self._strained + seconds if effort > 10 * self[so101.OVERLOAD_TORQUE] else 0
+        )
 
     def _shake(self) -> float:
-        if self[sts.P_GAIN] <= _CALM_GAIN or self._clock - self._goal_changed > _SHAKE_SECONDS:
+        if self[so101.P_GAIN] <= _CALM_GAIN or self._clock - self._goal_changed > _SHAKE_SECONDS:
             return 0.0
         return _SHAKE * math.sin(math.tau * _SHAKE_RATE * self._clock)
 
 
 class So101(Servos):
-    usual_baud = sts.BAUD
+    default_baud = so101.BAUD
 
     def __init__(self, settings: EmulatorSettings) -> None:
         home = PUSH_HOME if settings.push else HOME

@@ -1,4 +1,4 @@
-"""What the Feetech and Dynamixel buses share: numbered servos, each with a table of registers."""
+"""The base class of the Feetech and Dynamixel buses: numbered servos with tables of registers."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from functools import cache
 from typing import ClassVar, NamedTuple
 
 from robolearn.core.errors import Fault
-from robolearn.robot.buses.serial_port import LEAST_ATTEMPTS, Framer, Line, Packet, Port
+from robolearn.robot.drivers.serial_port import MIN_ATTEMPTS, Framer, Line, Packet, Port
 
 BROADCAST = 0xFE
 PING, READ, WRITE, REBOOT, SYNC_READ, SYNC_WRITE = 0x01, 0x02, 0x03, 0x08, 0x82, 0x83
@@ -42,7 +42,7 @@ class ServoBus(ABC):
     @staticmethod
     @abstractmethod
     def reply(packet: Packet) -> Reply | None:
-        """Return None if it is not a servo's answer."""
+        """Return the reply in a packet, or None if it is not a servo's status packet."""
 
     @staticmethod
     @abstractmethod
@@ -65,9 +65,9 @@ class ServoBus(ABC):
     def read_block(self, register: Register) -> list[Reply]:
         """Return every servo's reply, in order. Only those that failed are asked again."""
         replies: dict[int, Reply] = {}
-        misfits: list[tuple[int, int]] = []
+        wrong_sizes: list[tuple[int, int]] = []
         missing = bytes(self.names)
-        self.line.await_stragglers()
+        self.line.drain_late_replies()
         for _ in self.line.attempts():
             expected = len(missing) * (self.overhead + register.size)
             for packet in self.line.exchange(self.sync_read(register, missing), expected):
@@ -75,12 +75,12 @@ class ServoBus(ABC):
                     if len(reply.data) == register.size:
                         replies[packet.id] = reply
                     else:
-                        misfits.append((packet.id, len(reply.data)))
+                        wrong_sizes.append((packet.id, len(reply.data)))
             if len(replies) == len(self.names):
                 return [replies[id_] for id_ in self.names]
             missing = bytes(id_ for id_ in missing if id_ not in replies)
-        for id_, size in misfits:
-            if misfits.count((id_, size)) >= LEAST_ATTEMPTS:  # or it is damage that passed by luck
+        for id_, size in wrong_sizes:
+            if wrong_sizes.count((id_, size)) >= MIN_ATTEMPTS:  # fewer may be damage
                 cause = f"The servo {self.names[id_]} answers with {size} bytes"
                 remedy = "Its model or firmware is not one that this driver knows"
                 raise Fault(f"{cause}, not {register.size}", remedy)
@@ -94,12 +94,12 @@ class ServoBus(ABC):
         return [self.unpack(register, reply.data) for reply in self.read_block(register)]
 
     def median(self, register: Register) -> list[int]:
-        """Return the middle of three readings, since a bad packet can pass its checksum."""
+        """Return the median of three readings, since a bad packet can pass its checksum."""
         samples = [self.sample(register) for _ in range(3)]
         return [sorted(values)[1] for values in zip(*samples, strict=True)]
 
     def read(self, register: Register) -> list[int]:
-        """Return a setting once two readings agree: one can be another register's, or damaged."""
+        """Return a register once two readings agree, since a single one may be late or damaged."""
         values = self.sample(register)
         for _ in range(_READINGS):
             before, values = values, self.sample(register)
@@ -109,7 +109,7 @@ class ServoBus(ABC):
         raise Fault(cause, "See that no other program uses the port")
 
     def send(self, register: Register, values: Iterable[int]) -> None:
-        """Write one value to each servo. None of them says whether it arrived."""
+        """Write one value to each servo, without checking that it arrived."""
         self.line.port.send(self.sync_write(register, dict(zip(self.names, values, strict=True))))
 
     def write(self, register: Register, values: Iterable[int]) -> None:

@@ -1,4 +1,7 @@
-"""A time-out for a device that has none: a tiny process that stops it if ours hangs or dies."""
+"""A watchdog process that stops a device with no time-out of its own if ours hangs or dies.
+
+This file is also the script of that process, so it imports only the standard library.
+"""
 
 from __future__ import annotations
 
@@ -11,7 +14,7 @@ from contextlib import suppress
 
 class Deadman:
     def __init__(self, port: int, stop: bytes, seconds: float) -> None:
-        """It writes `stop` to that descriptor when not fed for `seconds`, or we are gone."""
+        """Write `stop` to the descriptor `port` after `seconds` without `feed`, or when we exit."""
         self._process = subprocess.Popen(
             [sys.executable, "-I", "-S", __file__, stop.hex(), str(seconds)],
             stdin=subprocess.PIPE,

@@ -10,7 +10,7 @@ from rigs import lapse
 from support import ROOT
 
 from robolearn.core.errors import InputError
-from robolearn.robot.buses import dynamixel, feetech
+from robolearn.robot.drivers import dynamixel, so101
 from robolearn.robot.drivers.calibration import read_calibration, write_calibration
 from robolearn.robot.drivers.kinematics import SO101, UR5
 from robolearn.testing.devices.so101 import HOME
@@ -74,23 +74,23 @@ def test_the_stop_after_a_refused_start_makes_no_jump(emulate, rig, torque):
     emulator = emulate("so101")
     running, servo = rig(emulator), emulator.device.servos[1]
     servo.motor.position = 70.0
-    servo[feetech.GOAL], servo[feetech.TORQUE] = 2843, torque
-    emulator.device.servos[2][feetech.MIN_POSITION] = 5
+    servo[so101.GOAL], servo[so101.TORQUE] = 2843, torque
+    emulator.device.servos[2][so101.MIN_POSITION] = 5
     running.loop.command("arm")
     assert "shoulder_lift has the range_min 5" in running.held()
-    assert (servo[feetech.GOAL], servo[feetech.TORQUE]) == (2843, torque)
+    assert (servo[so101.GOAL], servo[so101.TORQUE]) == (2843, torque)
 
 
 def test_a_late_reply_is_not_taken_for_the_next_registers(emulate, open_robot):
     """Replies do not name their register, and a request that is repeated is answered twice."""
     emulator = emulate("so101")
     bus = open_robot(emulator).machine.bus
-    registers = (feetech.OFFSET, feetech.MIN_POSITION, feetech.MAX_POSITION)
+    registers = (so101.OFFSET, so101.MIN_POSITION, so101.MAX_POSITION)
     truth = [[servo[each] for servo in emulator.device.servos.values()] for each in registers]
     for latency in (0.008, 0.015, 0.03):
         emulator.switch(latency=0)
         for _ in range(20):  # it learns to expect quick replies
-            bus.read_block(feetech.STATE)
+            bus.read_block(so101.STATE)
         emulator.switch(latency=latency)
         assert [bus.read(each) for each in registers] == truth
 
@@ -128,12 +128,16 @@ def test_the_tip_moves_as_told_and_slides_along_the_workspace(emulate, rig):
     assert SO101.tip(np.radians(angles(emulator)))[1:] == pytest.approx([0.03, 0.08], abs=0.002)
 
 
-def test_the_tip_never_sticks_to_a_wall(emulate, rig):
-    rng, box = np.random.default_rng(0), [0.1, -0.2, 0.08, 0.3, 0.2, 0.3]
-    pressing = lambda step: (rng.uniform(-0.004, 0.004), 0.004 * (-1) ** (step.index // 9), -1, 0)  # noqa: E731
-    running = rig(emulate("so101"), pressing, move_tip=True, workspace=box).arm(70)
-    assert running.steps[-1].observation["tip"][2] == pytest.approx(0.08, abs=0.002)
-    assert all(abs(step.applied[1]) > 0.001 for step in running.steps[1:])
+def test_the_tip_never_sticks_to_a_wall(emulate, open_robot):
+    rng, emulator = np.random.default_rng(0), emulate("so101")
+    robot = open_robot(emulator, move_tip=True, workspace=[0.1, -0.2, 0.08, 0.3, 0.2, 0.3])
+    robot.engage()
+    for index in range(70):
+        pressing = (rng.uniform(-0.004, 0.004), 0.004 * (-1) ** (index // 9), -0.004, 0)
+        assert abs(robot.apply(np.float32(pressing))[1]) > 0.001
+        lapse(emulator, 0.03)
+        tip = robot.read().observation["tip"]
+    assert tip[2] == pytest.approx(0.08, abs=0.002)
 
 
 def test_a_joint_at_its_limit_does_not_turn_the_tip_out_of_the_workspace(emulate, rig):
@@ -176,8 +180,8 @@ def test_the_watchdog_is_on_while_dynamixels_move(emulate, rig):
 @pytest.mark.parametrize(
     ("name", "register", "value", "message"),
     [
-        ("so101", feetech.MODEL, 1284, "shoulder_lift is model 1284"),
-        ("so101", feetech.MODE, 1, "shoulder_lift is not calibrated"),
+        ("so101", so101.MODEL, 1284, "shoulder_lift is model 1284"),
+        ("so101", so101.MODE, 1, "shoulder_lift is not calibrated"),
         ("dynamixel", dynamixel.MODEL, 350, "servo_2 is model 350"),
         ("dynamixel", dynamixel.FIRMWARE, 37, "no bus watchdog"),
     ],
@@ -190,7 +194,7 @@ def test_an_unknown_servo_is_refused(emulate, open_robot, name, register, value,
 
 
 @pytest.mark.parametrize(
-    ("name", "offset"), [("so101", feetech.OFFSET), ("dynamixel", dynamixel.OFFSET)]
+    ("name", "offset"), [("so101", so101.OFFSET), ("dynamixel", dynamixel.OFFSET)]
 )
 def test_joint_frames_give_the_same_encoder_angles_under_any_offset(
     emulate, open_robot, name, offset

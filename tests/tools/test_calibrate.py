@@ -2,18 +2,21 @@
 
 import json
 import shutil
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
 import pytest
 from support import ROOT
 
+from robolearn.core.compatibility import check_experience
 from robolearn.core.errors import Fault, InputError
-from robolearn.robot.buses import dynamixel as dxl
-from robolearn.robot.buses import feetech as sts
+from robolearn.robot.driver import Driver
+from robolearn.robot.drivers import dynamixel, so101
 from robolearn.robot.drivers.calibration import Servo, read_calibration, write_calibration
 from robolearn.robot.drivers.so101 import NAMES
-from robolearn.testing.devices import servos as motor
+from robolearn.robot.settings import DriverSettings
+from robolearn.testing.devices import servos
 from robolearn.testing.devices.so101 import STOPS, So101
 from robolearn.testing.emulator import EmulatorSettings
 
@@ -24,7 +27,7 @@ FILE = Path("arm.json")
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(motor, "_SWEEP_SECONDS", 0.25)
+    monkeypatch.setattr(servos, "_SWEEP_SECONDS", 0.25)
 
 
 def flags(emulator, file=FILE):
@@ -38,8 +41,8 @@ def install(emulator, **changes):
     for name, entry in calibration.items():
         entry = calibration[name] = entry.model_copy(update=changes.get(name, {}))
         servo = emulator.device.servos[entry.id]
-        servo[sts.OFFSET] = entry.homing_offset
-        servo[sts.MIN_POSITION], servo[sts.MAX_POSITION] = entry.range_min, entry.range_max
+        servo[so101.OFFSET] = entry.homing_offset
+        servo[so101.MIN_POSITION], servo[so101.MAX_POSITION] = entry.range_min, entry.range_max
     write_calibration(FILE, calibration)
 
 
@@ -49,8 +52,8 @@ def ends(low, high):
 
 def state(emulator):
     """All that a refusal must leave as it is."""
-    servos = [bytes(servo.table[:40]) for servo in emulator.device.servos.values()]
-    return servos, {path: path.read_bytes() for path in Path().glob("*.json")}
+    tables = [bytes(servo.table[:40]) for servo in emulator.device.servos.values()]
+    return tables, {path: path.read_bytes() for path in Path().glob("*.json")}
 
 
 WRAPPED = {"elbow_flex": ends(3, 4092)}, "elbow_flex a travel of 359°, and it really has about 194°"
@@ -118,7 +121,7 @@ def test_the_ranges_of_real_arms_pass(emulate, open_robot, spans):
     }
     install(emulator := emulate("so101"), **changes)
     open_robot(emulator, calibration=str(FILE)).engage()
-    assert all(servo[sts.TORQUE] for servo in emulator.device.servos.values())
+    assert all(servo[so101.TORQUE] for servo in emulator.device.servos.values())
 
 
 def test_a_joint_that_has_slipped_out_of_its_range_gets_no_torque(emulate, open_robot):
@@ -127,7 +130,7 @@ def test_a_joint_that_has_slipped_out_of_its_range_gets_no_torque(emulate, open_
     elbow.position = elbow.high = 140.0
     with pytest.raises(Fault, match="elbow_flex is 43° outside"):
         robot.engage()
-    assert not any(servo[sts.TORQUE] for servo in emulator.device.servos.values())
+    assert not any(servo[so101.TORQUE] for servo in emulator.device.servos.values())
 
 
 def test_doctor_checks_the_leader_too(emulate, cli):
@@ -171,12 +174,12 @@ def test_calibrate_writes_nothing_of_a_sweep_that_cannot_be_true(
 def test_a_replaced_calibration_is_kept_and_can_be_put_back(emulate, cli, open_robot):
     emulator = emulate("so101")
     install(emulator, shoulder_lift={"homing_offset": 1203}, gripper={"drive_mode": 1})
-    servos, files = state(emulator)
+    tables, files = state(emulator)
     code, output, _ = cli("calibrate", *flags(emulator))
     assert code == 0 and "--restore arm.1.json" in output
     assert Path("arm.1.json").read_bytes() == files[FILE]
     newer, lift = read_calibration(FILE), emulator.device.servos[2]
-    assert newer["shoulder_lift"].homing_offset == lift[sts.OFFSET] == pytest.approx(903, abs=1)
+    assert newer["shoulder_lift"].homing_offset == lift[so101.OFFSET] == pytest.approx(903, abs=1)
     assert newer["gripper"].drive_mode == 1
 
     robot = open_robot(emulator, calibration=str(FILE))
@@ -184,9 +187,9 @@ def test_a_replaced_calibration_is_kept_and_can_be_put_back(emulate, cli, open_r
     robot.close()
     code, output, _ = cli("calibrate", "--restore", "arm.1.json", *flags(emulator))
     assert code == 0 and "Hold the arm" in output
-    assert lift.motor.position == pytest.approx(-30, abs=0.2) and not lift[sts.TORQUE]
-    assert [table[31:33] for table in state(emulator)[0]] == [table[31:33] for table in servos]
-    assert lift.eeprom_writes[sts.OFFSET.address] == 2 and lift[sts.LOCK] == 1
+    assert lift.motor.position == pytest.approx(-30, abs=0.2) and not lift[so101.TORQUE]
+    assert [table[31:33] for table in state(emulator)[0]] == [table[31:33] for table in tables]
+    assert lift.eeprom_writes[so101.OFFSET.address] == 2 and lift[so101.LOCK] == 1
     assert FILE.read_bytes() == files[FILE] and read_calibration("arm.2.json") == newer
     assert len(list(Path().glob("*.json"))) == 3
 
@@ -198,7 +201,7 @@ def test_what_only_the_servos_held_is_kept_too(emulate, cli):
     assert cli("calibrate", "--restore", GOLDEN, *flags(emulator))[0] == 0
     assert read_calibration("arm.1.json")["shoulder_lift"].homing_offset == 1203
     assert cli("calibrate", "--restore", "arm.1.json", *flags(emulator, None))[0] == 0
-    assert emulator.device.servos[2][sts.OFFSET] == 1203
+    assert emulator.device.servos[2][so101.OFFSET] == 1203
     assert "calibrate --restore arm.json" in cli("doctor", *flags(emulator))[2]
 
 
@@ -214,7 +217,7 @@ def test_dynamixels_keep_their_names_and_ranges_and_are_restored(emulate, cli, o
     """The first one's travel crosses its encoder's zero, and position mode ignores its offset."""
     emulator = emulate("dynamixel")
     servo, emulator.device._home = emulator.device.servos[1], [170.0, 0.0]
-    servo[dxl.OFFSET] = -1900
+    servo[dynamixel.OFFSET] = -1900
     servo.motor.low, servo.motor.position, servo.motor.high = 120.0, 170.0, 240.0
     write_calibration(FILE, {"neck": Servo(id=1, homing_offset=0, **ends(0, 4095))})
     assert cli("calibrate", *flags(emulator))[0] == 0
@@ -222,9 +225,9 @@ def test_dynamixels_keep_their_names_and_ranges_and_are_restored(emulate, cli, o
     assert swept["neck"] == Servo(id=1, homing_offset=-1900, home=2082, **ends(1513, 2879))
     assert cli("calibrate", "--keep-ranges", *flags(emulator))[0] == 0
     assert read_calibration(FILE) == swept and not servo.eeprom_writes
-    servo[dxl.OFFSET] = 0
+    servo[dynamixel.OFFSET] = 0
     assert cli("calibrate", "--restore", FILE, *flags(emulator))[0] == 0
-    assert servo[dxl.OFFSET] == -1900 and not emulator.device.servos[2].eeprom_writes
+    assert servo[dynamixel.OFFSET] == -1900 and not emulator.device.servos[2].eeprom_writes
     open_robot(emulator, calibration=str(FILE), baud=10**6).engage()
 
 
@@ -232,7 +235,7 @@ def test_the_emulated_hand_waits_for_a_host_that_stalls():
     arm, seen = So101(EmulatorSettings(hand=True)), []
     while arm.switches.hand:
         arm.advance(5.0)
-        arm.hear(sts.FeetechBus.sync_read(sts.POSITION, b"\5"))
+        arm.receive(so101.FeetechBus.sync_read(so101.POSITION, b"\5"))
         seen.append(arm.motors[4].position)
     assert min(seen.count(end) for end in STOPS[4]) > 10 and abs(np.diff(seen)).max() < 10
 
@@ -248,3 +251,28 @@ def test_calibrate_does_not_send_the_owner_of_a_damaged_file_in_circles(emulate,
     Path(shutil.copy(GOLDEN, FILE)).write_text("{")
     code, _, error = cli("calibrate", *flags(emulate("so101")))
     assert code == 2 and "Give --calibration a new file" in error
+
+
+def test_an_so101_may_be_recalibrated_slowed_and_resized_but_not_moved_or_cropped(emulate, video):
+    emulator, golden = emulate("so101"), read_calibration(GOLDEN)
+    usual = {"calibration": str(FILE), "camera": video(np.zeros((48, 64, 3), np.uint8))}
+
+    def spec(changes={}, **settings):  # noqa: B006
+        install(emulator, **changes)
+        values = emulator.settings | usual | {"colour": [200, 40, 40]} | settings
+        with closing(Driver.open(DriverSettings.parse(values))) as robot:
+            return robot.spec
+
+    trained = spec()
+    shifted = {name: ends(each.range_min + 2, each.range_max + 2) for name, each in golden.items()}
+    for harmless in (spec(shifted), spec(max_speed=20, camera_size=[20, 20])):
+        assert harmless != trained
+        check_experience(harmless, trained, "")
+    moved = {"shoulder_lift": {"homing_offset": golden["shoulder_lift"].homing_offset + 300}}
+    for changed, cause in [
+        (spec(camera_crop={"camera": [8, 6, 48, 36]}), "camera 'camera' shows"),
+        (spec(control="position"), "actions are positions, not moves"),
+        (spec(moved), "moved shoulder_lift by 26°"),
+    ]:
+        with pytest.raises(InputError, match=cause):
+            check_experience(changed, trained, "")

@@ -4,14 +4,11 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from robolearn.robot.buses import dynamixel as dxl
-from robolearn.robot.buses import feetech as sts
-from robolearn.robot.buses import open_interface as oi
-from robolearn.robot.buses.dynamixel import DynamixelBus, DynamixelFramer
-from robolearn.robot.buses.feetech import FeetechBus, FeetechFramer
-from robolearn.robot.buses.serial_port import Packet
-from robolearn.robot.buses.servo_bus import Register
-from robolearn.robot.drivers import serial_robot
+from robolearn.robot.drivers import create2, dynamixel, serial_robot, so101
+from robolearn.robot.drivers.dynamixel import DynamixelBus, DynamixelFramer
+from robolearn.robot.drivers.serial_port import Packet
+from robolearn.robot.drivers.servo_bus import Register
+from robolearn.robot.drivers.so101 import FeetechBus, FeetechFramer
 from robolearn.testing.devices.create2 import Create2
 from robolearn.testing.devices.dynamixel import Dynamixel
 from robolearn.testing.devices.servos import TICK
@@ -31,9 +28,9 @@ def write(bus, id_, register, value):
     ("made", "printed"),
     [
         (FeetechBus.encode(Packet(1, 1)), "FF FF 01 02 01 FB"),
-        (FeetechBus.encode(Packet(1, 2, bytes(sts.POSITION[:2]))), "FF FF 01 04 02 38 02 BE"),
+        (FeetechBus.encode(Packet(1, 2, bytes(so101.POSITION[:2]))), "FF FF 01 04 02 38 02 BE"),
         (
-            write(FeetechBus, 1, Register(sts.GOAL.address, 6), FEETECH_MOVE),
+            write(FeetechBus, 1, Register(so101.GOAL.address, 6), FEETECH_MOVE),
             "FF FF 01 09 03 2A 00 08 00 00 E8 03 D5",
         ),
         (
@@ -41,37 +38,37 @@ def write(bus, id_, register, value):
             "FF FF FE 20 83 2A 06 01 00 08 00 00 E8 03 02 00 08 00 00 E8 03"
             " 03 00 08 00 00 E8 03 04 00 08 00 00 E8 03 58",
         ),
-        (FeetechBus.sync_read(sts.STATE, bytes([1, 2])), "FF FF FE 06 82 38 08 01 02 36"),
+        (FeetechBus.sync_read(so101.STATE, bytes([1, 2])), "FF FF FE 06 82 38 08 01 02 36"),
         (
-            FeetechBus.sync_read(sts.POSITION, bytes(range(1, 7))),
+            FeetechBus.sync_read(so101.POSITION, bytes(range(1, 7))),
             "FF FF FE 0A 82 38 02 01 02 03 04 05 06 26",
         ),
-        (write(FeetechBus, 1, sts.TORQUE, 0), "FF FF 01 04 03 28 00 CF"),
-        (write(FeetechBus, 1, sts.OFFSET, -100), "FF FF 01 05 03 1F 64 08 6B"),
+        (write(FeetechBus, 1, so101.TORQUE, 0), "FF FF 01 04 03 28 00 CF"),
+        (write(FeetechBus, 1, so101.OFFSET, -100), "FF FF 01 05 03 1F 64 08 6B"),
         (DynamixelBus.encode(Packet(1, 1)), "FF FF FD 00 01 03 00 01 19 4E"),
         (
             DynamixelBus.encode(Packet(1, 2, H("84 00 04 00"))),
             "FF FF FD 00 01 07 00 02 84 00 04 00 1D 15",
         ),
         (
-            write(DynamixelBus, 1, dxl.GOAL_POSITION, 512),
+            write(DynamixelBus, 1, dynamixel.GOAL_POSITION, 512),
             "FF FF FD 00 01 09 00 03 74 00 00 02 00 00 CA 89",
         ),
         (
-            DynamixelBus.sync_read(dxl.POSITION, bytes([1, 2])),
+            DynamixelBus.sync_read(dynamixel.POSITION, bytes([1, 2])),
             "FF FF FD 00 FE 09 00 82 84 00 04 00 01 02 CE FA",
         ),
         (
-            DynamixelBus.sync_write(dxl.GOAL_POSITION, {1: 150, 2: 170}),
+            DynamixelBus.sync_write(dynamixel.GOAL_POSITION, {1: 150, 2: 170}),
             "FF FF FD 00 FE 11 00 83 74 00 04 00 01 96 00 00 00 02 AA 00 00 00 82 87",
         ),
-        (write(DynamixelBus, 1, dxl.WATCHDOG, 5), "FF FF FD 00 01 06 00 03 62 00 05 68 E4"),
+        (write(DynamixelBus, 1, dynamixel.WATCHDOG, 5), "FF FF FD 00 01 06 00 03 62 00 05 68 E4"),
         (
-            write(DynamixelBus, 1, dxl.GOAL_POSITION, -131073),
+            write(DynamixelBus, 1, dynamixel.GOAL_POSITION, -131073),
             "FF FF FD 00 01 0A 00 03 74 00 FF FF FD FD FF 23 E5",
         ),
-        (oi.wheels(left=-200, right=200), bytes([145, 0, 200, 255, 56]).hex()),
-        (oi.stream([29, 13]), bytes([148, 2, 29, 13]).hex()),
+        (create2.encode_wheels(left=-200, right=200), bytes([145, 0, 200, 255, 56]).hex()),
+        (create2.encode_stream([29, 13]), bytes([148, 2, 29, 13]).hex()),
         (serial_robot.encode(Packet(7, serial_robot.READ)), "52 4C 00 07 03 68 65"),
     ],
 )
@@ -103,13 +100,13 @@ def test_replies(bus, printed, id_, error, data):
 @pytest.mark.parametrize(
     ("bus", "register", "data", "value"),
     [
-        (FeetechBus, sts.POSITION, "18 05", 1304),
-        (FeetechBus, sts.GOAL, "05 80", -5),
-        (FeetechBus, sts.OFFSET, "64 08", -100),
-        (FeetechBus, sts.LOAD, "2C 05", -300),
-        (DynamixelBus, dxl.POSITION, "1F 08 00 00", 2079),
-        (DynamixelBus, dxl.POSITION, "FF FF FD FF", -131073),
-        (DynamixelBus, dxl.WATCHDOG, "FF", -1),
+        (FeetechBus, so101.POSITION, "18 05", 1304),
+        (FeetechBus, so101.GOAL, "05 80", -5),
+        (FeetechBus, so101.OFFSET, "64 08", -100),
+        (FeetechBus, so101.LOAD, "2C 05", -300),
+        (DynamixelBus, dynamixel.POSITION, "1F 08 00 00", 2079),
+        (DynamixelBus, dynamixel.POSITION, "FF FF FD FF", -131073),
+        (DynamixelBus, dynamixel.WATCHDOG, "FF", -1),
     ],
 )
 def test_signs(bus, register, data, value):
@@ -117,13 +114,13 @@ def test_signs(bus, register, data, value):
 
 
 def test_the_dynamixel_crc():
-    assert dxl.crc16(b"123456789") == 0xFEE8
+    assert dynamixel.crc16(b"123456789") == 0xFEE8
 
 
 def test_a_creates_frame_sums_to_zero_with_its_header():
-    [frame] = oi.StreamFramer().feed(bytes([19, 5, 29, 2, 25, 13, 0, 163]))
-    assert oi.sensors(frame.data) == {29: 537, 13: 0}
-    assert not oi.StreamFramer().feed(bytes([19, 5, 29, 2, 25, 13, 0, 182]), ended=True)
+    [frame] = create2.StreamFramer().feed(bytes([19, 5, 29, 2, 25, 13, 0, 163]))
+    assert create2.decode_sensors(frame.data) == {29: 537, 13: 0}
+    assert not create2.StreamFramer().feed(bytes([19, 5, 29, 2, 25, 13, 0, 182]), ended=True)
 
 
 def test_the_emulators_answer_as_the_manuals_print():
@@ -143,16 +140,16 @@ def test_the_emulators_answer_as_the_manuals_print():
             "FF FF FD 00 01 04 00 55 00 A1 0C",
         ),
     ]:
-        assert device.hear(H(request)) == [H(reply)]
+        assert device.receive(H(request)) == [H(reply)]
 
 
 def test_the_emulated_create_obeys_the_manuals_commands():
     create = Create2(EmulatorSettings())
-    create.hear(bytes([128, 145, 0, 200, 255, 56]))
+    create.receive(bytes([128, 145, 0, 200, 255, 56]))
     assert create.told == [0, 0]  # not in passive mode
-    create.hear(bytes([131, 145, 0, 200, 255, 56]))
+    create.receive(bytes([131, 145, 0, 200, 255, 56]))
     assert create.told == [-200, 200]
-    create.hear(bytes([137, 255, 56, 1, 244, 148, 2, 29, 13]))
+    create.receive(bytes([137, 255, 56, 1, 244, 148, 2, 29, 13]))
     assert create.told == [-153, -247]  # -200 mm/s on a radius of 500 mm, with wheels 235 mm apart
     assert create.advance(0.015) == [bytes([19, 5, 29, 0, 0, 13, 0, 190])]
 
@@ -171,9 +168,9 @@ PROTOCOLS = pytest.mark.parametrize(
         (FeetechFramer, FeetechBus.encode, SERVO_PACKETS),
         (DynamixelFramer, DynamixelBus.encode, SERVO_PACKETS),
         (serial_robot.SerialRobotFramer, serial_robot.encode, SERVO_PACKETS),
-        (oi.StreamFramer, _stream_frame, st.builds(Packet, st.just(0), st.just(19), DATA)),
+        (create2.StreamFramer, _stream_frame, st.builds(Packet, st.just(0), st.just(19), DATA)),
     ],
-    ids=["feetech", "dynamixel", "homemade", "create2"],
+    ids=["feetech", "dynamixel", "serial", "create2"],
 )
 
 
@@ -212,5 +209,5 @@ def test_no_request_crashes_an_emulator(kind, packets):
     for id_, code, data in packets:
         for each in (code, 2, 3, 0x82, 0x83):
             packet = Packet(id_, each, data)
-            device.hear(FeetechBus.encode(packet) + DynamixelBus.encode(packet) + b"\x80" + data)
+            device.receive(FeetechBus.encode(packet) + DynamixelBus.encode(packet) + b"\x80" + data)
             assert isinstance(device.advance(0.05), list)

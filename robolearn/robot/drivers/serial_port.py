@@ -20,9 +20,15 @@ from robolearn.core.errors import Fault, InputError, SettingsError
 _BITS_PER_BYTE = 10  # with a start and a stop bit
 _CLOSED = -1
 
+TIMEOUT = 0.25  # seconds without a valid reply, after which a device counts as lost
+MIN_ATTEMPTS = 3  # so that a stall of this computer is not taken for a loss
+_LATE_REPLY_SECONDS = 0.035  # seconds; less than a usual period, so that a tick seldom waits
+_LONGEST_PACKET = 300  # bytes
+_LONGEST_LATENCY = 0.02  # an FTDI adapter's 16 ms, and a little
+
 
 class Port:
-    """pyserial opens and configures it. Its own reads cost several times as much as these."""
+    """A serial port. pyserial only configures it, because its reads are several times slower."""
 
     def __init__(self, path: str | None, baud: int) -> None:
         if path is None:
@@ -61,7 +67,7 @@ class Port:
         raise self._lost()
 
     def receive(self, timeout: float) -> bytes:
-        """Return what has come, as soon as anything has."""
+        """Return the bytes that have arrived, waiting up to `timeout` for the first."""
         try:
             if self._serial and not self._readable.poll(1000 * max(timeout, 0)):
                 return b""
@@ -108,7 +114,10 @@ class Packet(NamedTuple):
 
 
 class Framer(ABC):
-    """A payload may hold the header, so after a bad packet only its first byte is dropped."""
+    """Splits a byte stream into packets.
+
+    A payload may contain the header, so after a bad packet only its first byte is dropped.
+    """
 
     header: ClassVar[bytes]
     prefix: ClassVar[int]  # bytes that it takes to know a packet's size
@@ -119,20 +128,20 @@ class Framer(ABC):
     @staticmethod
     @abstractmethod
     def size(prefix: bytes) -> int:
-        """Return the size of the packet that starts so, or 0 if none does."""
+        """Return the size of the packet with this prefix, or 0 if the prefix is invalid."""
 
     @staticmethod
     @abstractmethod
     def parse(frame: bytes) -> Packet | None:
-        """Return None if the checksum is wrong."""
+        """Return the packet in a frame, or None if its checksum is wrong."""
 
     @property
-    def is_midway(self) -> bool:
+    def is_mid_packet(self) -> bool:
         """Whether it has the start of a packet, and not its end."""
         return bool(self._rest) and self.header.startswith(self._rest[: len(self.header)])
 
     def feed(self, data: bytes, ended: bool = False) -> list[Packet]:
-        """Once the bytes have `ended`, what looked like the start of a long packet is none."""
+        """Return the complete packets so far. With `ended`, give up on an unfinished one."""
         data, at = self._rest + data, 0
         packets: list[Packet] = []
         while (start := data.find(self.header, at)) >= 0:
@@ -151,43 +160,36 @@ class Framer(ABC):
         return packets
 
 
-PATIENCE = 0.25  # seconds of nothing usable, after which the loss counts as sustained
-LEAST_ATTEMPTS = 3  # so that a stall of this machine is not taken for a loss
-_STRAGGLING = 0.035  # seconds; less than a usual period, so that a tick seldom waits
-_LONGEST_PACKET = 300  # bytes
-_LONGEST_LATENCY = 0.02  # an FTDI adapter's 16 ms, and a little
-
-
 class Line:
-    """Waits for a reply about three times as long as replies have lately taken."""
+    """Sends requests, and waits for a reply about three times as long as recent ones took."""
 
     def __init__(self, port: Port, framer: type[Framer]) -> None:
         self.port, self._framer = port, framer
         self.requests = self.retries = 0
         self.min_wait = 0.0  # seconds; a caller that has no deadline can wait longer for a reply
         self._latency = _LONGEST_LATENCY
-        self._owed, self._asked_at = 0, 0.0  # bytes of replies that may still come
+        self._pending, self._asked_at = 0, 0.0  # bytes of replies that may still come
 
-    def await_stragglers(self) -> None:
-        """A request that was repeated may be answered twice. Let that pass before the next."""
-        until = self._asked_at + _STRAGGLING
-        while self._owed > 0 and (late := self.port.receive(until - time.monotonic())):
-            self._owed -= len(late)
-        self._owed = 0
+    def drain_late_replies(self) -> None:
+        """Discard late replies before the next request, since a retry may be answered twice."""
+        until = self._asked_at + _LATE_REPLY_SECONDS
+        while self._pending > 0 and (late := self.port.receive(until - time.monotonic())):
+            self._pending -= len(late)
+        self._pending = 0
 
-    def attempts(self, patience: float = PATIENCE) -> Iterator[int]:
+    def attempts(self, timeout: float = TIMEOUT) -> Iterator[int]:
         self.requests += 1
-        attempt, end = 0, time.monotonic() + patience
+        attempt, end = 0, time.monotonic() + timeout
         yield attempt
-        while (attempt := attempt + 1) < LEAST_ATTEMPTS or time.monotonic() < end:
+        while (attempt := attempt + 1) < MIN_ATTEMPTS or time.monotonic() < end:
             self.retries += 1
             yield attempt
 
     def exchange(self, request: bytes, reply_bytes: int, wait: float = 0.0) -> list[Packet]:
-        """Listen until that many bytes have come, sound or not, or it is too late.
+        """Send a request, and return the packets among the next `reply_bytes` bytes.
 
-        A packet that is longer than expected is heard out. With `wait`, it is too late after just
-        that many seconds.
+        A packet that is longer than expected is read to its end. `wait` replaces the adaptive
+        time-out by a fixed one, in seconds.
         """
         port, data = self.port, b""
         port.discard()  # a late reply does not say what it answers
@@ -198,16 +200,16 @@ class Line:
         deadline = now + wait if wait else due + slack
         while len(data) < reply_bytes and (more := port.receive(deadline - now)):
             data, now = data + more, time.monotonic()
-        self._owed += reply_bytes - len(data)
+        self._pending += reply_bytes - len(data)
         if len(data) < reply_bytes:
             self._latency = min(2 * self._latency, _LONGEST_LATENCY)
         else:
-            self._learn(now - due)
+            self._update_latency(now - due)
         framer = self._framer()
         packets, extra = framer.feed(data), 0
-        while framer.is_midway and extra < _LONGEST_PACKET and (more := port.receive(slack)):
+        while framer.is_mid_packet and extra < _LONGEST_PACKET and (more := port.receive(slack)):
             packets, extra = packets + framer.feed(more), extra + len(more)
-        return packets + framer.feed(b"", ended=True) if framer.is_midway else packets
+        return packets + framer.feed(b"", ended=True) if framer.is_mid_packet else packets
 
-    def _learn(self, latency: float) -> None:
+    def _update_latency(self, latency: float) -> None:
         self._latency += 0.2 * (min(max(latency, 0.0005), _LONGEST_LATENCY) - self._latency)

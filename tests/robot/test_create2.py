@@ -9,7 +9,6 @@ from support import wait_for
 
 from robolearn.core.errors import Fault
 from robolearn.core.step import Source
-from robolearn.robot.buses import open_interface as oi
 from robolearn.robot.drivers import create2
 from robolearn.robot.settings import DriverSettings
 from robolearn.testing.devices.create2 import PASSIVE, Create2
@@ -49,7 +48,7 @@ class Bench:
             self._frames += self.device.advance(self.device.tick)
 
     def send(self, data):
-        self.device.hear(data)
+        self.device.receive(data)
 
     def receive(self, timeout):
         self.sleep(timeout)
@@ -74,7 +73,7 @@ def bench(monkeypatch, stack):
 def test_the_emulated_one_stops_at_an_edge_only_going_forwards(speed, falls):
     device = Create2(EmulatorSettings())
     device.edge, device.heading = 300, np.sign(-speed) + 0j
-    device.hear(bytes([oi.START, oi.SAFE]) + oi.wheels(speed, speed))
+    device.receive(bytes([create2.START, create2.SAFE]) + create2.encode_wheels(speed, speed))
     for _ in range(400):
         device.advance(0.005)
     assert (device.mode, device.is_dropped) == (PASSIVE, falls)

@@ -1,1 +1,0 @@
-"""Bytes on serial lines: the port, and one module for each protocol."""

@@ -1,1 +1,0 @@
-"""A MuJoCo world for the emulated SO-101."""
