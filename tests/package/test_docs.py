@@ -71,7 +71,7 @@ def test_every_config_has_real_settings(path):
         config = tomllib.loads(text)
         if "project" in config:  # a part of a pyproject.toml
             continue
-        tables = [config]
+        tables = [config, *config.pop("command", {}).values()]
         for name in SERVICE_TABLES:
             if isinstance(config.get(name), dict | list):
                 tables += table if isinstance(table := config.pop(name), list) else [table]
