@@ -170,12 +170,12 @@ def test_it_is_stopped_as_soon_as_its_cable_is_back(emulate, rig, end):
     if end == "computer's":
         emulator.switch(unplugged=True)
     else:
-        device.hear = lambda data: []
+        device.receive = lambda data: []
         emulator.switch(silent=1)
     running.held()
     lapse(emulator, 0.3)
     assert device.speeds == [-100, 100]
-    vars(device).pop("hear", None)
+    vars(device).pop("receive", None)
     emulator.switch(unplugged=False, silent=[])
     wait_for(lambda: not any(device.speeds), 3)
     running.arm()
