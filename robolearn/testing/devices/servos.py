@@ -1,4 +1,4 @@
-"""A bus of servos, each a table of registers and a motor. Degrees and seconds."""
+"""An emulated bus of servos, each a table of registers and a motor, in degrees and seconds."""
 
 from __future__ import annotations
 
@@ -9,15 +9,19 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
-from robolearn.robot.buses import servo_bus as codes
-from robolearn.robot.buses.serial_port import Packet
-from robolearn.robot.buses.servo_bus import BROADCAST, Register, ServoBus
+from robolearn.robot.drivers import servo_bus as codes
+from robolearn.robot.drivers.serial_port import Packet
+from robolearn.robot.drivers.servo_bus import BROADCAST, Register, ServoBus
 from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
 
 TOP_SPEED = 270.0
 FULL_LOAD = 8.0  # the error at which it pushes as hard as it can
 _LAG = 0.03
-_SWEEP_SECONDS = 1.5  # for each of a hand's three moves
+_SWEEP_SECONDS, _SWEEP_REQUESTS = 1.5, 60  # the least that each of the hand's three moves takes
+
+TICK = 360 / 4096  # degrees
+_LONGEST = 250  # bytes of a reply
+_QUIET = 0.02  # seconds after which half a packet is given up
 
 
 @dataclass
@@ -28,7 +32,7 @@ class Motor:
     powered: bool = False
     blocked: bool = False
     goal: float = 0.0
-    most_speed: float = TOP_SPEED  # on the way to the goal; with an infinite goal, it spins
+    max_speed: float = TOP_SPEED  # on the way to the goal; with an infinite goal, it spins
     speed: float = 0.0
     load: float = 0.0  # from -1 to 1
 
@@ -37,7 +41,7 @@ class Motor:
         if not self.powered:
             return self.position
         wanted = (self.goal - self.position) * -math.expm1(-seconds / _LAG)
-        most = min(self.most_speed, TOP_SPEED) * seconds
+        most = min(self.max_speed, TOP_SPEED) * seconds
         return self.position + min(max(wanted, -most), most)
 
     def advance(self, seconds: float) -> None:
@@ -49,7 +53,11 @@ class Motor:
 
 
 class Hand:
-    """Moves every limp joint to one stop, to the other, and to its place in `home`."""
+    """Moves every limp joint to one stop, to the other, and to its place in `home`.
+
+    It moves only a little for each request from the host. If it went by the clock alone, a busy
+    host would miss the ends of a range, or take half a turn for a move in the other direction.
+    """
 
     def __init__(self, motors: Sequence[Motor], home: Sequence[float]) -> None:
         pairs = zip(motors, home, strict=True)
@@ -61,9 +69,10 @@ class Hand:
         return self._moves >= 3
 
     def advance(self, seconds: float) -> None:
-        self._moves = min(self._moves + seconds / _SWEEP_SECONDS, 3)
+        """Move on for one request, which came that long after the one before it."""
+        self._moves = min(self._moves + min(seconds / _SWEEP_SECONDS, 1 / _SWEEP_REQUESTS), 3)
         move = min(int(self._moves), 2)
-        share = min(1.25 * (self._moves - move), 1)  # it lingers at each end
+        share = min(1.5 * (self._moves - move), 1)  # it lingers at each end
         for motor, path in self._paths:
             if not (motor.powered or motor.blocked):
                 motor.position = path[move] + share * (path[move + 1] - path[move])
@@ -71,12 +80,6 @@ class Hand:
 
 def _ends(motor: Motor) -> tuple[float, float]:
     return (motor.low, motor.high) if math.isfinite(motor.low) else (-90.0, 90.0)
-
-
-TICK = 360 / 4096  # degrees
-_LONGEST = 250  # bytes of a reply
-_QUIET = 0.02  # seconds after which half a packet is given up
-_STALL = 0.05, 2.0  # seconds of silence in which a hand waits for a busy host to read on
 
 
 class Servo(ABC):
@@ -100,18 +103,18 @@ class Servo(ABC):
 
     @abstractmethod
     def write(self, address: int, data: bytes) -> int:
-        """Return the error with which it refuses, or 0."""
+        """Write to the registers, and return the error code, or 0."""
 
     @abstractmethod
     def answer(self, data: bytes = b"", error: int = 0) -> Packet: ...
 
     @abstractmethod
     def sense(self) -> None:
-        """Bring the registers that report up to date."""
+        """Update the registers that report the motor's state."""
 
     @abstractmethod
-    def steer(self, seconds: float, quiet: float) -> None:
-        """Tell the motor what to do for the next `seconds`. The bus has been `quiet` so long."""
+    def command_motor(self, seconds: float, quiet: float) -> None:
+        """Command the motor for the next `seconds`. The bus has been idle for `quiet` seconds."""
 
     def other(self, code: int) -> Packet:
         """Answer an instruction that has no address."""
@@ -140,12 +143,8 @@ class Servos(Device):
 
     def advance(self, seconds: float) -> list[bytes]:
         self._quiet += seconds
-        if self._hand and not _STALL[0] < self._quiet < _STALL[1]:
-            self._hand.advance(seconds)
-            if self._hand.is_done:
-                self.switch(self.switches.model_copy(update={"hand": False}))
         for servo in self.servos.values():
-            servo.steer(seconds, self._quiet)
+            servo.command_motor(seconds, self._quiet)
         self.move(seconds)
         return []
 
@@ -153,14 +152,18 @@ class Servos(Device):
         for motor in self.motors:
             motor.advance(seconds)
 
-    def hear(self, data: bytes) -> list[bytes]:
+    def receive(self, data: bytes) -> list[bytes]:
         if self._quiet > _QUIET:
             self._framer = self._bus.framer()
+        if self._hand:
+            self._hand.advance(self._quiet)
+            if self._hand.is_done:
+                self.switch(self.switches.model_copy(update={"hand": False}))
         self._quiet = 0.0
-        answers = (answer for packet in self._framer.feed(data) for answer in self._obey(packet))
+        answers = (answer for packet in self._framer.feed(data) for answer in self._execute(packet))
         return [self._bus.encode(answer) for answer in answers]
 
-    def _obey(self, packet: Packet) -> Iterator[Packet]:
+    def _execute(self, packet: Packet) -> Iterator[Packet]:
         width, data = self._bus.width, packet.data
         address, size = (int.from_bytes(data[at : at + width], "little") for at in (0, width))
         rest, padding = data[2 * width :], b"\0\0" * self.switches.odd_layout
