@@ -4,7 +4,7 @@ BIN := .venv/bin
 PROTOS := $(wildcard proto/robolearn/wire/v1/*.proto)
 PROTOC := .protoc/bin/python -m grpc_tools.protoc -Iproto $(PROTOS)
 
-.PHONY: demo test test-slow gpu lerobot extras lint proto check-proto docs surface
+.PHONY: demo test test-slow gpu lerobot extras lint proto check-proto docs
 
 demo: .venv/runtime
 	$(BIN)/robolearn demo
@@ -41,9 +41,6 @@ lint: .venv/installed
 
 docs: .venv/installed
 	$(BIN)/python scripts/settings_reference.py
-
-surface: .venv/installed
-	$(BIN)/python tests/surface.py
 
 proto: .protoc/installed
 	$(PROTOC) --python_out=. --pyi_out=.

@@ -13,8 +13,8 @@ import numpy as np
 from bench import report, scratch, support
 
 from robolearn.core.clock import Ticker
-from robolearn.robot.buses import dynamixel, feetech
 from robolearn.robot.driver import Driver
+from robolearn.robot.drivers import dynamixel, so101
 from robolearn.robot.drivers.servo_arm import ServoArm
 from robolearn.robot.drivers.so101 import So101
 from robolearn.robot.settings import DriverSettings
@@ -36,7 +36,7 @@ def measure(robot: Driver, seconds: float) -> dict[str, float]:
     robot.engage()
     goals = arm.bus.read(arm.goal_register)
     bus, port = arm.bus, arm.bus.line.port
-    state = feetech.STATE if isinstance(arm, So101) else dynamixel.STATE
+    state = so101.STATE if isinstance(arm, So101) else dynamixel.STATE
     request = bus.sync_read(state, bytes(bus.names))
     command = bus.sync_write(arm.goal_register, dict(zip(bus.names, goals, strict=True)))
 
@@ -50,7 +50,7 @@ def measure(robot: Driver, seconds: float) -> dict[str, float]:
 
     parts = {
         "bare": bare,
-        "bus": lambda: (arm._vitals(), arm.bus.send(arm.goal_register, goals)),
+        "bus": lambda: (arm._read_states(), arm.bus.send(arm.goal_register, goals)),
         "driver": lambda: (robot.read(), robot.apply(still)),
     }
     times: dict[str, list[tuple[float, float]]] = {name: [] for name in parts}

@@ -8,7 +8,7 @@ import numpy as np
 from scripted_push import look
 
 from robolearn.core.spec import Observation
-from robolearn.testing.scene.model import TARGET_RADIUS
+from robolearn.testing.scene import TARGET_RADIUS
 
 
 def watch(observation: Observation, steps: int) -> bool:

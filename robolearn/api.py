@@ -15,7 +15,7 @@ from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run, with_recorded_robot
 from robolearn.data.status import read_status
 from robolearn.learn.settings import validated
-from robolearn.policy.loading import read_policy
+from robolearn.policy.loading import read_policy, with_recorded_networks
 from robolearn.robot.settings import DriverSettings, EvalSettings
 from robolearn.telemetry.events import Tail
 from robolearn.telemetry.terminal import Display
@@ -56,7 +56,7 @@ def evaluate(ref: Place, **settings: Any) -> dict[str, Any]:
     """Return what `robolearn eval --json` prints. A run supplies its own robot's settings."""
     path = resolve(os.fspath(ref))
     values = with_recorded_robot(os.fspath(ref), _plain(settings), DriverSettings.model_fields)
-    chosen = EvalSettings.parse(values)
+    chosen = EvalSettings.parse(with_recorded_networks(os.fspath(ref), values))
     if chosen.follow:
         raise InputError("evaluate() cannot follow a run", "Give train() eval_episodes instead")
     return episodes.evaluate(read_policy(path), path, chosen, Shutdown())

@@ -50,7 +50,7 @@ COMMANDS = {
         "train:train_command",
         "Train a policy, by running the robot, the policy server and the learner",
         "runs/first --robot sim-reach --seconds 300",
-        "robot algo steps seconds resume pace demos seed device",
+        "robot algo encoder steps seconds resume pace demos seed device",
     ),
     "eval": Command(
         "evaluate:evaluate_command",

@@ -20,7 +20,7 @@ from robolearn.core.files import output_path
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.policy_store import REF_HELP, resolve
 from robolearn.data.run import Run, with_recorded_robot
-from robolearn.policy.loading import read_policy
+from robolearn.policy.loading import read_policy, with_recorded_networks
 from robolearn.robot.settings import DriverSettings, EvalSettings
 from robolearn.telemetry.plots import draw_curves
 from robolearn.tools.bench.settings import LatencyBench, SkillBench, UpdateBench
@@ -37,6 +37,7 @@ def evaluate_command(parser: Parser, arguments: list[str]) -> None:
     values = parser.values(parsed)
     if not parser.is_supervised:
         values = with_recorded_robot(parsed.ref, values, DriverSettings.model_fields)
+        values = with_recorded_networks(parsed.ref, values)
     if "robot" not in values:
         resolve(parsed.ref)  # a wrong path is the likelier mistake
         raise SettingsError(

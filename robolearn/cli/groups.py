@@ -76,8 +76,8 @@ GROUPS = {
     ),
     "network": Group(
         "Preprocessing, the encoder, the actor and the critics",
-        """image_size frame_stack action_history crop whiten pretrained keypoints channels strides
-        padding width depth layer_norm recurrent autoregressive""",
+        """encoder actor critic image_size frame_stack action_history crop whiten pretrained
+        keypoints channels strides padding width depth layer_norm recurrent autoregressive""",
         is_algorithms=True,
     ),
     "image-reward": Group(

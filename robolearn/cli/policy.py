@@ -20,7 +20,7 @@ from robolearn.data.checkpoint import SUFFIX, Checkpoint, read_manifest
 from robolearn.data.policy_store import REF_HELP, PolicyStore, resolve
 from robolearn.data.run import Run
 from robolearn.policy.export import export
-from robolearn.policy.loading import build_policy
+from robolearn.policy.loading import build_policy, with_graph
 from robolearn.robot.driver import Driver
 from robolearn.robot.settings import DriverSettings
 from robolearn.wire import control
@@ -89,7 +89,9 @@ def import_command(parser: Parser, arguments: list[str]) -> None:
 def _store(name: str, policy: Checkpoint, source: Path, description: str) -> None:
     if broken := policy.non_finite():
         raise InputError(f"{source} holds NaN or infinity in '{broken}'", "Use an earlier one")
-    build_policy(policy, str(source))
+    policy = with_graph(policy, str(source))
+    if "policy" in policy.graphs:  # one without needs its code, and is checked when that is named
+        build_policy(policy, str(source))
     PolicyStore().save(name, policy, str(source), description)
     print(f"saved as {name}")
 
@@ -174,8 +176,9 @@ def remove_command(parser: Parser, arguments: list[str]) -> None:
 
 def export_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("ref", metavar="REF", help=REF_HELP)
-    parser.add_argument("--output", required=True, metavar="FILE.onnx", help="The file to write.")
+    about = "The .onnx file to write, or a .safetensors file for the policy as a checkpoint."
+    parser.add_argument("--output", required=True, metavar="FILE", help=about)
     parsed = parser.parse_args(arguments)
-    path, output = resolve(parsed.ref), output_path(parsed.output, ".onnx")
+    path, output = resolve(parsed.ref), output_path(parsed.output, ".onnx", SUFFIX)
     export(Checkpoint.load(path), str(path), output)
     print(f"wrote {output}")

@@ -13,6 +13,7 @@ from robolearn.core.process import Shutdown
 from robolearn.data.run import Run, run_named_by
 from robolearn.data.status import read_status
 from robolearn.learn.settings import LearnSettings
+from robolearn.policy.loading import with_recorded_networks
 from robolearn.robot.service import run_robot
 from robolearn.robot.settings import RobotSettings
 from robolearn.serve.service import run_server
@@ -52,7 +53,7 @@ def _with_recorded_policy(run: Run, ref: str, given: Values) -> Values:
 
     Services that were started one by one record no robot, and go on finding each other.
     """
-    values = run.reuse_settings(given, _REUSED_BY_SERVE)
+    values = with_recorded_networks(ref, run.reuse_settings(given, _REUSED_BY_SERVE))
     if not Run(ref).path.exists():  # it is RUN@WHICH
         if "checkpoint" in given:
             raise InputError(f"Both {ref} and --checkpoint name a policy", "Give only one of them")

@@ -5,8 +5,10 @@ from __future__ import annotations
 import importlib.util
 import subprocess
 import sys
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
+from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -14,6 +16,8 @@ from robolearn.core.errors import InputError, describe
 from robolearn.core.interfaces import Policy
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
+from robolearn.data.policy_store import resolve
+from robolearn.data.run import run_named_by
 from robolearn.nets.runtime import OnnxRuntime, Runtime, disagreement
 from robolearn.nets.settings import not_as_described, settings_of
 from robolearn.policy.exported import SUFFIX, Export, ExportedPolicy
@@ -28,6 +32,16 @@ def read_policy(path: Path) -> Saved:
     if path.suffix.lower() == SUFFIX:
         return Export.load(path)
     return with_graph(Checkpoint.load(path).policy_alone(), str(path))
+
+
+def with_recorded_networks(ref: str, given: Mapping[str, Any]) -> dict[str, Any]:
+    """Add the networks that the run in `ref` was trained with, if its policy needs their code."""
+    if (run := run_named_by(ref)) and run.settings().keys() & {"encoder", "actor"}:
+        with suppress(InputError):  # it is reported when the policy is loaded
+            if "policy" in Checkpoint.load(resolve(ref)).graphs:
+                return dict(given)
+        return run.reuse_settings(given, ("encoder", "actor"))
+    return dict(given)
 
 
 def build_policy(saved: Saved, name: str, named: Collection[str | None] = ()) -> Policy:

@@ -162,6 +162,10 @@ class EvalSettings(DriverSettings):
     """Write every step into this file, as JSON Lines."""
     video: str | None = None
     """Film the episodes into this .gif or .mp4 file."""
+    encoder: str | None = None
+    """Allow a policy that has no ONNX graph to import this encoder, which torch then runs."""
+    actor: str | None = None
+    """Allow it to import this network of its actor."""
     follow: bool = False
     """Evaluate each checkpoint of the run REF as it appears, on a simulator, for RUN@best."""
 

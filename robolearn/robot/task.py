@@ -155,7 +155,7 @@ class ResetMoves:
     def __init__(self, robot: Robot, settings: DriverSettings) -> None:
         self._hardware = hardware = robot if isinstance(robot, HardwareRobot) else None
         self._function = settings.load_function("reset_function")
-        known, default = (hardware.resets, hardware.usual_reset) if hardware else ({}, "none")
+        known, default = (hardware.resets, hardware.default_reset) if hardware else ({}, "none")
         requested: Sequence[str] = settings.reset or (default,)
         kinds = [kind for kind in requested if kind not in _MOTIONLESS_RESETS]
         for kind in set(kinds) - set(known):

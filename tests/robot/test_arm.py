@@ -84,7 +84,7 @@ def test_the_stop_after_a_refused_start_makes_no_jump(emulate, rig, torque):
 def test_a_late_reply_is_not_taken_for_the_next_registers(emulate, open_robot):
     """Replies do not name their register, and a request that is repeated is answered twice."""
     emulator = emulate("so101")
-    bus = open_robot(emulator).machine.bus
+    bus = open_robot(emulator).hardware.bus
     registers = (so101.OFFSET, so101.MIN_POSITION, so101.MAX_POSITION)
     truth = [[servo[each] for servo in emulator.device.servos.values()] for each in registers]
     for latency in (0.008, 0.015, 0.03):

@@ -75,7 +75,7 @@ class ModelSo101(ModelArm):
 
 
 class ModelUr(ModelArm):
-    chain, units, speed, usual_control, acceleration = UR5, "rad", 0.3, "velocity", 1.4
+    chain, units, speed, default_control, acceleration = UR5, "rad", 0.3, "velocity", 1.4
     ranges = (
         *zip(REACH["joints"], REACH["min_position"], REACH["max_position"], strict=True),
         ("wrist_3", 3.0, 3.3),

@@ -77,7 +77,7 @@ def test_the_wrist_roll_stays_within_the_model_under_lerobots_whole_turn(emulate
     emulator = emulate("so101")
     roll = emulator.device.servos[5]
     roll[so101.MIN_POSITION], roll[so101.MAX_POSITION] = 0, 4095
-    joints = open_robot(emulator).machine.joints
+    joints = open_robot(emulator).hardware.joints
     assert (joints.low[4], joints.high[4]) == (-157, 157)
 
 
