@@ -1,1 +1,1 @@
-"""What the services report, and the views of it."""
+"""Metrics, events and diagnostics of a run, with its plots, terminal display and dashboard."""

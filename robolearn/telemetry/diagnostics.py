@@ -1,4 +1,4 @@
-"""Signs in a robot's steps that it will not learn, each said with what to do about it."""
+"""Diagnostics that find in a robot's steps why it may not learn, and suggest a remedy."""
 
 from __future__ import annotations
 
@@ -15,12 +15,12 @@ from robolearn.core.step import Source, Step
 SATURATED_SHARE = 0.9  # of steps
 _AT_LIMIT = 0.02  # of an action's range
 _ACTIONS_KEPT = 300
-_SAME_EPISODES, _SAME_STEPS = 5, 2000  # of either, with one reward and no sign of a task's ending
+_SAME_EPISODES, _SAME_STEPS = 5, 2000  # a reward is constant if it lasts for either of these
 _FROZEN_STEPS, _PIXELS = 50, 4096
-_ROBOTS_WATCHED = 512
-_REWARDS_TO_JUDGE = 10  # the first few of a task that pays thousands look like outliers too
+_MAX_CAMERAS = 512  # over all robots
+_MIN_REWARDS = 10  # the first few rewards of a large-scale task look like outliers too
 
-_Verdict = list[str] | None  # the texts of one kind of finding, or None if it is too early to tell
+_Messages = list[str] | None  # None means that it is too early to tell
 
 
 class Diagnosis(TypedDict):
@@ -29,87 +29,87 @@ class Diagnosis(TypedDict):
 
 
 class RobotDiagnostics:
-    """`add` is cheap enough for the answering thread, and `findings` may be called from another."""
+    """`add` is cheap enough for the server's hot path. Another thread may call `findings`."""
 
     def __init__(self, earlier: Sequence[Diagnosis] = (), largest_reward: float = 0.0) -> None:
-        """It goes on from `earlier` findings, and from the largest reward that was no outlier."""
+        """Resume from a run's `earlier` findings and its largest reward that was no outlier."""
         self._earlier, self.largest_reward = earlier, largest_reward
         self._clipper, self._rewards = RewardClipper(), 0
-        self._outlier: tuple[float, float, int] | None = None  # given, clipped, and at which step
-        self._changing: set[str] = set()  # cameras that have given a second picture
+        self._outlier: tuple[float, float, int] | None = None  # raw, clipped, step
+        self._changing: set[str] = set()  # cameras whose frame has changed at least once
         self._actions: deque[Array] = deque(maxlen=_ACTIONS_KEPT)
         self._reward: float | None = None
-        self._has_varied, self._steps, self._endings = False, 0, 0
+        self._has_varied, self._steps, self._episodes = False, 0, 0
         self._last_length: int | None = None
-        self._pictures: dict[tuple[int, str], tuple[bytes, int]] = {}  # and for how many steps
+        self._frames: dict[tuple[int, str], tuple[bytes, int]] = {}  # pixels, steps unchanged
 
     def add(self, stream: int, step: Step, steps: int = 0) -> None:
-        """`steps` is the run's count of transitions, with this one."""
+        """Check one step. `steps` is the run's number of transitions, including this one."""
         if step.applied is None:
             return
         if step.source is Source.POLICY:
             self._actions.append(step.applied)
         if not self._has_varied:
-            self._note_reward(step)
-        self._note_outlier(step, steps)
+            self._check_reward(step)
+        self._check_outlier(step, steps)
         is_moving = len(self._actions) > 1 and step.applied.tobytes() != self._actions[-2].tobytes()
         for name, frame in step.observation.items():
             if frame.ndim == 3:
-                self._note_picture((stream, name), frame, is_moving)
+                self._check_frame((stream, name), frame, is_moving)
 
-    def _note_reward(self, step: Step) -> None:
-        """A steady reward still teaches if episodes end sooner or later, as in balancing."""
+    def _check_reward(self, step: Step) -> None:
+        """A constant reward is still informative if episode lengths vary, as in CartPole."""
         self._has_varied = self._reward not in (None, step.reward)
         self._reward, self._steps = step.reward, self._steps + 1
-        self._endings += step.is_last and not step.partial
+        self._episodes += step.is_last and not step.partial
         if step.is_last and step.reward and not step.partial:
             self._has_varied |= self._last_length not in (None, step.index)
             self._last_length = step.index
 
-    def _note_outlier(self, step: Step, steps: int) -> None:
+    def _check_outlier(self, step: Step, steps: int) -> None:
         clipped, size = self._clipper.clip(step.reward, step.ends_task), abs(step.reward)
         self._rewards += 1
         if clipped == step.reward:
             self.largest_reward = max(self.largest_reward, size)
         elif size > max(self.largest_reward, abs(self._outlier[0]) if self._outlier else 0):
             self._outlier = step.reward, clipped, steps
-        if not self._clipper.outliers:  # they have turned out to be the task's scale
+        if not self._clipper.outliers:  # the large rewards turned out to be normal for this task
             self._outlier = None
 
-    def _note_picture(self, key: tuple[int, str], frame: Array, is_moving: bool) -> None:
+    def _check_frame(self, key: tuple[int, str], frame: Array, is_moving: bool) -> None:
         pixels = frame.reshape(-1)[:: 1 + frame.size // _PIXELS].tobytes()
-        before, steps = self._pictures.pop(key, (b"", 0))
-        self._pictures[key] = pixels, steps + is_moving if pixels == before else 0
+        before, steps = self._frames.pop(key, (b"", 0))
+        self._frames[key] = pixels, steps + is_moving if pixels == before else 0
         if before not in (b"", pixels):
             self._changing.add(key[1])
-        if len(self._pictures) > _ROBOTS_WATCHED:
-            del self._pictures[next(iter(self._pictures))]
+        if len(self._frames) > _MAX_CAMERAS:
+            del self._frames[next(iter(self._frames))]
 
     def findings(self, spec: Spec | None) -> list[Diagnosis]:
-        """An earlier sitting's findings stand until this one has seen enough to judge."""
-        verdicts = {
+        """Return the findings. Earlier ones remain until there are enough steps to check again."""
+        messages = {
             "constant_reward": self._constant_reward(),
             "outlier_reward": self._outlier_reward(),
             "saturated_actions": self._saturated_actions(spec),
             "frozen_camera": self._frozen_cameras(),
         }
-        found = [each for each in self._earlier if verdicts.get(each["kind"], []) is None]
-        for kind, texts in verdicts.items():
+        found = [each for each in self._earlier if messages.get(each["kind"], []) is None]
+        for kind, texts in messages.items():
             found += [Diagnosis(kind=kind, text=text) for text in texts or ()]
         return found
 
-    def _constant_reward(self) -> _Verdict:
+    def _constant_reward(self) -> _Messages:
         if self._has_varied:
             return []
-        if self._endings < _SAME_EPISODES and self._steps < _SAME_STEPS:
+        if self._episodes < _SAME_EPISODES and self._steps < _SAME_STEPS:
             return None
         return [
             f"The reward never changes: it has been {self._reward:g} for {self._steps:,} steps."
             " Check the task; if success is rare, give --demos or take over"
         ]
 
-    def _outlier_reward(self) -> _Verdict:
-        if (outlier := self._outlier) is None or self._rewards < _REWARDS_TO_JUDGE:
+    def _outlier_reward(self) -> _Messages:
+        if (outlier := self._outlier) is None or self._rewards < _MIN_REWARDS:
             return None
         reward, clipped, steps = outlier
         return [
@@ -117,7 +117,7 @@ class RobotDiagnostics:
             f"learning takes it as {clipped:.3g}. Look for a glitch in the reward or its sensor"
         ]
 
-    def _saturated_actions(self, spec: Spec | None) -> _Verdict:
+    def _saturated_actions(self, spec: Spec | None) -> _Messages:
         if spec is None or len(actions := self._actions.copy()) < _ACTIONS_KEPT:
             return None
         names = [n for n, share in saturation(spec, actions).items() if share > SATURATED_SHARE]
@@ -127,12 +127,10 @@ class RobotDiagnostics:
         )
         return [text] if names else []
 
-    def _frozen_cameras(self) -> _Verdict:
-        pictures = self._pictures.copy().items()
-        frozen = {name for (_, name), (_, steps) in pictures if steps >= _FROZEN_STEPS}
-        if not frozen and not (
-            pictures and all(name in self._changing for (_, name), _ in pictures)
-        ):
+    def _frozen_cameras(self) -> _Messages:
+        frames = self._frames.copy().items()
+        frozen = {name for (_, name), (_, steps) in frames if steps >= _FROZEN_STEPS}
+        if not frozen and not (frames and all(name in self._changing for (_, name), _ in frames)):
             return None
         return [
             f"The camera '{name}' is frozen: its picture stays exactly the same while the "
@@ -142,12 +140,12 @@ class RobotDiagnostics:
 
 
 def saturation(spec: Spec, actions: Sequence[Array]) -> dict[str, float]:
-    """Return, for each action, the share of these that are at either of its limits."""
+    """Return, for each action dimension, the share of `actions` that are at a limit."""
     if not isinstance(space := spec.action, Box) or not len(actions):
         return {}
     low, high = np.array(space.low), np.array(space.high)
-    room = np.minimum(np.array(actions) - low, high - np.array(actions))
-    shares = ((room <= _AT_LIMIT * (high - low)) & (high > low)).mean(0)
+    margin = np.minimum(np.array(actions) - low, high - np.array(actions))
+    shares = ((margin <= _AT_LIMIT * (high - low)) & (high > low)).mean(0)
     return dict(zip(action_names(spec), shares.tolist(), strict=True))
 
 

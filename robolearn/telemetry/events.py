@@ -1,4 +1,4 @@
-"""One stream of events for every view of a run: a JSON Lines file that the services append to."""
+"""A run's events: a JSON Lines file that the services append to and every viewer reads."""
 
 from __future__ import annotations
 
@@ -19,9 +19,10 @@ _QUEUE_SIZE = 4096
 
 
 class EventWriter:
-    """The output queue: `emit` never blocks, and a thread of its own does the writing.
+    """Writes events from a bounded queue in a background thread, so `emit` never blocks.
 
-    A value may be a tensor on a GPU. It is read in that thread, so the caller never waits for it.
+    A value may be a tensor on a GPU. That thread reads it, so the caller never waits for the
+    device.
     """
 
     def __init__(self, path: Path) -> None:
@@ -45,7 +46,7 @@ class EventWriter:
         while (event := self._queue.get()) is not None:
             line = json.dumps(event, default=_number) + "\n"
             try:
-                with self.path.open("ab", buffering=0) as file:  # one write: lines do not mix
+                with self.path.open("ab", buffering=0) as file:  # one write, so lines never mix
                     file.write(line.encode())
             except OSError:
                 self.dropped += 1
@@ -57,18 +58,18 @@ def _number(value: SupportsFloat) -> float | None:
 
 
 def printable(text: str) -> str:
-    """What a robot says of itself must not move the terminal's cursor."""
+    """Replace control characters, so that a robot's text cannot move the terminal's cursor."""
     return "".join(character if character.isprintable() else " " for character in text)
 
 
 def cut_reasons(events: Iterable[Event]) -> dict[tuple[int, int], str]:
-    """Return why episodes ended whose last step does not tell, by their session and number."""
+    """Return why each episode without a final step ended, by session and episode number."""
     cuts = (event for event in events if event["kind"] == "cut")
     return {(int(cut["session"]), cut["episode"]): cut["end_reason"] for cut in cuts}
 
 
 def curves(event: Event) -> dict[str, float]:
-    """Return the figures in an event that make sense over a run's steps, by name."""
+    """Return an event's scalars that can be plotted against steps, by name."""
     match event["kind"]:
         case "episode":
             found = {"return": event["return"], "length": event["length"]}
@@ -82,29 +83,29 @@ def curves(event: Event) -> dict[str, float]:
 
 
 class Tail:
-    """Reads the whole lines that have been added to a file since the last look."""
+    """Reads the complete lines that have been appended to a file since the last call."""
 
     def __init__(self, path: Path, from_start: bool = True) -> None:
         self._path = path
         self._offset = 0 if from_start or not path.exists() else path.stat().st_size
 
-    def lines(self, most_bytes: int = -1) -> list[str]:
-        """Given `most_bytes`, stop at the end of the line which reaches that many."""
+    def lines(self, max_bytes: int = -1) -> list[str]:
+        """Return the new lines, stopping after the one that reaches `max_bytes`."""
         try:
             with self._path.open("rb") as file:
                 file.seek(self._offset)
-                data = file.read(most_bytes) + file.readline()
+                data = file.read(max_bytes) + file.readline()
         except FileNotFoundError:
             return []
         data = data[: data.rfind(b"\n") + 1]
         self._offset += len(data)
         return data.decode(errors="replace").splitlines()
 
-    def events(self, most_bytes: int = -1) -> list[Event]:
-        return parse_events(self.lines(most_bytes))
+    def events(self, max_bytes: int = -1) -> list[Event]:
+        return parse_events(self.lines(max_bytes))
 
-    def episodes(self, most_bytes: int = -1) -> list[Event]:
-        return [event for event in self.events(most_bytes) if event["kind"] == "episode"]
+    def episodes(self, max_bytes: int = -1) -> list[Event]:
+        return [event for event in self.events(max_bytes) if event["kind"] == "episode"]
 
 
 def parse_events(lines: Iterable[str | bytes]) -> list[Event]:
@@ -113,13 +114,13 @@ def parse_events(lines: Iterable[str | bytes]) -> list[Event]:
         try:
             if "kind" in (event := json.loads(line)):
                 events.append(event)
-        except (ValueError, TypeError):  # torn by a crash or a full disk
+        except (ValueError, TypeError):  # a crash or a full disk left half a line
             continue
     return events
 
 
 def last_episodes(path: Path, count: int) -> list[Event]:
-    """Return the newest `episode` events, oldest first, without reading the file's start."""
+    """Return the newest `episode` events, oldest first, reading backwards from the file's end."""
     found: list[Event] = []
     with (
         suppress(FileNotFoundError, ValueError),  # an empty file cannot be mapped

@@ -1,4 +1,4 @@
-"""Running figures, cheap enough to feed on every step."""
+"""Running statistics that are cheap enough to update on every step."""
 
 from __future__ import annotations
 
@@ -15,11 +15,11 @@ from robolearn.telemetry.events import Event
 
 RECENT_EPISODES = 10
 LATENCY_EDGES = (0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)  # seconds
-_OPEN_EPISODES = 1024
+_MAX_OPEN_EPISODES = 1024
 
 
 class Rate:
-    """How fast a counter has grown over the last few seconds."""
+    """Measures how fast a counter has grown over the last few seconds."""
 
     def __init__(self, window: float = 3.0) -> None:
         self._window = window
@@ -35,6 +35,8 @@ class Rate:
 
 
 class Latencies:
+    """Keeps the most recent latencies, which are added in seconds."""
+
     def __init__(self, size: int = 1000) -> None:
         self._recent: deque[float] = deque(maxlen=size)
         self.add = self._recent.append
@@ -46,30 +48,32 @@ class Latencies:
         return {"median": round(float(median), 2), "p99": round(float(high), 2)}
 
     def histogram(self) -> list[int]:
-        """Count the recent ones up to each of `LATENCY_EDGES`, and last those beyond."""
+        """Count the latencies up to each of `LATENCY_EDGES`, with a last bin for the rest."""
         bins = np.searchsorted(LATENCY_EDGES, self._recent.copy())
         return np.bincount(bins, minlength=len(LATENCY_EDGES) + 1).tolist()
 
 
 @dataclass
-class Earnings:
+class EpisodeStats:
+    """An episode's latest step, its return, and how many of its steps were interventions."""
+
     last: Step
     reward: float = 0.0
     assisted_steps: int = 0
 
 
 class Returns:
-    """Adds up each robot's rewards. Only episodes seen from start to end count."""
+    """Sums each robot's rewards into returns. Only episodes seen from start to end count."""
 
     def __init__(self) -> None:
-        self._open: dict[int, Earnings] = {}
+        self._open: dict[int, EpisodeStats] = {}
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
 
-    def add(self, stream: int, step: Step) -> Earnings | None:
+    def add(self, stream: int, step: Step) -> EpisodeStats | None:
         """Return the episode if `step` completes one."""
         episode = self._open.pop(stream, None)
         if not step.is_transition:
-            episode = Earnings(step)
+            episode = EpisodeStats(step)
         elif episode and step.follows(episode.last):
             episode.last, episode.reward = step, episode.reward + step.reward
             episode.assisted_steps += step.source is Source.HUMAN
@@ -77,7 +81,7 @@ class Returns:
             return None
         if not step.is_last:
             self._open[stream] = episode
-            if len(self._open) > _OPEN_EPISODES:  # the robot heard least recently is gone
+            if len(self._open) > _MAX_OPEN_EPISODES:  # forget the longest-silent robot
                 del self._open[next(iter(self._open))]
         elif step.is_transition and not step.partial:
             self._recent.append(episode.reward)
@@ -87,14 +91,14 @@ class Returns:
     @property
     def recent_mean(self) -> float | None:
         recent = self._recent.copy()
-        return sum(recent) / len(recent) if recent else None
+        return fmean(recent) if recent else None
 
 
 class RecentEpisodes:
-    """A run's count of episodes and the figures of its last ten, from their events."""
+    """Counts a run's episodes and summarises the last ten, from their events."""
 
     def __init__(self, earlier: Iterable[Event], count: int) -> None:
-        """A server that was killed may have written events after its last `count`."""
+        """Resume counting. A killed server may have written events after it reported `count`."""
         self._events = deque(earlier, maxlen=RECENT_EPISODES)
         self.count: int = max([count, *(each.get("episodes", 0) for each in self._events)])
 
@@ -106,11 +110,13 @@ class RecentEpisodes:
 
     def report(self) -> dict[str, float | None]:
         recent = self._events.copy()
-        is_told = any(each.get("success") is not None for each in recent)
+        has_success = any(each.get("success") is not None for each in recent)
         return {
             "episodes": self.count,
             "mean_return": fmean(each["return"] for each in recent) if recent else None,
-            "unassisted_success": fmean(map(is_unassisted_success, recent)) if is_told else None,
+            "unassisted_success": fmean(map(is_unassisted_success, recent))
+            if has_success
+            else None,
         }
 
 
@@ -119,7 +125,7 @@ def is_unassisted_success(episode: Event) -> bool:
 
 
 def end_reason(last: Step) -> str:
-    """Say why an episode ended at this step. Its flags tell a little if the robot did not."""
+    """Return why an episode ended: the robot's own reason, or one derived from the flags."""
     if last.end_reason:
         return last.end_reason
     if last.terminated:
@@ -128,30 +134,30 @@ def end_reason(last: Step) -> str:
 
 
 class Curve:
-    """The mean of the last ten returns over a whole run, thinned evenly to `size` points."""
+    """The moving mean of a run's returns, subsampled evenly to at most `size` points."""
 
     def __init__(self, size: int) -> None:
         self._size, self._stride, self._count = size, 1, 0
         self._recent: deque[float] = deque(maxlen=RECENT_EPISODES)
-        self._settled: list[float] = []
+        self._kept: list[float] = []
         self._newest: list[float] = []
 
     def add(self, episode_return: float) -> None:
         if (self._count - 1) % self._stride == 0:
-            self._settled += self._newest
-        if len(self._settled) >= self._size:
-            self._settled, self._stride = self._settled[::2], 2 * self._stride
+            self._kept += self._newest
+        if len(self._kept) >= self._size:
+            self._kept, self._stride = self._kept[::2], 2 * self._stride
         self._recent.append(episode_return)
         self._newest = [sum(self._recent) / len(self._recent)]
         self._count += 1
 
     @property
     def points(self) -> list[float]:
-        return self._settled + self._newest
+        return self._kept + self._newest
 
 
 def moving_mean(returns: Sequence[float], window: int = RECENT_EPISODES) -> list[float]:
-    """Return for each episode the mean of the last `window`, or of as many as there are."""
+    """Return the mean of the last `window` values at each position, or of fewer at the start."""
     if not returns:
         return []
     sums = np.convolve(returns, np.ones(window))[: len(returns)]
@@ -159,6 +165,6 @@ def moving_mean(returns: Sequence[float], window: int = RECENT_EPISODES) -> list
 
 
 def first_skilled(returns: Sequence[float], goal: float) -> int | None:
-    """Return the index of the first episode that ends ten in a row which average `goal`."""
+    """Return the index of the first episode at which the mean of ten returns reaches `goal`."""
     means = enumerate(moving_mean(returns))
     return next((i for i, mean in means if i + 1 >= RECENT_EPISODES and mean >= goal), None)

@@ -1,10 +1,11 @@
-"""A run's events for TensorBoard, with the `tensorboard` extra."""
+"""Converts a run's events to TensorBoard's format. It needs the `tensorboard` extra."""
 
 from __future__ import annotations
 
 import json
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 from PIL import Image
@@ -16,15 +17,15 @@ from robolearn.telemetry.events import Event, Tail, curves
 _BYTES_AT_ONCE = 2**16  # so that a long history does not hold up the supervisor
 
 
-def check_installed() -> None:
-    extra("tensorboardX", "tensorboard", "TensorBoard output")
+def check_installed() -> ModuleType:
+    return extra("tensorboardX", "tensorboard", "TensorBoard output")
 
 
 class TensorBoard:
-    """Writes `folder` anew from the first event on, so that nothing is missing or doubled."""
+    """Rewrites `folder` from the first event on, so that no event is missing or duplicated."""
 
     def __init__(self, events: Path, images: Path, folder: Path) -> None:
-        library = extra("tensorboardX", "tensorboard", "TensorBoard output")
+        library = check_installed()
         self._tail, self._images, self._steps = Tail(events), images, 0
         with writing(folder):
             for earlier in folder.glob("events.out.tfevents.*"):

@@ -1,4 +1,4 @@
-"""A run in the terminal: a live panel, or plain lines when the output is piped."""
+"""Shows a run's progress in the terminal: a live panel, or plain lines when output is piped."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ _BYTES_AT_ONCE = 2**19  # of events, so that a long history does not hold up the
 
 
 class Display:
-    """Shows progress towards a `goal` return if there is one, or else through the budget."""
+    """Shows progress towards the `goal` return if there is one, or else through the budget."""
 
     def __init__(
         self,
@@ -47,9 +47,9 @@ class Display:
         self._line = Every(_PLAIN_INTERVAL, at_once=False)
         self._status: Mapping[str, Any] = {}
         self._first_steps: int | None = None
-        self._began: float | None = None
+        self._start_time: float | None = None
         self._curve = Curve(_CURVE_POINTS)
-        self._told: set[str] = set()
+        self._reported_findings: set[str] = set()
         self.stored_steps = 0
 
     def say(self, line: str) -> None:
@@ -62,14 +62,14 @@ class Display:
     def show(self, status: Mapping[str, Any]) -> None:
         self._status, self.stored_steps = status, status["stored_steps"]
         for finding in status["findings"]:
-            if finding["kind"] not in self._told and status["steps_per_second"]:
-                self._told.add(finding["kind"])
+            if finding["kind"] not in self._reported_findings and status["steps_per_second"]:
+                self._reported_findings.add(finding["kind"])
                 self.say(finding["text"])
         if self._first_steps is None:
             self._first_steps = status["steps"]
-        if self._began is None and status["steps"] > self._first_steps:
-            self._began = time.monotonic()
-        if self._began is None or self._quiet:
+        if self._start_time is None and status["steps"] > self._first_steps:
+            self._start_time = time.monotonic()
+        if self._start_time is None or self._quiet:
             return
         with suppress(OSError):
             if self._console.is_terminal and not self._console.is_dumb_terminal:
@@ -80,8 +80,8 @@ class Display:
                     self._curve.add(episode["return"])
                 self._live.update(self._panel(), refresh=True)
             elif self._line.due():
-                figures = (f"{name} {value}" for name, value in self._figures().items())
-                print(" | ".join(figures), flush=True)
+                metrics = (f"{name} {value}" for name, value in self._metrics().items())
+                print(" | ".join(metrics), flush=True)
 
     def close(self) -> None:
         if self._live:
@@ -90,12 +90,12 @@ class Display:
 
     @property
     def _elapsed(self) -> float:
-        return time.monotonic() - (self._began or time.monotonic())
+        return time.monotonic() - (self._start_time or time.monotonic())
 
-    def _figures(self) -> dict[str, str]:
+    def _metrics(self) -> dict[str, str]:
         status = self._status
         latency, mean, age = status["latency_ms"], status["mean_return"], status["policy_age"]
-        figures = {
+        metrics = {
             "time": f"{self._elapsed:.0f} s",
             "steps": f"{status['steps']:,}",
             "return": "-" if mean is None else f"{mean:.1f}",
@@ -106,8 +106,8 @@ class Display:
             "policy age": "pinned" if status["pinned"] else "-" if age is None else f"{age:.1f} s",
         }
         if status["state"] != "running":
-            figures["state"] = printable(status["state"])
-        return figures
+            metrics["state"] = printable(status["state"])
+        return metrics
 
     def _progress(self) -> tuple[str, float] | None:
         if self._goal is not None:
@@ -129,7 +129,7 @@ class Display:
             parts += [bar, Text()]
         cells = [
             cell
-            for name, value in self._figures().items()
+            for name, value in self._metrics().items()
             for cell in (Text(name, "dim"), Text(value, "bold"))
         ]
         table = Table.grid(padding=(0, 3))

@@ -1,1 +1,1 @@
-"""A run in the browser. It reads files and asks the services, and they never wait for it."""
+"""The web dashboard. It reads a run's files and queries its services, which never wait for it."""

@@ -1,4 +1,4 @@
-"""A run's status for Prometheus."""
+"""Exposes a run's status as Prometheus metrics."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from prometheus_client.registry import Collector
 
 from robolearn.data.status import Status
 
-KIND = "text/plain; version=0.0.4; charset=utf-8"
+CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
 _COUNTERS = {
     "steps": "Transitions that the server has seen",
@@ -27,36 +27,38 @@ _GAUGES = {
     "policy_version": "The version of the policy that drives",
     "policy_age": "Seconds since that policy arrived",
     "mean_return": "The mean return of the last ten episodes",
-    "unassisted_success": "The share of those that succeeded with no takeover",
+    "unassisted_success": "The share of those that succeeded with no intervention",
     "steps_per_second": "Over the last few seconds",
     "updates_per_second": "Over the last few seconds",
 }
 
 
 @dataclass
-class _Figures(Collector):
+class _StatusCollector(Collector):
     status: Status
 
     def collect(self) -> Iterator[Metric]:
         status = self.status
         for family, known in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES)):
-            for key, about in known.items():
+            for key, description in known.items():
                 if status[key] is not None:
-                    yield family(f"robolearn_{key}", about, float(status[key]))
+                    yield family(f"robolearn_{key}", description, float(status[key]))
         latency = {key: value / 1000 for key, value in (status["latency_ms"] or {}).items()}
-        yield _by("statistic", "latency_seconds", "Of the last thousand answers", latency)
+        yield _labelled_gauge(
+            "statistic", "latency_seconds", "Of the last thousand answers", latency
+        )
         processes = {role: len(pids) for role, pids in status["pids"].items()}
-        yield _by("role", "processes", "That are alive on this machine", processes)
+        yield _labelled_gauge("role", "processes", "That are alive on this machine", processes)
         findings = {finding["kind"]: 1 for finding in status["findings"]}
-        yield _by("kind", "finding", "A sign that the run may not learn", findings)
+        yield _labelled_gauge("kind", "finding", "A sign that the run may not learn", findings)
 
 
-def _by(label: str, name: str, about: str, values: Status) -> Metric:
-    gauge = GaugeMetricFamily(f"robolearn_{name}", about, labels=[label])
+def _labelled_gauge(label: str, name: str, description: str, values: Status) -> Metric:
+    gauge = GaugeMetricFamily(f"robolearn_{name}", description, labels=[label])
     for key, value in values.items():
         gauge.add_metric([key], value)
     return gauge
 
 
 def exposition(status: Status) -> bytes:
-    return generate_latest(_Figures(status))
+    return generate_latest(_StatusCollector(status))

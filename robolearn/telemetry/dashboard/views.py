@@ -1,4 +1,4 @@
-"""Steps as the page shows them: the newest one of a robot, or a stored episode's."""
+"""Converts steps to the JSON that the page shows: a robot's live preview, or a stored episode."""
 
 from __future__ import annotations
 
@@ -18,39 +18,40 @@ from robolearn.telemetry.plots import as_image
 from robolearn.wire import codec, control
 from robolearn.wire.v1.control_pb2 import Glimpse
 
-_SECONDS_TO_ANSWER = 1.0
-_LARGEST, _MOST_FRAMES = (480, 480), 600
+_REPLY_TIMEOUT = 1.0
+_MAX_SIZE, _MAX_FRAMES = (480, 480), 600
 
 
 def live(run: Run, robot: int) -> dict[str, Any]:
+    """Return a robot's newest step, with the network's input images and keypoints."""
     endpoint = control.preview_socket(run.id)
-    glimpse = codec.parse(Glimpse, control.fetch(endpoint, str(robot), _SECONDS_TO_ANSWER))
-    if not glimpse.HasField("spec"):
+    preview = codec.parse(Glimpse, control.fetch(endpoint, str(robot), _REPLY_TIMEOUT))
+    if not preview.HasField("spec"):
         return {}
-    spec = codec.decode_spec(glimpse.spec)
-    if not glimpse.HasField("step"):
+    spec = codec.decode_spec(preview.spec)
+    if not preview.HasField("step"):
         return _actions(spec)
-    seen = {
+    inputs = {
         name: {
-            "picture": _picture(np.frombuffer(frame.data, np.uint8).reshape(frame.shape), "PNG"),
-            "keypoints": np.frombuffer(glimpse.keypoints[name].data, "<f4").reshape(-1, 3).tolist(),
+            "picture": _data_url(np.frombuffer(frame.data, np.uint8).reshape(frame.shape), "PNG"),
+            "keypoints": np.frombuffer(preview.keypoints[name].data, "<f4").reshape(-1, 3).tolist(),
         }
-        for name, frame in glimpse.seen.items()
+        for name, frame in preview.seen.items()
     }
     return _actions(spec) | {
-        "step": _step(spec, codec.decode_step(spec, glimpse.step)),
-        "seen": seen,
+        "step": _step(spec, codec.decode_step(spec, preview.step)),
+        "network_inputs": inputs,
         "period": spec.period,
     }
 
 
 def playback(spec: Spec, episode: Iterable[Step], length: int) -> dict[str, Any]:
-    """A long episode has frames left out, but never its last."""
-    stride, earned, steps = 1 + length // _MOST_FRAMES, 0.0, []
-    for place, step in enumerate(episode):
-        earned += step.reward
-        if (length - place) % stride == 0:
-            steps.append(_step(spec, step) | {"earned": earned})
+    """Return an episode's steps. A long episode is subsampled, keeping its last step."""
+    stride, episode_return, steps = 1 + length // _MAX_FRAMES, 0.0, []
+    for index, step in enumerate(episode):
+        episode_return += step.reward
+        if (length - index) % stride == 0:
+            steps.append(_step(spec, step) | {"return": episode_return})
     return _actions(spec) | {"period": stride * spec.period, "steps": steps}
 
 
@@ -62,14 +63,14 @@ def _actions(spec: Spec) -> dict[str, Any]:
         ranges = [(0, count - 1) for count in space.counts]
     rows = zip(action_names(spec), ranges, strict=True)
     actions = [{"name": name, "low": low, "high": high} for name, (low, high) in rows]
-    return {"actions": actions, "can_steer": isinstance(space, Box)}
+    return {"actions": actions, "can_teleoperate": isinstance(space, Box)}
 
 
 def _step(spec: Spec, step: Step) -> dict[str, Any]:
     return {
         "episode": step.episode,
         "index": step.index,
-        "cameras": {name: _picture(step.observation[name], "JPEG") for name in spec.cameras},
+        "cameras": {name: _data_url(step.observation[name], "JPEG") for name in spec.cameras},
         "applied": None if step.applied is None else step.applied.tolist(),
         "source": step.source.name.lower(),
         "reward": step.reward,
@@ -77,8 +78,8 @@ def _step(spec: Spec, step: Step) -> dict[str, Any]:
     }
 
 
-def _picture(frame: Array, kind: str) -> str:
+def _data_url(frame: Array, kind: str) -> str:
     image, file = as_image(frame), io.BytesIO()
-    image.thumbnail(_LARGEST)
+    image.thumbnail(_MAX_SIZE)
     image.save(file, kind, quality=85, compress_level=1)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"

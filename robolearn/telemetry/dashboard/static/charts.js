@@ -1,12 +1,12 @@
-// The curves. A chart appears when the run first reports its figure.
+// The learning curves. A chart appears when the run first reports its metric.
 
-import { brief, byId, known, make } from "./page.js";
+import { formatNumber, byId, orDash, make } from "./page.js";
 
 const HEIGHT = 140;
 const FIRST = ["return", "success, % of ten", "updates per step", "critic loss", "actor loss", "value", "temperature", "entropy"];
 const plots = new Map();
 const colour = (name) => getComputedStyle(document.body).getPropertyValue(`--${name}`);
-const thousands = (value) => (Math.abs(value) >= 1e4 ? `${brief(value / 1000)}k` : brief(value));
+const thousands = (value) => (Math.abs(value) >= 1e4 ? `${formatNumber(value / 1000)}k` : formatNumber(value));
 
 function create(title, lines, data) {
   const box = byId("charts").appendChild(make("div"));
@@ -22,7 +22,7 @@ function create(title, lines, data) {
     label,
     stroke: () => colour(index ? "faint" : "blue"),
     width: index ? 0.7 : 2,
-    value: (plot, value, line) => known(value ?? plot.data[line].at(-1), brief),
+    value: (plot, value, line) => orDash(value ?? plot.data[line].at(-1), formatNumber),
   }));
   const plot = new uPlot({
     title,

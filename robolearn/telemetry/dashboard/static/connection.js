@@ -1,4 +1,4 @@
-// Asks for the run's status, and says plainly when this page is out of date or cannot stop the robot.
+// Polls the run's status, and warns when this page is out of date or cannot stop the robot.
 
 import { showState } from "./health.js";
 import { byId, get, setClock } from "./page.js";
@@ -9,38 +9,38 @@ const TAB = Math.random().toString(36).slice(2);
 const INSTEAD = "Use the terminal's keys, `robolearn estop` or the power switch.";
 const NEW_LINK = "Open the whole link that `robolearn status` prints.";
 
-// `state` is "connecting", "live" or "silent", or for good "closed" or "refused".
+// `state` is "connecting", "live" or "silent", or permanently "closed" or "refused".
 export const connection = { state: "connecting", alert: "" };
-export const isCutOff = () => ["closed", "refused"].includes(connection.state);
+export const isDisconnected = () => ["closed", "refused"].includes(connection.state);
 
-let [heardAt, askedAt, isAsking, first] = [performance.now(), 0, false, null];
+let [lastReplyAt, lastRequestAt, isRequesting, first] = [performance.now(), 0, false, null];
 
-function become(state, alert = "", mood = "bad") {
+function setConnection(state, alert = "", severity = "bad") {
   Object.assign(connection, { state, alert });
-  document.body.classList.toggle("outdated", state !== "live" && mood === "bad");
+  document.body.classList.toggle("outdated", state !== "live" && severity === "bad");
   if (byId("alert").textContent !== alert) byId("alert").textContent = alert;
-  Object.assign(byId("alert"), { hidden: !alert, className: mood });
+  Object.assign(byId("alert"), { hidden: !alert, className: severity });
 }
 
-function lose(state, label, alert) {
-  become(state, alert);
+function disconnect(state, label, alert) {
+  setConnection(state, alert);
   showState(label, "bad");
   byId("when").textContent = "Out of date";
   document.querySelector("main").hidden = !first;
 }
 
 function refused() {
-  if (!first) lose("refused", "no token", `This page needs this dashboard's token to show the run or stop the robot. ${NEW_LINK}`);
-  else lose("refused", "another run", `Another run, or a new start of this one, has this address. This page can no longer stop the robot. ${NEW_LINK}`);
+  if (!first) disconnect("refused", "no token", `This page needs this dashboard's token to show the run or stop the robot. ${NEW_LINK}`);
+  else disconnect("refused", "another run", `Another run, or a new start of this one, has this address. This page can no longer stop the robot. ${NEW_LINK}`);
 }
 
 function close(status, show) {
   const { failure } = status.closing;
   if (!failure && !["ending", "not running"].includes(status.state)) {
-    lose("closed", "dashboard closed", `This dashboard has closed, and the run goes on. This page can no longer stop the robot. ${INSTEAD}`);
+    disconnect("closed", "dashboard closed", `This dashboard has closed, and the run goes on. This page can no longer stop the robot. ${INSTEAD}`);
     return;
   }
-  become("closed", `${failure ? `The run has failed: ${failure}.` : "The run has ended."} This page can no longer stop a robot.`, "");
+  setConnection("closed", `${failure ? `The run has failed: ${failure}.` : "The run has ended."} This page can no longer stop a robot.`, "");
   show({
     ...status, running: false, state: failure ? "failed" : "ended", services: { serve: "not running", learn: "not running" },
     robots: [], unconnected_robots: [], parts: [], policy: null, policy_age: null, steps_per_second: 0, updates_per_second: 0,
@@ -52,16 +52,16 @@ const leave = () => get(`leave?tab=${TAB}`, 5, { keepalive: true }).catch(() => 
 
 async function refresh(show, beforeClosing) {
   const status = await get(`status?tab=${TAB}`, 5);
-  if (isCutOff()) return leave();
+  if (isDisconnected()) return leave();
   if ((first ??= status).id !== status.id) return location.reload(); // another run has taken the folder
-  heardAt = performance.now();
+  lastReplyAt = performance.now();
   setClock(status.clock);
   document.querySelector("main").hidden = false;
   if (status.closing) {
     close(status, show);
     return beforeClosing().finally(leave);
   }
-  become("live", status.reaches_all_robots ? "" : "A robot of this run is on another machine, where this page cannot stop it. Keep that machine's terminal or the power switch within reach.");
+  setConnection("live", status.reaches_all_robots ? "" : "A robot of this run is on another machine, where this page cannot stop it. Keep that machine's terminal or the power switch within reach.");
   show(status);
 }
 
@@ -69,16 +69,16 @@ async function refresh(show, beforeClosing) {
 export function connect(show, onTick, beforeClosing) {
   new Worker("ticker.js").onmessage = () => {
     const now = performance.now();
-    if (!isCutOff() && now - heardAt > STALE_AFTER) {
-      lose("silent", "no connection", `The dashboard has not answered for ${Math.round((now - heardAt) / 1000)} s. What you see is out of date, and this page cannot stop the robot. ${INSTEAD}`);
+    if (!isDisconnected() && now - lastReplyAt > STALE_AFTER) {
+      disconnect("silent", "no connection", `The dashboard has not answered for ${Math.round((now - lastReplyAt) / 1000)} s. What you see is out of date, and this page cannot stop the robot. ${INSTEAD}`);
     }
     onTick();
-    if (isAsking || connection.state === "refused" || (document.hidden && now - askedAt < HIDDEN_INTERVAL)) return;
-    [isAsking, askedAt] = [true, now];
+    if (isRequesting || connection.state === "refused" || (document.hidden && now - lastRequestAt < HIDDEN_INTERVAL)) return;
+    [isRequesting, lastRequestAt] = [true, now];
     refresh(show, beforeClosing)
       .catch((error) => error.status === 403 && refused())
       .finally(() => {
-        isAsking = false;
+        isRequesting = false;
         onTick();
       });
   };

@@ -1,27 +1,27 @@
-// Asks for news at a steady pace, and hands the buttons' and keys' orders on.
+// Polls the dashboard's routes, and sends the commands of the buttons and keys.
 
 import { showCharts } from "./charts.js";
-import { connect, connection, isCutOff } from "./connection.js";
+import { connect, connection, isDisconnected } from "./connection.js";
 import { showDisk, showHealth } from "./health.js";
-import { byId, complain, fill, get, poll, post, tell } from "./page.js";
+import { byId, showError, fill, get, poll, post, notify } from "./page.js";
 import { canPlay, listedUpTo, listEpisodes } from "./playback.js";
 import { refreshStep, showRobots, showSource } from "./robot.js";
-import { letGo, steering } from "./steering.js";
+import { release, teleop } from "./teleop.js";
 
 const KEYS = { " ": "pause", "+": "success", "=": "success", "-": "failure", "x": "redo", "X": "redo" };
 const STOPS = ["estop", "pause"];
-const FOR_THE_SERVER = ["load", "pin", "rollback", "follow"];
+const SERVER_VERBS = ["load", "pin", "rollback", "follow"];
 const SECONDS_TO_LOAD = 65;
 let isSwitchingPolicy = false;
 
-async function press(verb) {
-  if (STOPS.includes(verb)) letGo();
-  if (isCutOff()) return tell(connection.alert, true);
-  const isForServer = FOR_THE_SERVER.includes(verb);
+async function sendCommand(verb) {
+  if (STOPS.includes(verb)) release();
+  if (isDisconnected()) return notify(connection.alert, true);
+  const isForServer = SERVER_VERBS.includes(verb);
   if (isForServer) isSwitchingPolicy = true;
   enableControls();
-  await post({ verb, pid: steering.pid, ref: byId("policies").value }, isForServer ? SECONDS_TO_LOAD : undefined)
-    .then((reply) => tell(reply.text), complain);
+  await post({ verb, pid: teleop.pid, ref: byId("policies").value }, isForServer ? SECONDS_TO_LOAD : undefined)
+    .then((reply) => notify(reply.text), showError);
   if (isForServer) isSwitchingPolicy = false;
   enableControls();
 }
@@ -31,12 +31,12 @@ function enableControls() {
   const isLive = connection.state === "live";
   for (const button of document.querySelectorAll("[data-verb], #hold")) {
     const { verb } = button.dataset;
-    button.disabled = STOPS.includes(verb) ? isCutOff() : !isLive || (isSwitchingPolicy && FOR_THE_SERVER.includes(verb));
+    button.disabled = STOPS.includes(verb) ? isDisconnected() : !isLive || (isSwitchingPolicy && SERVER_VERBS.includes(verb));
   }
   byId("play").disabled = !isLive || !canPlay();
   if (!isLive) {
-    steering.size = 0;
-    letGo();
+    teleop.size = 0;
+    release();
   }
 }
 
@@ -62,16 +62,16 @@ function onKey(event) {
   const isForOthers = event.ctrlKey || event.metaKey || byId("robot").hidden;
   const verb = isStop ? "estop" : !isForOthers && KEYS[event.key];
   if (!verb) return;
-  event.preventDefault(); // on release too, or Space would also press the button that has the focus
-  if (event.type === "keydown" && !event.repeat) press(verb);
+  event.preventDefault(); // on release too, or Space would also sendCommand the button that has the focus
+  if (event.type === "keydown" && !event.repeat) sendCommand(verb);
 }
 
 // The second half of a double click would mark the next episode, or roll back twice.
 for (const button of document.querySelectorAll("[data-verb]")) {
   const { verb } = button.dataset;
-  button.onclick = (event) => (event.detail < 2 || STOPS.includes(verb)) && press(verb);
+  button.onclick = (event) => (event.detail < 2 || STOPS.includes(verb)) && sendCommand(verb);
 }
-byId("estop").onpointerdown = () => press("estop"); // a finger that slides off still stops
+byId("estop").onpointerdown = () => sendCommand("estop"); // a finger that slides off still stops
 byId("episodes").addEventListener("change", enableControls);
 byId("up-to").onchange = refreshHistory;
 addEventListener("click", (event) => event.target.closest("button")?.blur()); // or Enter would arm again
@@ -90,5 +90,5 @@ connect(
   refreshHistory,
 );
 poll(100, refreshStep);
-poll(2000, async () => isCutOff() || refreshHistory());
-poll(2000, async () => isCutOff() || refreshPolicies());
+poll(2000, async () => isDisconnected() || refreshHistory());
+poll(2000, async () => isDisconnected() || refreshPolicies());

@@ -1,6 +1,6 @@
-// What all parts of the page share. Text only ever goes in as text.
+// Helpers for the whole page. Text is never inserted as HTML.
 
-const LONGEST_REST = 3000; // ms
+const MAX_POLL_INTERVAL = 3000; // ms
 
 const given = new URLSearchParams(location.hash.slice(1)).get("token");
 if (given) {
@@ -18,9 +18,9 @@ export function make(tag, className = "", ...children) {
   return element;
 }
 
-export const brief = (number) => Number(number.toPrecision(3)).toLocaleString("en", { maximumSignificantDigits: 3 });
+export const formatNumber = (number) => Number(number.toPrecision(3)).toLocaleString("en", { maximumSignificantDigits: 3 });
 
-export const known = (value, show) => (value === null || value === undefined ? "–" : show(value));
+export const orDash = (value, show) => (value === null || value === undefined ? "–" : show(value));
 export const count = (number) => number.toLocaleString("en");
 
 // An error has a `status` if the dashboard answered.
@@ -31,24 +31,24 @@ async function ask(path, seconds, options) {
   return body;
 }
 
-// Orders carry the dashboard's time, so that it can refuse one that was held up.
+// Commands carry the dashboard's time, so that it can refuse one that was delayed.
 let clockOffset;
 const seconds = () => performance.now() / 1000;
 export const setClock = (clock) => (clockOffset = clock - seconds());
 
-export const get = (path, patience = 60, options = {}) => ask(path, patience, options);
-export const post = (order, patience = 5) =>
-  ask("control", patience, { method: "POST", body: JSON.stringify({ ...order, clock: clockOffset + seconds() }) });
+export const get = (path, timeout = 60, options = {}) => ask(path, timeout, options);
+export const post = (command, timeout = 5) =>
+  ask("control", timeout, { method: "POST", body: JSON.stringify({ ...command, clock: clockOffset + seconds() }) });
 
 let fading;
-export function tell(text, isBad = false) {
+export function notify(text, isBad = false) {
   Object.assign(byId("news"), { textContent: text, className: isBad ? "bad" : "", hidden: false });
   clearTimeout(fading);
   fading = setTimeout(() => (byId("news").hidden = true), isBad ? 10000 : 3000);
 }
 
-export function complain(error) {
-  tell(error.status ? error.message : "The dashboard does not answer. If a robot is moving, use its terminal or its power switch.", true);
+export function showError(error) {
+  notify(error.status ? error.message : "The dashboard does not answer. If a robot is moving, use its terminal or its power switch.", true);
 }
 
 // One request at a time, none while the tab is hidden, and fewer when they are slow.
@@ -56,12 +56,12 @@ export async function poll(milliseconds, work) {
   for (;;) {
     const began = performance.now();
     if (!document.hidden) await work().catch(() => {}); // connection.js says why
-    const rest = Math.max(milliseconds, Math.min(LONGEST_REST, 2 * (performance.now() - began)));
+    const rest = Math.max(milliseconds, Math.min(MAX_POLL_INTERVAL, 2 * (performance.now() - began)));
     await new Promise((wake) => setTimeout(wake, rest));
   }
 }
 
-// Keeps what was chosen, or chooses nothing if that has gone. Until then it chooses `first`.
+// Sets the options and keeps the user's selection, if it still exists. The default is `first`.
 export function fill(select, options, first = options[0]?.[1]) {
   const key = JSON.stringify([options, first]);
   if (select.dataset.key === key) return;

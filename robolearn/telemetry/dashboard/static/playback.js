@@ -1,11 +1,11 @@
 // Lists the stored episodes, and plays one at the robot's own speed.
 
-import { brief, byId, complain, count, fill, get } from "./page.js";
+import { formatNumber, byId, showError, count, fill, get } from "./page.js";
 import { showActions, showCameras } from "./step.js";
 
 const SHORTEST_FRAME = 0.03; // s
 const OUTCOMES = { success: "success", failure: "no success", cut: "cut" };
-let [listed, film, timer, requests] = [[], null, null, 0];
+let [listed, playback, timer, requests] = [[], null, null, 0];
 
 const chosen = () => listed.find((episode) => episode.key === byId("episodes").value);
 export const canPlay = () => Boolean(chosen()?.stored);
@@ -13,13 +13,13 @@ export const listedUpTo = () => (byId("up-to").value.match(/^[0-9]{1,9}$/) ?? [0
 
 function describe(episode) {
   const outcome = OUTCOMES[episode.outcome];
-  const isTold = !episode.end_reason || [episode.outcome, "cut short", "unfinished"].includes(episode.end_reason);
+  const isRedundant = !episode.end_reason || [episode.outcome, "cut short", "unfinished"].includes(episode.end_reason);
   return [
-    `${episode.number}: ${episode.dropped ? "dropped, " : ""}return ${brief(episode.return)}`,
+    `${episode.number}: ${episode.dropped ? "dropped, " : ""}return ${formatNumber(episode.return)}`,
     `${episode.length} steps`,
-    episode.assisted_steps && `${episode.assisted_steps} steered`,
+    episode.assisted_steps && `${episode.assisted_steps} teleoperated`,
     episode.outcome === "open" ? "under way" : outcome,
-    !isTold && `ended by ${episode.end_reason}`,
+    !isRedundant && `ended by ${episode.end_reason}`,
   ].filter(Boolean).join(", ");
 }
 
@@ -33,16 +33,16 @@ export function listEpisodes(episodes, total) {
 }
 
 function show(index) {
-  const step = film.steps[index];
+  const step = playback.steps[index];
   byId("position").value = index;
-  byId("moment").textContent = `step ${step.index}, ${step.index ? step.source : "after the reset"}, return ${brief(step.earned)}`;
+  byId("moment").textContent = `step ${step.index}, ${step.index ? step.source : "after the reset"}, return ${formatNumber(step.return)}`;
   showCameras(byId("film"), step.cameras);
-  showActions(byId("filmed"), film.actions, step.applied);
+  showActions(byId("filmed"), playback.actions, step.applied);
 }
 
-// Also forgets a film that is still on its way.
+// This also discards an episode that is still loading.
 function clear() {
-  [film, requests] = [null, requests + 1];
+  [playback, requests] = [null, requests + 1];
   clearInterval(timer);
   byId("position").max = 0;
   byId("showing").textContent = byId("moment").textContent = "";
@@ -57,21 +57,21 @@ async function play() {
   const request = requests;
   const arrived = await get(`episode/${number}`);
   if (request !== requests) return;
-  film = arrived;
-  const [began, last] = [performance.now(), film.steps.length - 1];
-  byId("showing").textContent = `Episode ${describe(film.episode)}`;
+  playback = arrived;
+  const [began, last] = [performance.now(), playback.steps.length - 1];
+  byId("showing").textContent = `Episode ${describe(playback.episode)}`;
   byId("position").max = last;
   show(0);
   timer = setInterval(() => {
-    const index = Math.min(last, Math.floor((performance.now() - began) / 1000 / film.period));
+    const index = Math.min(last, Math.floor((performance.now() - began) / 1000 / playback.period));
     show(index);
     if (index === last) clearInterval(timer);
-  }, 1000 * Math.max(film.period, SHORTEST_FRAME));
+  }, 1000 * Math.max(playback.period, SHORTEST_FRAME));
 }
 
-byId("play").onclick = () => play().catch(complain);
+byId("play").onclick = () => play().catch(showError);
 byId("episodes").onchange = clear;
 byId("position").oninput = (event) => {
   clearInterval(timer);
-  if (film) show(Number(event.target.value));
+  if (playback) show(Number(event.target.value));
 };

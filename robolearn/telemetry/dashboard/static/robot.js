@@ -1,12 +1,12 @@
-// The chosen robot's newest step. It is called live only while steps keep coming.
+// The live preview of the chosen robot. It is marked as stale when steps stop arriving.
 
 import { connection } from "./connection.js";
 import { isFine, robotsOf } from "./health.js";
 import { byId, fill, get } from "./page.js";
-import { handle, letGo, steering } from "./steering.js";
+import { axisButton, release, teleop } from "./teleop.js";
 import { showActions, showCameras } from "./step.js";
 
-const SOURCES = { policy: "the policy drives", human: "a person steers", fallback: "no answer in time" };
+const SOURCES = { policy: "the policy drives", human: "a person teleoperates", fallback: "no answer in time" };
 const LONGEST_GAP = 1.5; // s, or three periods
 let [robots, chosen, isRecording, isShown] = [[], -1, false, false];
 let seen = null; // { key, step, period, at }
@@ -27,9 +27,9 @@ export function showRobots(status) {
   which.hidden = robots.length < 2;
   chosen = robots.findIndex((robot) => keyOf(robot) === which.value);
   const pid = robots[chosen]?.pid ?? 0;
-  if (pid !== steering.pid) letGo();
-  steering.pid = pid;
-  if (!isShown) steering.size = 0;
+  if (pid !== teleop.pid) release();
+  teleop.pid = pid;
+  if (!isShown) teleop.size = 0;
   if (seen && robots.length && seen.key !== which.value) {
     seen = null;
     showCameras(byId("cameras"), {});
@@ -41,12 +41,12 @@ export function showRobots(status) {
 export async function refreshStep() {
   const key = keyOf(robots[chosen]);
   if (connection.state !== "live" || !key) return;
-  const { actions = [], can_steer, step, seen: sights, period } = await get(`live/${chosen}`, 5);
+  const { actions = [], can_teleoperate, step, network_inputs: networkInputs, period } = await get(`live/${chosen}`, 5);
   if (!actions.length || key !== keyOf(robots[chosen])) return;
-  steering.size = can_steer ? actions.length : 0;
-  showActions(byId("actions"), actions, step?.applied, steering.size ? handle : undefined);
+  teleop.size = can_teleoperate ? actions.length : 0;
+  showActions(byId("actions"), actions, step?.applied, teleop.size ? axisButton : undefined);
   if (!step) return;
-  showCameras(byId("cameras"), step.cameras, sights);
+  showCameras(byId("cameras"), step.cameras, networkInputs);
   const isNew = step.episode !== seen?.step.episode || step.index !== seen.step.index;
   if (isNew) seen = { key, step, period, at: performance.now() };
   showSource();

@@ -1,6 +1,6 @@
 // Draws one step, live or played back: its cameras, and its action against the limits.
 
-import { brief, make } from "./page.js";
+import { formatNumber, make } from "./page.js";
 
 const AT_LIMIT = 0.02;
 
@@ -9,10 +9,10 @@ function rebuild(box, key, build) {
   box.dataset.key = JSON.stringify(key);
 }
 
-export function showCameras(box, cameras, seen = {}) {
+export function showCameras(box, cameras, networkInputs = {}) {
   const views = Object.entries(cameras).flatMap(([name, picture]) => [
     { caption: name, picture, kind: "" },
-    ...(seen[name] ? [{ caption: "as the network sees it, with its keypoints", kind: "seen", ...seen[name] }] : []),
+    ...(networkInputs[name] ? [{ caption: "as the network sees it, with its keypoints", kind: "seen", ...networkInputs[name] }] : []),
   ]);
   rebuild(box, views.map((view) => view.caption), () =>
     views.map(({ caption, kind }) =>
@@ -31,12 +31,12 @@ function dot([y, x, strength], channel) {
   return mark;
 }
 
-// `handle(index, direction)` may give a button for either end of an action's bar.
-export function showActions(box, actions, applied, handle = () => "") {
+// `axisButton(index, direction)` may give a button for either end of an action's bar.
+export function showActions(box, actions, applied, axisButton = () => "") {
   rebuild(box, actions, () =>
     actions.map(({ name, low, high }, index) =>
-      make("div", "action", make("b", "", name), handle(index, -1), make("small", "", brief(low)),
-        make("span", "track", make("i")), make("small", "", brief(high)), handle(index, 1))));
+      make("div", "action", make("b", "", name), axisButton(index, -1), make("small", "", formatNumber(low)),
+        make("span", "track", make("i")), make("small", "", formatNumber(high)), axisButton(index, 1))));
   actions.forEach(({ low, high }, index) => {
     const share = (value) => Math.min(1, Math.max(0, (value - low) / (high - low || 1)));
     const [zero, now] = [share(0), share(applied?.[index] ?? 0)];

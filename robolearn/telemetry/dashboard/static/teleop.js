@@ -1,6 +1,6 @@
-// Steering by keys and held buttons. The robot lets go by itself if these messages stop.
+// Teleoperation by keys and held buttons. The robot ends the intervention if these messages stop.
 
-import { byId, complain, make, post } from "./page.js";
+import { byId, showError, make, post } from "./page.js";
 
 const KEYS = [
   ["ArrowDown", "ArrowUp"], ["ArrowRight", "ArrowLeft"], ["KeyS", "KeyW"], ["KeyD", "KeyA"],
@@ -10,23 +10,23 @@ const ARROWS = { ArrowDown: "↓", ArrowUp: "↑", ArrowRight: "→", ArrowLeft:
 const REPEAT = 60; // ms
 const SLOWLY = 0.3;
 
-export const steering = { pid: 0, size: 0 };
+export const teleop = { pid: 0, size: 0 };
 const held = new Set();
-let [isHolding, isSlow, isSending, wasSteering] = [false, false, false, false];
+let [isHolding, isSlow, isSending, wasTeleoperating] = [false, false, false, false];
 
 const code = (index, direction) => KEYS[index]?.[(direction + 1) / 2] ?? `${index} ${direction}`;
 
 async function send() {
-  const isSteering = steering.size > 0 && (isHolding || held.size > 0);
-  if (isSending || !(isSteering || wasSteering)) return;
-  const lean = (_, index) => (held.has(code(index, 1)) - held.has(code(index, -1))) * (isSlow ? SLOWLY : 1);
-  [isSending, wasSteering] = [true, isSteering];
+  const isTeleoperating = teleop.size > 0 && (isHolding || held.size > 0);
+  if (isSending || !(isTeleoperating || wasTeleoperating)) return;
+  const axis = (_, index) => (held.has(code(index, 1)) - held.has(code(index, -1))) * (isSlow ? SLOWLY : 1);
+  [isSending, wasTeleoperating] = [true, isTeleoperating];
   try {
-    await post({ verb: "steer", pid: steering.pid, axes: isSteering ? Array.from({ length: steering.size }, lean) : null });
+    await post({ verb: "steer", pid: teleop.pid, axes: isTeleoperating ? Array.from({ length: teleop.size }, axis) : null });
   } catch (error) {
-    wasSteering = false;
-    letGo();
-    complain(error);
+    wasTeleoperating = false;
+    release();
+    showError(error);
   }
   isSending = false;
 }
@@ -37,7 +37,7 @@ function hold(is) {
   send();
 }
 
-export function letGo() {
+export function release() {
   held.clear();
   hold(false);
 }
@@ -47,7 +47,7 @@ function set(key, isDown) {
   send();
 }
 
-export function handle(index, direction) {
+export function axisButton(index, direction) {
   const key = code(index, direction);
   const label = KEYS[index] ? ARROWS[key] ?? key.slice(3) : direction > 0 ? "+" : "−";
   const button = make("button", "", label);
@@ -59,10 +59,10 @@ export function handle(index, direction) {
 
 function onKey(event) {
   isSlow = event.shiftKey;
-  const isOurs = KEYS.slice(0, steering.size).flat().includes(event.code);
+  const isOurs = KEYS.slice(0, teleop.size).flat().includes(event.code);
   const isForOthers = event.ctrlKey || event.metaKey || event.altKey;
   if (event.type === "keyup") set(event.code, false);
-  else if (event.metaKey) letGo(); // macOS reports no release of other keys meanwhile
+  else if (event.metaKey) release(); // macOS reports no release of other keys meanwhile
   else if (isOurs && !isForOthers) {
     event.preventDefault(); // or a list or the slider would move too
     if (!event.repeat) set(event.code, true);
@@ -71,7 +71,7 @@ function onKey(event) {
 
 addEventListener("keydown", onKey);
 addEventListener("keyup", onKey);
-addEventListener("blur", letGo);
-document.addEventListener("visibilitychange", letGo);
+addEventListener("blur", release);
+document.addEventListener("visibilitychange", release);
 byId("hold").onclick = () => hold(!isHolding);
 setInterval(send, REPEAT);
