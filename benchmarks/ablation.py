@@ -16,7 +16,7 @@ from typing import Any
 from bench import REACH, report, scratch
 
 from robolearn.core.process import usable_cores
-from robolearn.tools.bench.skill import train_to_skill
+from robolearn.tools.bench import train_to_skill
 
 VARIANTS: dict[str, dict[str, Any]] = {
     "default": {},

@@ -15,7 +15,7 @@ from bench import REACH, report, scratch
 
 from robolearn.learn.settings import Schedule
 from robolearn.telemetry.plots import draw_curves
-from robolearn.tools.bench.skill import train_to_skill
+from robolearn.tools.bench import train_to_skill
 
 # The expensive update is the paper's high-resolution case: the camera's own 160x90.
 COSTS: dict[str, dict[str, Any]] = {"cheap": {}, "expensive": {"image_size": 120, "channels": 32}}

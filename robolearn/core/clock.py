@@ -1,4 +1,4 @@
-"""Ticks on absolute deadlines, so that sleeping late never adds up."""
+"""Timers for real-time loops. Ticks follow absolute deadlines, so late wake-ups never add up."""
 
 from __future__ import annotations
 
@@ -21,12 +21,12 @@ class Ticker:
         self.restart()
 
     def restart(self) -> None:
-        """Make now a tick."""
+        """Count ticks from now."""
         self._tick = self._clock.monotonic()
 
     @property
     def deadline(self) -> float:
-        """When this tick's answer is due."""
+        """The time at which this tick's action is due."""
         return self._tick + self._answer_share * self._period
 
     def wait(self) -> int:

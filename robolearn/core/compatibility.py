@@ -1,8 +1,8 @@
-"""Whether a policy, or stored experience, fits a robot.
+"""Checks whether a policy, or stored experience, fits a robot.
 
-A change that loses no meaning passes: a camera's size, a range in known units, a recalibration
-within the joints' play, and a reward that can be recomputed. `data/conversion.py` makes up for
-those. Any other is refused by name, with the ways to go on.
+Harmless changes pass: a camera's size, a range in known units, a recalibration within the joints'
+backlash, and a reward that can be recomputed. `data/conversion.py` converts steps for those. Any
+other change is refused with an error that names it.
 """
 
 from __future__ import annotations
@@ -20,11 +20,11 @@ from robolearn.core.goals import GoalSettings
 from robolearn.core.settings import AS_WORDS, Settings, flag
 from robolearn.core.spec import Box, Crop, Image, Space, Spec
 
-_JOINT_PLAY = 3.0  # degrees: a hobby servo's backlash, and a hand's error in calibrating
-_CROP_PLAY = 0.01  # of a frame's height
+_JOINT_TOLERANCE = 3.0  # degrees: a hobby servo's backlash, and the error of calibrating by hand
+_CROP_TOLERANCE = 0.01  # of a frame's height
 _TARGETS = ("colour", "joint_goal", "tip_goal")
-# Demonstrations are marked by a person and then judged by a classifier, for one and the same task.
-_JUDGES = ("key_reward", "classifier", "success_function")
+# The task stays the same when a person marks the demonstrations and a classifier takes over later.
+_SUCCESS_DETECTORS = ("key_reward", "classifier", "success_function")
 
 
 class AcceptSettings(Settings):
@@ -37,36 +37,38 @@ class _Change(NamedTuple):
     remedy: str
 
 
-def check_policy(robot: Spec, trained_on: Spec, trouble: str) -> None:
-    """The reward is of no concern to a policy, and a simulator may be played at any rate."""
+def check_policy(robot: Spec, trained_on: Spec, context: str) -> None:
+    """Raise unless the policy fits. The reward does not matter, nor does a simulator's rate."""
     if robot.simulated:
         trained_on = replace(trained_on, period=robot.period)
-    _refuse(trouble, *_sensing_changes(robot, trained_on))
+    _refuse(context, *_interface_changes(robot, trained_on))
 
 
-def check_experience(robot: Spec, stored: Spec, trouble: str) -> None:
+def check_experience(robot: Spec, stored: Spec, context: str) -> None:
+    """Raise unless the stored steps fit the robot, or can be converted to fit it."""
     changes = _reward_changes(robot, stored, may_recompute=True)
-    _refuse(trouble, *_sensing_changes(robot, stored), *changes)
+    _refuse(context, *_interface_changes(robot, stored), *changes)
 
 
-def check_peer(robot: Spec, other: Spec, trouble: str) -> None:
-    """Robots that run side by side share one stream of steps, in which nothing is converted."""
+def check_peer(robot: Spec, other: Spec, context: str) -> None:
+    """Raise unless two robots can share one stream of steps, in which nothing is converted."""
     changes = _reward_changes(robot, other, may_recompute=False)
-    _refuse(trouble, *_sensing_changes(robot, other), *changes)
+    _refuse(context, *_interface_changes(robot, other), *changes)
     for name, image in robot.cameras.items():
         if image != other.cameras[name]:
-            _refuse(trouble, _other_size(name, image, other.cameras[name]))
+            _refuse(context, _other_size(name, image, other.cameras[name]))
 
 
 def accepting(spec: Spec, *parts: str) -> Spec:
+    """Return `spec` with changes to those parts accepted, as `--accept-changes` does."""
     provenance = replace(spec.provenance, accepted=[*spec.provenance.accepted, *parts])
     return replace(spec, provenance=provenance)
 
 
 def continued(run: Spec, robot: Spec) -> Spec:
-    """Return a run's spec once `robot` has joined. Its spaces are the network's, so they stay.
+    """Return a run's spec after `robot` has joined it. The spaces stay, as the network needs.
 
-    Joints and cameras keep their first values unless accepted, or small changes could add up.
+    Joints and cameras keep their first values unless accepted, so small changes cannot add up.
     """
     old, new = run.provenance, robot.provenance
     joints = (
@@ -84,22 +86,22 @@ def continued(run: Spec, robot: Spec) -> Spec:
 
 
 def can_recompute(old: Mapping[str, str], new: Mapping[str, str]) -> bool:
-    """Whether the built-in part of the reward has changed, and can be told from the rest."""
+    """Return whether the built-in goal reward has changed, and can be separated from the rest."""
     is_known = bool(old and new) and "reward_function" not in old
     return is_known and GoalSettings.pick(old) != GoalSettings.pick(new)
 
 
-def is_judged(reward: Mapping[str, str]) -> bool:
-    """Whether a success rests on more than the goals' last reading."""
-    return any(key in reward for key in (*_JUDGES, "success_ends"))
+def has_success_detector(reward: Mapping[str, str]) -> bool:
+    """Return whether success depends on more than the goals and the last observation."""
+    return any(key in reward for key in (*_SUCCESS_DETECTORS, "success_ends"))
 
 
-def _refuse(trouble: str, *changes: _Change) -> None:
+def _refuse(context: str, *changes: _Change) -> None:
     if changes:
-        raise InputError(f"{trouble}: here, {changes[0].cause}", changes[0].remedy)
+        raise InputError(f"{context}: here, {changes[0].cause}", changes[0].remedy)
 
 
-def _sensing_changes(here: Spec, there: Spec) -> Iterator[_Change]:
+def _interface_changes(here: Spec, there: Spec) -> Iterator[_Change]:
     same_robot = "Use the robot and the settings that it was made with, or start a new run"
     if here.observations.keys() != there.observations.keys():
         cause = f"observations are {list(here.observations)}, not {list(there.observations)}"
@@ -141,7 +143,7 @@ def _difference(name: str, mine: Space, theirs: Space) -> str | None:
 
 
 def _takes_positions(spec: Spec) -> bool:
-    """An arm's moves and its positions have the same units, but positions span its joints."""
+    """Deltas and positions have the same units, but only positions have the joints' range."""
     return spec.action == spec.observations.get("joints")
 
 
@@ -155,7 +157,7 @@ def _joint_changes(here: Spec, there: Spec) -> Iterator[_Change]:
     for name in sorted(mine.keys() & theirs.keys()):
         zero, scale = np.subtract(mine[name], theirs[name])
         apart = max(abs((zero + scale * value + 180) % 360 - 180) for value in (0, 100))
-        if apart > _JOINT_PLAY:
+        if apart > _JOINT_TOLERANCE:
             moved.append(f"{name} by {apart:.0f}°")
     if moved:
         yield _Change(f"the calibration has moved {', '.join(moved)}", remedy)
@@ -169,9 +171,9 @@ def _camera_changes(here: Spec, there: Spec) -> Iterator[_Change]:
             skew = abs(image.height * other.width - other.height * image.width)
             if skew > max(*image.shape, *other.shape) / 2:  # more than rounding explains
                 yield _other_size(name, image, other)
-        elif abs(np.subtract(mine, theirs)).max() > _CROP_PLAY:
+        elif abs(np.subtract(mine, theirs)).max() > _CROP_TOLERANCE:
             yield _Change(
-                f"the camera '{name}' shows {_in_words(mine)}, not {_in_words(theirs)}",
+                f"the camera '{name}' shows {_describe_crop(mine)}, not {_describe_crop(theirs)}",
                 "Give the --camera-crop and the camera that it had. If the view is the same, give "
                 "--accept-changes cameras. Or start a new run",
             )
@@ -182,7 +184,7 @@ def _other_size(name: str, image: Image, other: Image) -> _Change:
     return _Change(cause, f"Send its frames {other.width} wide and {other.height} high")
 
 
-def _in_words(crop: Crop) -> str:
+def _describe_crop(crop: Crop) -> str:
     return "{2:.2f} by {3:.2f} frame heights from ({0:.2f}, {1:.2f})".format(*crop)
 
 
@@ -190,12 +192,12 @@ def _reward_changes(here: Spec, there: Spec, may_recompute: bool) -> Iterator[_C
     new, old = here.provenance.reward, there.provenance.reward
     if not (new and old) or "reward" in here.provenance.accepted:
         return
-    harmless = {key for key in (*_JUDGES, "robot") if (key in old) != (key in new)}
-    if any(key in old or key in new for key in _JUDGES):
+    harmless = {key for key in (*_SUCCESS_DETECTORS, "robot") if (key in old) != (key in new)}
+    if any(key in old or key in new for key in _SUCCESS_DETECTORS):
         harmless.add("success_ends")
     if may_recompute and can_recompute(old, new):
-        judged_by = {key for key in _TARGETS if key in old and is_judged(old)}
-        harmless |= {*GoalSettings.model_fields, "positions"} - judged_by
+        detected = {key for key in _TARGETS if key in old and has_success_detector(old)}
+        harmless |= {*GoalSettings.model_fields, "positions"} - detected
     for key in sorted((old.keys() | new.keys()) - harmless):
         if old.get(key) != new.get(key):
             setting, _, argument = key.partition(".")

@@ -1,4 +1,4 @@
-"""Failures that a user is expected to meet. They print as a cause and a remedy, never a trace."""
+"""Errors that users are expected to meet. They print as a cause and a remedy, not a traceback."""
 
 from robolearn.core.redaction import redact
 
@@ -22,15 +22,15 @@ class InputError(RobolearnError):
 
 
 class SettingsError(InputError):
-    """The settings are wrong in themselves, so no device or address that comes later can help."""
+    """The settings themselves are invalid, so waiting or retrying cannot help."""
 
 
 class Fault(RobolearnError):
-    """Raised by a robot that cannot go on for now. It is stopped, and the run waits for `arm`."""
+    """Raised by a robot that cannot continue for now. It is stopped until the user gives `arm`."""
 
 
 class NewerFormatError(InputError):
-    """A later release wrote this. It is not damaged, so it must not be repaired or set aside."""
+    """A later release wrote this file. It is not damaged, so it must not be repaired or moved."""
 
     def __init__(self, name: object, found: object, known: int) -> None:
         cause = f"{name} has format {found}, and this robolearn reads format {known}"
@@ -38,5 +38,5 @@ class NewerFormatError(InputError):
 
 
 def describe(error: BaseException) -> str:
-    """Return an exception from someone else's code as one clause."""
+    """Summarise an exception from third-party code in one clause, without credentials."""
     return redact(f"{type(error).__name__}: {error}".rstrip(". "))

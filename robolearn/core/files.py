@@ -1,23 +1,27 @@
-"""Writes that a crash cannot leave half done, and locks that die with their holder."""
+"""File-system helpers: atomic writes, process locks, and a folder that may be renamed in use."""
 
 from __future__ import annotations
 
 import errno
 import fcntl
+import hashlib
 import os
+import sys
+import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from pathlib import Path
+from contextlib import contextmanager, suppress
+from pathlib import Path, PosixPath
 
 from robolearn.core.errors import InputError, RobolearnError
 
 PARTIAL = ".partial"
+PRIVATE = 0o700
 
 
 @contextmanager
 def writing(path: Path) -> Iterator[None]:
-    """Turn the system's complaint about writing `path` into one with a remedy."""
+    """Turn an OSError from writing `path` into an error with a remedy."""
     try:
         yield
     except OSError as error:
@@ -34,7 +38,7 @@ def writing(path: Path) -> Iterator[None]:
 def write_atomically(
     path: Path, data: bytes | bytearray, durable: bool = True, mode: int = 0o666
 ) -> None:
-    """Leave at `path` either what was there or all of `data`; if durable, also after power loss."""
+    """Replace `path` with all of `data` or not at all. If `durable`, it survives a power loss."""
     partial = path.with_name(f".{path.name}.{os.getpid()}{PARTIAL}")
     with writing(path):
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -52,7 +56,7 @@ def write_atomically(
 
 
 def output_path(name: str | Path, *suffixes: str) -> Path:
-    """Refuse a file that could not be written, before the work that makes it."""
+    """Check that a file could be written, before starting the work that produces it."""
     path = Path(name).expanduser()
     is_named_well = not suffixes or path.suffix.lower() in suffixes
     if path.is_dir() or not (path.parent.is_dir() and is_named_well):
@@ -62,7 +66,7 @@ def output_path(name: str | Path, *suffixes: str) -> Path:
 
 
 def remove_partials(folder: Path, suffix: str) -> None:
-    """Clear away what killed writers left. Only for the one process that writes such files."""
+    """Delete what killed writers left. Only the process that writes such files may call this."""
     for partial in folder.glob(f".*{suffix}.*{PARTIAL}"):
         partial.unlink(missing_ok=True)
 
@@ -76,7 +80,7 @@ def sync(path: Path) -> None:
 
 
 class Lock:
-    """Marks something as in use by this process, until `release` or the process's end."""
+    """A file lock that is held until `release` or until the process ends."""
 
     def __init__(self, path: Path) -> None:
         self.path = path
@@ -84,7 +88,7 @@ class Lock:
 
     def acquire(self) -> bool:
         descriptor = os.open(self.path, os.O_RDWR | os.O_CREAT, 0o644)
-        for _ in range(10):  # whoever asks for the holder takes the lock for an instant
+        for _ in range(10):  # `holder` in another process takes the lock for an instant
             if _try_lock(descriptor, fcntl.LOCK_EX):
                 self._descriptor = descriptor
                 os.pwrite(descriptor, b"%-12d" % os.getpid(), 0)
@@ -113,3 +117,134 @@ def _try_lock(descriptor: int, mode: int) -> bool:
     except BlockingIOError:
         return False
     return True
+
+
+class Folder:
+    """A private folder whose paths stay valid if it is renamed while in use.
+
+    It keeps a descriptor of the folder, and asks the system for the current name whenever `path`,
+    or a path derived from it, is used. Folders created inside are closed to other users.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self._names = [str(path)]  # every name that it has had, the current one last
+        self._descriptor: int | None = None
+        self._markers: list[str] = []
+        self._is_closed = False
+        self._lock = threading.RLock()
+        self._variable = "ROBOLEARN_FOLDER_" + hashlib.sha256(bytes(path)).hexdigest()[:12]
+        self.path = _following_path_type(self)(path)
+        match os.environ.get(self._variable, "").split():
+            case [pid, descriptor, marker] if pid == str(os.getppid()):
+                with suppress(OSError):  # without /proc, it is opened by name below
+                    self._descriptor = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_DIRECTORY)
+                    self._markers.append(marker)
+        self._locate()
+
+    def identity(self) -> bytes:
+        """Return an id that survives a rename but not a copy. Until it exists, that is its path."""
+        with self._lock:
+            name = self._locate()
+            if self._descriptor is None:
+                return bytes(Path(name).resolve())
+            found = os.fstat(self._descriptor)
+        return b"%d:%d" % (found.st_dev, found.st_ino)
+
+    @contextmanager
+    def in_use(self, marker: str) -> Iterator[None]:
+        """Treat the folder as deleted if the file `marker` disappears, and never create it again.
+
+        Meanwhile, child processes can find the folder by its original name.
+        """
+        with self._lock:
+            self._locate()
+            self._markers.append(marker)
+        os.environ[self._variable] = f"{os.getpid()} {self._descriptor} {marker}"
+        try:
+            yield
+        finally:
+            os.environ.pop(self._variable, None)
+            if not self.is_deleted:
+                self._markers.remove(marker)
+
+    @property
+    def is_deleted(self) -> bool:
+        """Check the markers, because `rm -r` cannot remove a folder that is being written to."""
+        try:
+            for marker in self._markers:
+                os.stat(marker, dir_fd=self._descriptor)
+        except FileNotFoundError:
+            return True
+        return False
+
+    def check(self) -> None:
+        if self.is_deleted:
+            raise RobolearnError(
+                f"The folder {self._names[-1]} was deleted, or moved to another disk, while in use",
+                "If it was moved, go on from its new place; otherwise start a new run",
+            )
+
+    def adopt(self, path: Path) -> Path:
+        """Return `path` so that it moves with the folder, if it is inside."""
+        return type(self.path)(path.expanduser().absolute())
+
+    def close(self) -> None:
+        """Stop following renames."""
+        with self._lock:
+            self._markers, self._is_closed = [], True
+            self._release()
+
+    def translate(self, path: str) -> str | None:
+        """Return the current location of `path`, or None if it was never inside this folder."""
+        names = [name for name in self._names if f"{path}/".startswith(f"{name}/")]
+        return self._locate() + path.removeprefix(max(names, key=len)) if names else None
+
+    def _locate(self) -> str:
+        with self._lock, suppress(OSError):
+            if self.is_deleted:  # nothing may be written to a folder that takes its place
+                return f"{self._names[-1]} (deleted)"
+            if self._descriptor is not None and not _is_at(self._descriptor, self._names[-1]):
+                if _is_at(self._descriptor, name := _current_name(self._descriptor)):
+                    self._names = [*(each for each in self._names if each != name), name]
+                elif not self._markers:  # it is gone, and a reader moves on to its replacement
+                    self._release()
+            if self._descriptor is None and not self._is_closed:
+                self._descriptor = os.open(self._names[-1], os.O_DIRECTORY)
+        return self._names[-1]
+
+    def _release(self) -> None:
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+
+def _following_path_type(folder: Folder) -> type[Path]:
+    """pathlib passes only the class on to derived paths, so each folder needs its own class."""
+
+    class FollowingPath(PosixPath):
+        def __str__(self) -> str:
+            return folder.translate(plain := super().__str__()) or plain
+
+        def __reduce__(self) -> tuple[type[Path], tuple[str]]:
+            """A copy, as multiprocessing makes of a user's arguments, is a plain path."""
+            return Path, (str(self),)
+
+        def mkdir(self, mode: int = 0o777, parents: bool = False, exist_ok: bool = False) -> None:
+            folder.check()
+            is_inside = folder.translate(super().__str__())
+            super().mkdir(mode & PRIVATE if is_inside else mode, parents, exist_ok)
+
+    return FollowingPath
+
+
+def _current_name(descriptor: int) -> str:
+    if sys.platform == "darwin":
+        name = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))
+        return os.fsdecode(name.partition(b"\0")[0])
+    return str(Path(f"/proc/self/fd/{descriptor}").readlink())
+
+
+def _is_at(descriptor: int, name: str) -> bool:
+    with suppress(OSError):
+        return os.path.samestat(Path(name).stat(), os.fstat(descriptor))
+    return False

@@ -1,4 +1,4 @@
-"""Tells a glitch in the reward from a bonus, because one glitch can set the scale of all values."""
+"""Clips outlier rewards, because a single glitch can set the scale of the whole value function."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ _USUAL_COUNT, _USUAL_SHARE = 3, 0.01
 
 
 class RewardClipper:
-    """Give it every reward, in order."""
+    """Tracks the scale of a task's rewards. It must be given every reward, in order."""
 
     def __init__(self) -> None:
         self._largest, self._count = 1.0, 0
@@ -23,10 +23,10 @@ class RewardClipper:
         return step if reward == step.reward else replace(step, reward=reward)
 
     def clip(self, reward: float, ends_task: bool = False) -> float:
-        """Return `reward`, or the largest ordinary size in place of an outlier.
+        """Return `reward`, clipped to the largest ordinary size if it is an outlier.
 
-        A task's ending may pay far more than its other steps. Outliers that keep coming are the
-        task's real scale, and are taken whole from then on.
+        A terminal reward may be far larger than the others. If outliers keep coming, they are the
+        task's real scale and are no longer clipped.
         """
         self._count += 1
         if abs(reward) > self._largest * (_ENDING_RATIO if ends_task else _RATIO):

@@ -1,4 +1,4 @@
-"""Hides the credentials in URLs, such as a network camera's, from whatever others may read."""
+"""Redacts the credentials in URLs, such as a network camera's, from logs, errors and files."""
 
 from __future__ import annotations
 
@@ -31,7 +31,7 @@ def redact(text: str) -> str:
 
 
 def redact_values(value: Any) -> Any:
-    """Redact every text in a setting, or in a table of them."""
+    """Redact every string in a setting, or in a table of settings."""
     if isinstance(value, dict):
         return {key: redact_values(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -45,7 +45,7 @@ def is_redacted(text: str) -> bool:
 
 
 class RedactingStream:
-    """Stands in for standard error, where others' code prints its warnings and tracebacks."""
+    """Wraps standard error, to redact the warnings and tracebacks of third-party code."""
 
     def __init__(self, stream: TextIO) -> None:
         self._stream = stream

@@ -17,11 +17,11 @@ class _Server(ThreadingHTTPServer):
     request_queue_size = 64
 
     def server_bind(self) -> None:
-        TCPServer.server_bind(self)  # without looking its own name up, which is slow offline
+        TCPServer.server_bind(self)  # skips HTTPServer's DNS lookup, which is slow offline
 
 
 class LocalSite:
-    """`answer` is called for every GET and POST, in a thread of its own."""
+    """An HTTP server that calls `answer` for every GET and POST, each in its own thread."""
 
     def __init__(
         self,
@@ -34,7 +34,7 @@ class LocalSite:
             timeout, disable_nagle_algorithm = 5, True
 
             def handle(self) -> None:
-                with suppress(OSError):  # the visitor has left
+                with suppress(OSError):  # the client has disconnected
                     super().handle()
 
             def do_GET(self) -> None:

@@ -33,11 +33,14 @@ FORMAT = 1
 EpisodeId = tuple[int, int]  # a record's session, and its step's episode
 
 _DROPS = {"drop": True, "restore": False}
+Episode = list[Step]
+Outcome = Literal["success", "failure", "cut", "unmarked"]
+_UNLIMITED = 2**62  # bytes, so that demonstrations are never deleted
 
 
 def dropped_episodes(run: Run) -> set[EpisodeId]:
-    """Return those that nothing may learn from. This does not read the experience."""
-    path = _path(run)
+    """Return the episodes that must not be learned from. This does not read the experience log."""
+    path = _amendments_path(run)
     remedy = "Mend that file, or delete it and drop the episodes again with `robolearn data drop`"
     try:
         header, *amendments = map(json.loads, _lines(path))
@@ -53,9 +56,9 @@ def dropped_episodes(run: Run) -> set[EpisodeId]:
 
 
 def set_dropped(run: Run, episodes: Iterable[EpisodeId], dropped: bool) -> None:
-    """Drop or restore them all, or after a crash none. Safe while the run is in use."""
+    """Drop or restore these episodes atomically. It is safe while the run is in use."""
     amendment = {"time": round(time.time(), 3), "amendment": "drop" if dropped else "restore"}
-    with _exclusive(run):
+    with _amendment_lock(run):
         already = dropped_episodes(run)
         added = [
             # A session has 64 bits, which JSON's numbers do not hold in most languages.
@@ -64,10 +67,13 @@ def set_dropped(run: Run, episodes: Iterable[EpisodeId], dropped: bool) -> None:
             if ((session, episode) in already) != dropped
         ]
         if added:
-            write_atomically(_path(run), "\n".join([*_lines(_path(run)), *added, ""]).encode())
+            write_atomically(
+                _amendments_path(run),
+                "\n".join([*_lines(_amendments_path(run)), *added, ""]).encode(),
+            )
 
 
-def _path(run: Run) -> Path:
+def _amendments_path(run: Run) -> Path:
     return run.path / "amendments.jsonl"
 
 
@@ -78,8 +84,8 @@ def _lines(path: Path) -> list[str]:
 
 
 @contextmanager
-def _exclusive(run: Run) -> Iterator[None]:
-    """A recording's redo and a `data drop` may come at the same time."""
+def _amendment_lock(run: Run) -> Iterator[None]:
+    """Lock the run's folder, since a recording's redo and `data drop` may happen together."""
     descriptor = os.open(run.path, os.O_RDONLY)
     try:
         fcntl.flock(descriptor, fcntl.LOCK_EX)
@@ -88,15 +94,9 @@ def _exclusive(run: Run) -> Iterator[None]:
         os.close(descriptor)
 
 
-Episode = list[Step]
-Outcome = Literal["success", "failure", "cut", "unmarked"]
-
-_UNLIMITED = 2**62  # bytes: nobody wants their oldest demonstrations deleted
-
-
 @dataclass
 class StoredEpisode:
-    """Numbers follow the first transitions in the log, so they stay as the log grows."""
+    """Episodes are numbered by their first transition, so numbers stay fixed as the log grows."""
 
     id: EpisodeId
     steps: Episode
@@ -105,7 +105,7 @@ class StoredEpisode:
 
 
 def outcome(last: Step) -> Outcome:
-    """Say how the episode went whose last stored step this is."""
+    """Return an episode's outcome, given its last stored step."""
     if last.is_last and last.success:
         return "success"
     if not last.is_last or (last.partial and not last.terminated):
@@ -114,9 +114,9 @@ def outcome(last: Step) -> Outcome:
 
 
 def is_imitated(last: Step) -> bool:
-    """Whether a person's steps are worth copying in the episode whose last stored step this is.
+    """Return whether behaviour cloning should use the episode that ends with this step.
 
-    Many tasks never tell success, so a whole episode counts unless it is known to have failed.
+    Many tasks never report success, so a complete episode counts unless it is known to have failed.
     """
     return outcome(last) == "success" or (outcome(last) == "unmarked" and not last.partial)
 
@@ -129,19 +129,19 @@ def stored_spec(run: Run) -> Spec:
 
 
 def read_episodes(run: Run, spec: Spec | None = None) -> Iterator[Episode]:
-    """Yield those that have not been dropped."""
+    """Yield the episodes that have not been dropped."""
     return (each.steps for each in stored_episodes(run, spec) if not each.is_dropped)
 
 
 def numbered_episodes(run: Run) -> Iterator[tuple[int, Episode]]:
-    """Yield those that have not been dropped, with the numbers that `data list` gives them."""
+    """Yield the episodes that have not been dropped, with their numbers in `data list`."""
     return ((each.number, each.steps) for each in stored_episodes(run) if not each.is_dropped)
 
 
 def stored_episodes(run: Run, spec: Spec | None = None) -> Iterator[StoredEpisode]:
-    """Yield every unbroken stretch of steps that holds a transition, as it ends.
+    """Yield each run of consecutive steps that holds a transition, in the order that they end.
 
-    They are converted to `spec`, or else to that of the run's newest steps.
+    The steps are converted to `spec`, or else to the spec of the run's newest steps.
     """
     dropped, numbers = dropped_episodes(run), itertools.count(1)
     unfinished: dict[int, StoredEpisode] = {}

@@ -1,7 +1,7 @@
 """The experience log: every step of a run, exactly once, in numbered journal files.
 
-A file's first entry is a JSON header with the spec of that file's steps, the tally of all earlier
-files, and how many steps of that tally were found `lost`. So old files can be deleted, and the
+A file's first entry is a JSON header with the spec of that file's steps, the counts of all earlier
+files, and how many of those steps were found `lost`. So old files can be deleted, and the
 newest alone gives the count. The other entries are `Record` messages of learner.proto.
 """
 
@@ -36,7 +36,7 @@ _HEADER_BYTES = 2**22
 
 
 @dataclass
-class Tally:
+class Counts:
     """How many transitions were ever stored, and the highest sequence number of each source."""
 
     steps: int = 0
@@ -49,8 +49,8 @@ class Tally:
         self.sequences[record.source] = record.sequence
         self.steps += record.step.index > 0
 
-    def copy(self) -> Tally:
-        return Tally(self.steps, dict(self.sequences))
+    def copy(self) -> Counts:
+        return Counts(self.steps, dict(self.sequences))
 
 
 class OnDisk(NamedTuple):
@@ -60,18 +60,18 @@ class OnDisk(NamedTuple):
 
 
 class ExperienceLog:
-    """The writing side. Opening it cuts off what a crash left half written.
+    """Appends to the log. Opening it truncates whatever a crash left half written.
 
-    Beyond `max_bytes` the oldest files are deleted. With None, only those of a simulator are,
-    beyond `SIMULATED_BYTES`. A file with a person's step is never deleted.
+    Beyond `max_bytes` the oldest files are deleted. With None, only a simulator's are, beyond
+    `SIMULATED_BYTES`. A file with a demonstration or an intervention is never deleted.
     """
 
     def __init__(self, folder: Path, spec: Spec, max_bytes: int | None, steps: int = 0) -> None:
-        """The count goes on from `steps` at least, whatever was damaged or deleted."""
+        """The count continues from at least `steps`, even if files were damaged or deleted."""
         self._folder, self.spec, self._max_bytes = folder, spec, max_bytes
         self._file_bytes = min(_FILE_BYTES, (max_bytes or SIMULATED_BYTES) // 8)
         self._writer: journal.Writer | None = None
-        self._spared: set[Path] = set()
+        self._protected: set[Path] = set()
         self.written = tally(folder, repair=True)
         self._lost = max(0, steps - self.written.steps)
         if self._lost:
@@ -116,11 +116,11 @@ class ExperienceLog:
         total = self._file_bytes
         for path in reversed(files):
             total += path.stat().st_size
-            if total > (self._max_bytes or SIMULATED_BYTES) and path not in self._spared:
+            if total > (self._max_bytes or SIMULATED_BYTES) and path not in self._protected:
                 if self._may_delete(path):
                     path.unlink()
                 else:
-                    self._spared.add(path)
+                    self._protected.add(path)
         return writer
 
     def _may_delete(self, path: Path) -> bool:
@@ -130,7 +130,7 @@ class ExperienceLog:
         return all(each.step.source != SOURCE_HUMAN for each in _records(journal.Reader(path)))
 
 
-def tally(folder: Path, repair: bool = False) -> Tally:
+def tally(folder: Path, repair: bool = False) -> Counts:
     """Count all that was ever stored, reading only the newest file if its header is intact."""
     files, counted = _newest(folder, steps=0)
     for path in files:
@@ -146,7 +146,7 @@ def tally(folder: Path, repair: bool = False) -> Tally:
 
 
 def on_disk(folder: Path, stored: int | None = None) -> OnDisk:
-    """Go by the headers where they tell. `stored` spares reading the newest file."""
+    """Count what is still on disk, from headers where possible. `stored` saves reading a file."""
     stored = tally(folder).steps if stored is None else stored
     steps, size, before = 0, 0, {"steps": stored}
     following: Path | None = None
@@ -180,7 +180,7 @@ def read_steps(
 
 
 class Decoder:
-    """Each file has a spec of its own. This gives the steps of all as they would be under one."""
+    """Decodes records, converting each file's own spec to one common spec."""
 
     def __init__(self, folder: Path, spec: Spec) -> None:
         self._folder, self._target = folder, spec
@@ -205,15 +205,15 @@ class Decoder:
 
 
 def read_spec(folder: Path) -> Spec | None:
-    """Return that of the newest steps."""
+    """Return the spec of the newest steps."""
     return next(filter(None, map(_spec, reversed(journal.files_in(folder)))), None)
 
 
 def _read(folder: Path, newest: int | None) -> Iterator[tuple[Path, int, Record]]:
     files = journal.files_in(folder) if newest is None else _newest(folder, newest)[0]
-    counted = Tally()
+    counted = Counts()
     for path in files:
-        counted = _tally_before(path) or counted
+        counted = _counts_before(path) or counted
         reader = journal.Reader(path)
         for record in _records(reader):
             counted.count(record)
@@ -222,18 +222,18 @@ def _read(folder: Path, newest: int | None) -> Iterator[tuple[Path, int, Record]
             log.warning("skipped %d damaged bytes in %s", lost, path)
 
 
-def _newest(folder: Path, steps: int) -> tuple[list[Path], Tally]:
-    """Return the last files, which hold at least `steps` transitions, and the tally before them."""
+def _newest(folder: Path, steps: int) -> tuple[list[Path], Counts]:
+    """Return the newest files that hold at least `steps` transitions, and the earlier counts."""
     files = journal.files_in(folder)
     latest, before, lost = None, None, 0
     for index in reversed(range(len(files))):
         if header := _header(files[index]):
-            before = _as_tally(header)
+            before = _header_counts(header)
             latest = latest or before
             if latest.steps - before.steps - lost >= steps:
                 return files[index:], before
             lost += header.get("lost", 0)
-    return files, before or Tally()
+    return files, before or Counts()
 
 
 @lru_cache(maxsize=4096)
@@ -245,12 +245,14 @@ def _spec(path: Path) -> Spec | None:
     return Spec.from_json(header["spec"]) if (header := _header(path)) else None
 
 
-def _tally_before(path: Path) -> Tally | None:
-    return _as_tally(header) if (header := _header(path)) else None
+def _counts_before(path: Path) -> Counts | None:
+    return _header_counts(header) if (header := _header(path)) else None
 
 
-def _as_tally(header: dict[str, Any]) -> Tally:
-    return Tally(header["steps"], {int(key): number for key, number in header["sequences"].items()})
+def _header_counts(header: dict[str, Any]) -> Counts:
+    return Counts(
+        header["steps"], {int(key): number for key, number in header["sequences"].items()}
+    )
 
 
 def _header(path: Path) -> dict[str, Any] | None:

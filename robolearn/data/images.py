@@ -1,4 +1,4 @@
-"""Reads a folder of pictures that a user gave."""
+"""Reads a user's folder of images."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _SUFFIXES = (".png", ".jpg", ".jpeg", ".bmp", ".gif", ".webp", ".tif", ".tiff")
 
 
 def read_images(folder: Path, to: Image) -> Array:
-    """Return every picture in `folder` and below it, stretched to the shape of `to`."""
+    """Return every image in `folder` and below it, resized to the shape of `to`."""
     folder = folder.expanduser()
     if not folder.is_dir():
         raise InputError(f"There is no folder {folder}", "Give --targets a folder of images")
@@ -39,7 +39,7 @@ def _read(path: Path, to: Image) -> Array:
         ) from error
     if upright.mode.startswith("I"):  # 16 bits, which converting would clip
         upright = PIL.Image.fromarray((np.asarray(upright) >> 8).astype(np.uint8))
-    paper = PIL.Image.new("RGBA", upright.size, "white")
-    paper.alpha_composite(upright.convert("RGBA"))
-    sized = paper.convert("L" if to.channels == 1 else "RGB").resize((to.width, to.height))
+    canvas = PIL.Image.new("RGBA", upright.size, "white")
+    canvas.alpha_composite(upright.convert("RGBA"))
+    sized = canvas.convert("L" if to.channels == 1 else "RGB").resize((to.width, to.height))
     return np.asarray(sized).reshape(to.shape)

@@ -27,7 +27,7 @@ _RESERVE = 10**9  # bytes
 
 
 class Writer:
-    """Creates a journal, which appears whole with its `first` entry or not at all."""
+    """Creates a journal atomically, together with its `first` entry, and appends to it."""
 
     def __init__(self, path: Path, first: bytes | None = None) -> None:
         self.path = path
@@ -37,7 +37,7 @@ class Writer:
         self._descriptor = os.open(path, os.O_WRONLY)
 
     def append(self, entry: bytes) -> int:
-        """Hand `entry` to the system, where it survives this process. Return its offset."""
+        """Write `entry` unbuffered, so that it survives a crash of this process. Return its offset."""
         data, done = _frame(entry), 0
         with writing(self.path):
             while done < len(data):
@@ -54,7 +54,7 @@ class Writer:
 
 
 class Reader:
-    """Yields (offset, entry) for every intact entry, and measures what else it finds."""
+    """Yields (offset, entry) for every intact entry, and counts the damaged bytes."""
 
     def __init__(self, path: Path, limit: int = -1) -> None:
         with path.open("rb") as file:
@@ -67,7 +67,7 @@ class Reader:
 
     @property
     def torn_bytes(self) -> int:
-        """After reading to the end: what follows the last intact entry."""
+        """The number of bytes after the last intact entry, once the file has been read."""
         return len(self._data) - self.end
 
     def __iter__(self) -> Iterator[tuple[int, bytes]]:
@@ -86,7 +86,7 @@ class Reader:
 
 
 def first_entry(path: Path, longest: int) -> bytes:
-    """Read no more than that one. It is empty if it is damaged."""
+    """Read only the first entry. Return empty bytes if it is damaged."""
     with path.open("rb") as file:
         start = file.read(_START.size + _ENTRY.size).ljust(_START.size + _ENTRY.size, b"\0")
     length = min(_ENTRY.unpack_from(start, _START.size)[1], longest)
@@ -94,7 +94,7 @@ def first_entry(path: Path, longest: int) -> bytes:
 
 
 def check_room(folder: Path, share: float = 1.0) -> None:
-    """Stop while the last steps and a checkpoint still fit, for which some room is reserved."""
+    """Raise if the disk is nearly full, while the last steps and a checkpoint still fit."""
     with writing(folder):
         disk = shutil.disk_usage(folder)
     if disk.free < share * min(_RESERVE, disk.total / 20):

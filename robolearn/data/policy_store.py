@@ -1,4 +1,4 @@
-"""Policies by name: the store, and the REF with which every command names a policy."""
+"""The store of named policies, and `resolve`, which finds the policy that a command's REF names."""
 
 from __future__ import annotations
 
@@ -26,10 +26,15 @@ STORE_VARIABLE = "ROBOLEARN_POLICIES"
 
 _NAME = re.compile(r"\w([\w .+-]{0,58}\w)?")
 _WEIGHTS, _LABEL = f"policy{SUFFIX}", "label.json"
+REF_HELP = (
+    "A checkpoint's or an export's path, a run, RUN@STEP, RUN@best or a stored policy's name."
+)
 
 
 @dataclass(frozen=True)
 class Label:
+    """A stored policy's metadata."""
+
     id: str  # stays the same through renaming
     name: str
     description: str
@@ -38,9 +43,9 @@ class Label:
 
 
 class PolicyStore:
-    """Names that differ only in letter case are the same name, on any file system.
+    """Names are case-insensitive on every file system.
 
-    Writers take turns under one lock, and a policy appears or goes in one rename.
+    Writers share one lock, and a policy is added or removed by a single rename.
     """
 
     def __init__(self) -> None:
@@ -53,7 +58,7 @@ class PolicyStore:
         return sorted(name for name in found if _is_valid(name))
 
     def __contains__(self, name: str) -> bool:
-        return _is_valid(name) and (self._place(name) / _WEIGHTS).is_file()
+        return _is_valid(name) and (self._folder_of(name) / _WEIGHTS).is_file()
 
     def path(self, name: str) -> Path:
         if name not in self:
@@ -61,7 +66,7 @@ class PolicyStore:
                 f"There is no stored policy '{name}'{suggestion(name, self.names())}",
                 "See `robolearn policy list`",
             )
-        return self._place(name) / _WEIGHTS
+        return self._folder_of(name) / _WEIGHTS
 
     def label(self, name: str) -> Label:
         path = self.path(name).with_name(_LABEL)
@@ -77,34 +82,34 @@ class PolicyStore:
         return label if is_current else replace(label, name=path.parent.name)
 
     def save(self, name: str, policy: Checkpoint, source: str, description: str = "") -> Label:
-        place, saved = self._place(name), datetime.now(UTC).isoformat(timespec="seconds")
+        folder, saved = self._folder_of(name), datetime.now(UTC).isoformat(timespec="seconds")
         label = Label(str(uuid.uuid4()), name, description, source, saved)
-        with self._turn() as scratch:
+        with self._locked() as scratch:
             self._check_free(name)
             policy.save(scratch / _WEIGHTS)
-            _write(scratch, label)
-            scratch.rename(place)
+            _write_label(scratch, label)
+            scratch.rename(folder)
         return label
 
     def rename(self, name: str, new_name: str) -> None:
-        with self._turn():
-            label, place = self.label(name), self._place(new_name)
-            if place != self._place(name):
+        with self._locked():
+            label, folder = self.label(name), self._folder_of(new_name)
+            if folder != self._folder_of(name):
                 self._check_free(new_name)
-                self._place(name).rename(place)
-            _write(place, replace(label, name=new_name))
+                self._folder_of(name).rename(folder)
+            _write_label(folder, replace(label, name=new_name))
 
     def describe(self, name: str, description: str) -> None:
-        with self._turn():
-            _write(self._place(name), replace(self.label(name), description=description))
+        with self._locked():
+            _write_label(self._folder_of(name), replace(self.label(name), description=description))
 
     def remove(self, name: str) -> None:
-        with self._turn() as scratch:
-            doomed = self.path(name).parent
+        with self._locked() as scratch:
+            removed = self.path(name).parent
             scratch.mkdir()
-            doomed.rename(scratch / doomed.name)
+            removed.rename(scratch / removed.name)
 
-    def _place(self, name: str) -> Path:
+    def _folder_of(self, name: str) -> Path:
         if not _is_valid(name):
             raise InputError(
                 f"A policy cannot be named {name!r}",
@@ -113,15 +118,15 @@ class PolicyStore:
         return self.folder / _key(name)
 
     def _check_free(self, name: str) -> None:
-        if os.path.lexists(self._place(name)):
+        if os.path.lexists(self._folder_of(name)):
             raise InputError(
                 f"There is a policy named '{name}' already",
                 "Choose another name, or rename or remove that one first",
             )
 
     @contextmanager
-    def _turn(self) -> Iterator[Path]:
-        """Hold the lock, and yield an unused path that is cleared away afterwards."""
+    def _locked(self) -> Iterator[Path]:
+        """Hold the lock, and yield a scratch path that is deleted afterwards."""
         scratch = self.folder / f".scratch{PARTIAL}"
         with writing(self.folder):
             self.folder.mkdir(parents=True, exist_ok=True)
@@ -136,7 +141,7 @@ class PolicyStore:
 
 
 def _key(name: str) -> str:
-    """Lowering "İ" leaves a loose dot, which is no letter and would get the name refused."""
+    """Lower-casing "İ" leaves a combining dot, which would make the name invalid."""
     return unicodedata.normalize("NFC", name.lower().replace("\N{COMBINING DOT ABOVE}", ""))
 
 
@@ -144,14 +149,9 @@ def _is_valid(name: str) -> bool:
     return bool(_NAME.fullmatch(_key(name)))
 
 
-def _write(place: Path, label: Label) -> None:
+def _write_label(folder: Path, label: Label) -> None:
     text = json.dumps({"format": FORMAT, **asdict(label)}, indent=2) + "\n"
-    write_atomically(place / _LABEL, text.encode())
-
-
-REF_HELP = (
-    "A checkpoint's or an export's path, a run, RUN@STEP, RUN@best or a stored policy's name."
-)
+    write_atomically(folder / _LABEL, text.encode())
 
 
 def resolve(ref: str) -> Path:

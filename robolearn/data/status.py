@@ -1,7 +1,7 @@
-"""A run's status. Each service keeps a small file up to date, and readers merge them.
+"""A run's status. Each service keeps a small report file up to date, and readers merge them.
 
-So asking never waits for a service, and works the same on a run that has ended or crashed. A file
-that is no longer kept up to date says nothing of the present, and robots are asked for themselves.
+Reading therefore never waits for a service, and also works on a run that has ended or crashed. A
+stale report is not trusted for the present state; the robots are then queried directly.
 """
 
 from __future__ import annotations
@@ -25,12 +25,23 @@ from robolearn.data.run import ROLES, Run
 from robolearn.wire import control
 from robolearn.wire.endpoint import runtime_folder
 
+STALE_AFTER = 3.0  # seconds without a new report
+SERVICE_NAMES = {"serve": "server", "learn": "learner"}
+_HEALTHY, _UNKNOWN = ("running", "connected"), ("silent", "unknown")  # of a robot's states
+_REPLY_TIMEOUT = 0.3
+Status = dict[str, Any]
+_INTERVAL = 0.2
+_REPORTS_TO_DIAGNOSE = 150  # half a minute of updates, which the learner's diagnostics need
+_ON_DISK = ("steps_on_disk", "log_bytes", "deleted_steps")
+_SERVICES = ("serve", "learn")
+
 
 @contextmanager
 def announcing(run: Run, url: str, token: str) -> Iterator[str]:
-    """Tell where the run's dashboard is, unless another one does. Yield the link with its token.
+    """Publish the dashboard's address, unless the run has one already. Yield its full link.
 
-    That link is kept with the user's sockets, and not in the run, which others may read.
+    The link holds the token, so it is kept with the user's sockets and not in the run, which others
+    may be able to read.
     """
     link, lock = f"{url}#token={token}", run.lock("watch")
     with ExitStack() as stack:
@@ -45,11 +56,11 @@ def announcing(run: Run, url: str, token: str) -> Iterator[str]:
 
 
 def dashboard_url(run: Run) -> str | None:
-    return _announced(run, _url_file(run))
+    return _read_announcement(run, _url_file(run))
 
 
 def dashboard_link(run: Run) -> str | None:
-    return _announced(run, _link_file(run))
+    return _read_announcement(run, _link_file(run))
 
 
 def _url_file(run: Run) -> Path:
@@ -60,24 +71,15 @@ def _link_file(run: Run) -> Path:
     return runtime_folder() / f"dashboard-{run.id}.link"
 
 
-def _announced(run: Run, path: Path) -> str | None:
+def _read_announcement(run: Run, path: Path) -> str | None:
     with suppress(OSError):
         if run.lock("watch").holder() is not None:
             return path.read_text()
     return None
 
 
-Report = dict[str, Any]
-
-STALE_AFTER = 3.0  # seconds without a new report
-SERVICE_NAMES = {"serve": "server", "learn": "learner"}
-
-_FINE, _UNHEARD = ("running", "connected"), ("silent", "unknown")  # of a robot's states
-_SECONDS_TO_ANSWER = 0.3
-
-
-def service_state(pid: int | None, report: Report) -> str:
-    """`pid` is that of the process which holds the service's lock."""
+def service_state(pid: int | None, report: Status) -> str:
+    """Return a service's state. `pid` is the process that holds its lock, if any."""
     if pid is None:
         return "not running"
     if not report or report.get("pid", pid) != pid:
@@ -86,27 +88,27 @@ def service_state(pid: int | None, report: Report) -> str:
 
 
 def _robots(
-    run: Run, server: Report, is_fresh: bool, always_ask: bool
-) -> tuple[list[Report], list[Report]]:
-    """Return those in the server's report, and this machine's others, each as it says it is."""
+    run: Run, server: Status, is_fresh: bool, always_ask: bool
+) -> tuple[list[Status], list[Status]]:
+    """Return the robots in the server's report, and the run's other robots on this machine."""
     listed = server.get("robots", [])
     if not is_fresh:
         listed = [robot | {"state": "unknown"} for robot in listed]
-    can_tell = listed and not any(robot["state"] in _UNHEARD for robot in listed)
-    if server.get("parts") or (can_tell and not always_ask):
-        return listed, []  # to ask a fleet would hold up its stops, which go the same way
-    said, known = _ask_robots(run), set()
+    is_known = listed and not any(robot["state"] in _UNKNOWN for robot in listed)
+    if server.get("parts") or (is_known and not always_ask):
+        return listed, []  # querying a fleet would delay its stops, which share the channel
+    replies, known = _ask_robots(run), set()
     for index, robot in enumerate(listed):
-        if (pid := robot.get("process", robot["pid"])) in said:
+        if (pid := robot.get("process", robot["pid"])) in replies:
             known.add(pid)
-            listed[index] = robot | _own_report(pid, said[pid], robot["name"])
-    others = [pid for pid in said if pid not in known]
-    return listed, [_own_report(pid, said[pid], "") for pid in others]
+            listed[index] = robot | _parse_reply(pid, replies[pid], robot["name"])
+    others = [pid for pid in replies if pid not in known]
+    return listed, [_parse_reply(pid, replies[pid], "") for pid in others]
 
 
 def _ask_robots(run: Run) -> dict[int, str]:
     sockets = control.robot_sockets()
-    replies = control.ask(sockets, "state", run.id, _SECONDS_TO_ANSWER)
+    replies = control.ask(sockets, "state", run.id, _REPLY_TIMEOUT)
     return {
         int(socket.path.stem.removeprefix("robot-")): reply
         for socket, reply in zip(sockets, replies, strict=True)
@@ -114,7 +116,7 @@ def _ask_robots(run: Run) -> dict[int, str]:
     }
 
 
-def _own_report(pid: int, reply: str, name: str) -> Report:
+def _parse_reply(pid: int, reply: str, name: str) -> Status:
     """A reply is "NAME: STATE", and either part may hold a colon."""
     if name and reply.startswith(f"{name}: "):
         return {"pid": pid, "state": reply.removeprefix(f"{name}: ")}
@@ -124,17 +126,17 @@ def _own_report(pid: int, reply: str, name: str) -> Report:
 
 def run_state(
     services: Mapping[str, str],
-    reports: Mapping[str, Report],
-    robots: list[Report],
+    reports: Mapping[str, Status],
+    robots: list[Status],
     waiting_for: str | None,
 ) -> str:
-    """Say in a few words what matters most. It is "running" only when all is well."""
+    """Summarise the run's state in a few words. It is "running" only when all is well."""
     alive = [role for role, state in services.items() if state != "not running"]
     if not alive and not robots:
         return "not running"
     if alive and services[alive[0]] != "starting" and reports[alive[0]].get("ending"):
         return "ending"
-    held = Counter(robot["state"] for robot in robots if robot["state"] not in _FINE)
+    held = Counter(robot["state"] for robot in robots if robot["state"] not in _HEALTHY)
     if held.keys() - {"unknown"}:
         return ", ".join(
             state if count == len(robots) else f"{state} ({count} of {len(robots)} robots)"
@@ -150,19 +152,11 @@ def run_state(
     return "running" if robots or services["learn"] == "running" else "starting"
 
 
-Status = dict[str, Any]
-
-_INTERVAL = 0.2
-_REPORTS_TO_JUDGE = 150  # half a minute of updates, which a learner's findings are made over
-_ON_DISK = ("steps_on_disk", "log_bytes", "deleted_steps")
-_SERVICES = ("serve", "learn")
-
-
 @contextmanager
 def reporting(
     run: Run, role: str, collect: Callable[[], Status], shutdown: Shutdown
 ) -> Iterator[Callable[[], None]]:
-    """Write `collect()` several times a second and at the end. Yields a way to write it now."""
+    """Write `collect()` several times a second and at the end. Yield a function to do so now."""
     done, writing = threading.Event(), threading.Lock()
 
     if role == "learn":
@@ -170,7 +164,7 @@ def reporting(
 
     def write() -> None:
         with writing, suppress(RobolearnError):  # a full disk is reported where it matters
-            leave_report(run, role, {"ending": shutdown.requested or done.is_set()} | collect())
+            write_report(run, role, {"ending": shutdown.requested or done.is_set()} | collect())
 
     def keep_writing() -> None:
         while not done.wait(_INTERVAL):
@@ -187,7 +181,7 @@ def reporting(
 
 
 def _keeping_findings(collect: Callable[[], Status], earlier: list[Status]) -> Callable[[], Status]:
-    """A learner's earlier findings stand until it has updated for long enough to judge anew."""
+    """Keep a learner's earlier findings until it has run long enough to diagnose itself again."""
     busy_reports = 0
 
     def collect_with_earlier() -> Status:
@@ -195,7 +189,7 @@ def _keeping_findings(collect: Callable[[], Status], earlier: list[Status]) -> C
         report = collect()
         busy_reports += bool(report.get("updates_per_second"))
         known = [
-            *(earlier if busy_reports < _REPORTS_TO_JUDGE else ()),
+            *(earlier if busy_reports < _REPORTS_TO_DIAGNOSE else ()),
             *report.get("findings", ()),
         ]
         return report | {"findings": list({each["kind"]: each for each in known}.values())}
@@ -203,7 +197,7 @@ def _keeping_findings(collect: Callable[[], Status], earlier: list[Status]) -> C
     return collect_with_earlier
 
 
-def leave_report(run: Run, role: str, report: Status) -> None:
+def write_report(run: Run, role: str, report: Status) -> None:
     text = json.dumps({"time": time.time(), "pid": os.getpid(), **report})
     write_atomically(run.live / f"{role}.json", text.encode(), durable=False)
 
@@ -217,7 +211,7 @@ def last_report(run: Run, role: str) -> Status:
 
 
 def disk_usage(run: Run, exact: bool = True) -> Status:
-    """Say what the logs of the run's learners still hold. It is None where that is not known."""
+    """Return how much the run's experience logs hold. Unknown values are None."""
     shards = [run, *map(Run, run.path.glob("shards/[0-9]*"))]
     known = [found for shard in shards if (found := _on_disk(shard, exact))]
     return {key: sum(each[key] for each in known) if known else None for key in _ON_DISK}
@@ -236,11 +230,11 @@ def _on_disk(run: Run, exact: bool) -> Status | None:
 
 
 def read_status(run: Run, exact: bool = True, ask_robots: bool = False) -> Status:
-    """Merge the reports. If `exact` and no learner is alive, count the log instead of trusting its
-    last report, which may be from just before a crash.
+    """Merge the services' reports into the run's status.
 
-    The server learns of a stop a little late. With `exact` or `ask_robots`, the robots on this
-    machine are always asked, and otherwise only when the server cannot tell.
+    If `exact` and no learner is alive, count the log instead of trusting a report that may be from
+    just before a crash. The server hears of a stop a little late, so `exact` and `ask_robots`
+    always query this machine's robots. Otherwise they are queried only if the server cannot tell.
     """
     pids = {role: run.lock(role).holder() for role in ROLES}
     reports = {role: last_report(run, role) for role in ROLES}

@@ -1,4 +1,4 @@
-"""`robolearn eval`: a policy's episodes, through the same control loop and guard as training."""
+"""`robolearn eval`: run a policy's episodes through the same control loop and guard as training."""
 
 from __future__ import annotations
 
@@ -31,30 +31,35 @@ from robolearn.robot.loop import Budget, ControlLoop
 from robolearn.robot.policy_client import LocalLink
 from robolearn.robot.service import taking_commands
 from robolearn.telemetry.events import EventWriter
-from robolearn.telemetry.video import Video
+from robolearn.telemetry.plots import Video
 from robolearn.tools.parameter_noise import Player
 
 log = logging.getLogger(__name__)
 CONFIDENCE = 0.95
+Result = dict[str, Any]
+_POLL_INTERVAL = 0.25
+_EVENT_KEYS = ("mean_return", "confidence_interval", "success_rate")
 
 
 def confidence_interval(returns: Sequence[float]) -> tuple[float, float] | None:
-    """Return Student's interval for the mean. One episode gives none."""
+    """Return Student's t interval for the mean return, or None for a single episode."""
     if len(returns) < 2:
         return None
     error = statistics.stdev(returns) / math.sqrt(len(returns))
-    mean, reach = statistics.fmean(returns), _critical_t(len(returns) - 1) * error
-    return mean - reach, mean + reach
+    mean, margin = statistics.fmean(returns), _critical_t(len(returns) - 1) * error
+    return mean - margin, mean + margin
 
 
-def _critical_t(freedom: int) -> float:
-    """With t = √freedom · tan(angle), the density is cos(angle) to the power freedom - 1."""
+def _critical_t(degrees: int) -> float:
+    """Integrate Student's t density, which is cos(a) ** (degrees - 1) for t = √degrees · tan(a)."""
     edges = np.linspace(0, math.pi / 2, 10_001)
-    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (freedom - 1))
-    return math.sqrt(freedom) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+    mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
+    return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
 
 
-class Recording:
+class EpisodeLogger:
+    """Writes an evaluation's steps to `--log` and its frames to `--video`."""
+
     def __init__(self, robot: Driver, log: str | None, video: str | None) -> None:
         self._robot, self._log = robot, output_path(log) if log else None
         self._video = Video(output_path(video), robot.spec.period) if video else None
@@ -63,18 +68,18 @@ class Recording:
         self._lines: list[dict[str, Any]] = []
         self._episode = 0
 
-    def note(self, step: Step) -> None:
+    def add(self, step: Step) -> None:
         cameras = self._robot.spec.cameras
         if self._video and self._video.wants_next():
             frames = [step.observation[name] for name in cameras] or [self._rendered()]
             self._work.append(self._thread.submit(self._video.add, frames))
         if self._log:
-            seen = step.observation.items()
+            entries = step.observation.items()
             self._lines.append(
                 {
                     "episode": self._episode,
                     "step": step.index,
-                    "observation": {name: v.tolist() for name, v in seen if name not in cameras},
+                    "observation": {name: v.tolist() for name, v in entries if name not in cameras},
                     "action": None if step.applied is None else step.applied.tolist(),
                     "source": step.source.name.lower() if step.index else None,
                     "reward": step.reward,
@@ -85,7 +90,7 @@ class Recording:
             )
 
     def note_cut(self, reason: str) -> None:
-        """Take note that the step noted last has turned out to be its episode's last."""
+        """Mark the most recent step as the last of its episode."""
         if self._lines and not self._lines[-1]["end_reason"]:
             self._lines[-1] |= {"truncated": True, "end_reason": reason}
 
@@ -99,7 +104,7 @@ class Recording:
             each.result()
 
     def close(self) -> None:
-        """Keep what there is, also of an episode that failed."""
+        """Write what has been collected, even if the episode failed."""
         try:
             self.end_episode()
         finally:
@@ -116,20 +121,17 @@ class Recording:
         return frame
 
 
-Result = dict[str, Any]
-
-
 def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdown) -> Result:
     trained_on, player = saved.manifest.spec, Player(saved, str(path), settings)
     filmed = settings.video is not None and not trained_on.cameras
     with ExitStack() as stack:
         robot = stack.enter_context(closing(Driver.open(settings, trained_on.period, filmed)))
         check_policy(robot.spec, trained_on, f"{path} was trained on another robot")
-        recording = stack.enter_context(closing(Recording(robot, settings.log, settings.video)))
-        link = stack.enter_context(closing(LocalLink(player.act, recording.note)))
+        logger = stack.enter_context(closing(EpisodeLogger(robot, settings.log, settings.video)))
+        link = stack.enter_context(closing(LocalLink(player.act, logger.add)))
         loop = ControlLoop(robot, link, settings, shutdown)
-        loop.on_cut = recording.note_cut
-        if not settings.follow:  # or a run's `arm` and `pause` would find a second robot
+        loop.on_cut = logger.note_cut
+        if not settings.follow:  # with --follow, `arm` and `pause` are for the training robot
             run_id = _run_id(path)
             stack.enter_context(taking_commands([loop], settings.robot, lambda: run_id, shutdown))
         seeds, successes, noises = itertools.count(settings.seed), [], []
@@ -142,14 +144,14 @@ def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdow
                     f"Interrupted after the returns {loop.returns}", "Run it again"
                 )
             link.drain()
-            recording.end_episode()
+            logger.end_episode()
             successes.append(_succeeded(loop.returns[-1], robot, settings))
             noises.append({"deviation": deviation, "distance": player.end()})
-    told = any(success is not None for success in successes)
+    has_success = any(success is not None for success in successes)
     return {
         "mean_return": statistics.fmean(loop.returns),
         "confidence_interval": confidence_interval(loop.returns),
-        "success_rate": statistics.fmean(map(bool, successes)) if told else None,
+        "success_rate": statistics.fmean(map(bool, successes)) if has_success else None,
         "returns": loop.returns,
         "end_reasons": loop.end_reasons,
         "checkpoint": str(path),
@@ -159,26 +161,23 @@ def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdow
 
 
 def _run_id(path: Path) -> str:
-    """Return the id of the run that holds this file, if one does, to obey that run's commands."""
+    """Return the id of the run that holds `path`, so that its `estop` also reaches this robot."""
     for folder in (*path.parents, *path.resolve().parents):
         with suppress(InputError, OSError):
             return Run(folder).require().id
     return ""
 
 
-def _succeeded(earned: float, robot: Driver, settings: EvalSettings) -> bool | None:
+def _succeeded(episode_return: float, robot: Driver, settings: EvalSettings) -> bool | None:
     if settings.success_return is not None:
-        return earned >= settings.success_return
+        return episode_return >= settings.success_return
     if robot.success is not None or robot.skilled_return is None:
         return robot.success
-    return earned >= robot.skilled_return
-
-
-_INTERVAL = 0.25
-_KEPT = ("mean_return", "confidence_interval", "success_rate")
+    return episode_return >= robot.skilled_return
 
 
 def follow(run: Run, settings: EvalSettings, shutdown: Shutdown) -> None:
+    """Evaluate each of a run's checkpoints as it appears, newest first, until shutdown."""
     if settings.sample or settings.parameter_noise or settings.log or settings.video:
         raise InputError(
             "--follow scores checkpoints without noise, and keeps no log or video",
@@ -191,7 +190,7 @@ def follow(run: Run, settings: EvalSettings, shutdown: Shutdown) -> None:
             paths = reversed(run.checkpoints().values())
             waiting = (p for p in paths if p not in unreadable and run.evaluation(p) is None)
             if (path := next(waiting, None)) is None:
-                time.sleep(_INTERVAL)
+                time.sleep(_POLL_INTERVAL)
                 continue
             try:
                 checkpoint = Checkpoint.load(path)
@@ -199,13 +198,13 @@ def follow(run: Run, settings: EvalSettings, shutdown: Shutdown) -> None:
                 unreadable.add(path)
                 continue
             try:
-                _score(run, checkpoint, path, settings, events, shutdown)
+                _evaluate_checkpoint(run, checkpoint, path, settings, events, shutdown)
             except RobolearnError:
                 if not shutdown.requested:
                     raise
 
 
-def _score(
+def _evaluate_checkpoint(
     run: Run,
     checkpoint: Checkpoint,
     path: Path,
@@ -220,6 +219,6 @@ def _score(
             "Leave that out, and use `robolearn eval` when the robot is free",
         )
     result = evaluate(checkpoint, path, settings, shutdown)
-    events.emit("evaluation", steps=manifest.steps, **{key: result[key] for key in _KEPT})
+    events.emit("evaluation", steps=manifest.steps, **{key: result[key] for key in _EVENT_KEYS})
     run.save_evaluation(path, manifest.updates, result["mean_return"])
     log.info("step %d earns %.4g without noise", manifest.steps, result["mean_return"])

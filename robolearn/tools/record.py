@@ -1,6 +1,7 @@
-"""`robolearn record`: the control loop with a person in place of a policy, stored as a run.
+"""`robolearn record`: record demonstrations, with a teleoperator in place of the policy.
 
-A take lasts from one reset to the next. A pause cuts it into pieces, each an episode of the log.
+A take lasts from one reset to the next. A pause splits it into segments, and each segment is stored
+as one episode.
 """
 
 from __future__ import annotations
@@ -31,21 +32,27 @@ from robolearn.robot.service import taking_commands
 from robolearn.robot.settings import DriverSettings
 from robolearn.serve.progress import Progress
 from robolearn.serve.session import preview
-from robolearn.telemetry.dashboard.access import DashboardSettings
+from robolearn.telemetry.dashboard.server import DashboardSettings
 from robolearn.telemetry.events import EventWriter
 from robolearn.wire import control
 
 log = logging.getLogger(__name__)
 
-Verdict = Literal["success", "failure", "redo"]
+Mark = Literal["success", "failure", "redo"]
 
 _STORE_INTERVAL = 1.0  # seconds
+_REPLIES = {
+    "success": "marked as a success",
+    "failure": "marked as a failure",
+    "redo": "this episode will be done again",
+}
 
 
 class Takes:
-    """A piece that was cut stays open while the robot is held, so that a verdict can still end it.
+    """Collects the steps of each take, and writes them to the experience log in the background.
 
-    The log only appends, so a piece's newest step waits in memory until the piece is closed.
+    A segment stays open while the robot is paused, so that the user can still mark it. The log only
+    appends, so a segment's newest step stays in memory until the segment is closed.
     """
 
     def __init__(
@@ -63,49 +70,49 @@ class Takes:
         self._disk, self._interval = ThreadPoolExecutor(1), Every(_STORE_INTERVAL)
         self._storing: Future[None] = self._disk.submit(lambda: None)
         self._failure: Exception | None = None
-        self._pieces: list[int] = []  # the episodes of this take
-        self._steps: Episode = []  # of the open piece
-        self._stored, self._is_touched, self._kept = 0, False, 0
-        self.verdict: Verdict | None = None
+        self._segments: list[int] = []  # the episodes of this take
+        self._steps: Episode = []  # of the open segment
+        self._stored, self._has_input, self._kept = 0, False, 0
+        self.mark: Mark | None = None
 
     @property
     def stored_steps(self) -> int:
         return self._writer.steps
 
-    def can_take(self, verdict: Verdict) -> bool:
-        """Whether there is something that the verdict would be about."""
-        return bool(self._pieces) if verdict == "redo" else len(self._steps) > 1
+    def can_mark(self, mark: Mark) -> bool:
+        """Return whether there are steps that the mark would apply to."""
+        return bool(self._segments) if mark == "redo" else len(self._steps) > 1
 
     def add(self, step: Step) -> None:
         if not step.is_transition:
-            self._close_piece()
-            self._pieces.append(step.episode)
-        elif step.source is Source.HUMAN and not self._is_touched:
-            before, self._is_touched = self._steps[-1], True  # the wait until now is left out
+            self._close_segment()
+            self._segments.append(step.episode)
+        elif step.source is Source.HUMAN and not self._has_input:
+            before, self._has_input = self._steps[-1], True  # drop the idle steps so far
             opening = Step(step.episode, 0, before.observation, capture_time=before.capture_time)
             self._steps = [opening]
         self._steps.append(replace(step, index=len(self._steps)))
         if _ends_take(step):
             self.end_take()
-        elif self._is_touched and self._storing.done() and self._interval.due():
+        elif self._has_input and self._storing.done() and self._interval.due():
             self._store(self._steps[self._stored : -1])
 
     def note_cut(self, reason: str) -> None:
-        """Say why no step follows the one that was added last."""
+        """Record why the most recent step has no successor."""
         if self._steps and not self._steps[-1].is_last:
             self._steps[-1] = _cut(self._steps[-1], reason)
 
     def hold(self) -> None:
-        """Store what a robot that has been stopped in mid-take did last."""
-        if self._is_touched and (rest := self._steps[self._stored : -1]):
+        """Store the pending steps of a robot that was stopped during a take."""
+        if self._has_input and (rest := self._steps[self._stored : -1]):
             self._store(rest)
 
     def end_take(self) -> None:
-        self._close_piece()
-        self._pieces = []
+        self._close_segment()
+        self._segments = []
 
-    def await_disk(self) -> None:
-        """Call between takes, so that they cannot pile up in memory."""
+    def flush(self) -> None:
+        """Wait for the disk. Call it between takes, so that steps cannot pile up in memory."""
         self._storing.result()
 
     def close(self) -> None:
@@ -115,35 +122,35 @@ class Takes:
         if self._failure:
             raise self._failure
 
-    def _close_piece(self) -> None:
-        if self.verdict == "redo":
-            self._storing = self._disk.submit(self._drop, self._pieces)
+    def _close_segment(self) -> None:
+        if self.mark == "redo":
+            self._storing = self._disk.submit(self._drop, self._segments)
         if len(self._steps) > 1:
             steps = [*self._steps[:-1], self._last_step()]
-            if self._is_touched or steps[-1].terminated:  # untouched, only a marked one is kept
+            if self._has_input or steps[-1].terminated:  # without input, keep it only if marked
                 self._kept += _ends_take(steps[-1])
                 self._store(steps[self._stored :], closed=steps)
-        if self.verdict:
-            self._pieces = []
-        self._steps, self._stored, self._is_touched, self.verdict = [], 0, False, None
+        if self.mark:
+            self._segments = []
+        self._steps, self._stored, self._has_input, self.mark = [], 0, False, None
         if self._kept >= self._wanted:
             self._shutdown.request()
 
     def _last_step(self) -> Step:
         last = self._steps[-1]
-        if self.verdict == "redo":
+        if self.mark == "redo":
             return _cut(last, "redone")
-        if self.verdict is None or last.terminated:  # a running take has had its mark already
+        if self.mark is None or last.terminated:  # a running take is marked by the task
             return last if _ends_take(last) else _cut(last, last.end_reason or "cut short")
-        success = self.verdict == "success"
+        success = self.mark == "success"
         return replace(
             last,
             reward=last.reward + success * self._success_reward,
             terminated=True,
             truncated=False,
-            partial=len(self._pieces) > 1,
+            partial=len(self._segments) > 1,
             success=success,
-            end_reason=self.verdict,
+            end_reason=self.mark,
         )
 
     def _store(self, steps: Episode, closed: Episode | None = None) -> None:
@@ -151,7 +158,7 @@ class Takes:
         self._storing = self._disk.submit(self._write, steps, closed, self._kept)
 
     def _write(self, steps: Episode, closed: Episode | None, kept: int) -> None:
-        with self._ending_on_failure():
+        with self._shutdown_on_error():
             self._writer.write(steps)
             if closed:
                 last = closed[-1]
@@ -160,12 +167,12 @@ class Takes:
                 how = last.end_reason if outcome(last) == "cut" else outcome(last)
                 log.info("kept %d of %d: %d steps, %s", kept, self._wanted, last.index, how)
 
-    def _drop(self, pieces: list[int]) -> None:
-        with self._ending_on_failure():
-            set_dropped(self._run, [(self._writer.session, piece) for piece in pieces], True)
+    def _drop(self, segments: list[int]) -> None:
+        with self._shutdown_on_error():
+            set_dropped(self._run, [(self._writer.session, segment) for segment in segments], True)
 
     @contextmanager
-    def _ending_on_failure(self) -> Iterator[None]:
+    def _shutdown_on_error(self) -> Iterator[None]:
         try:
             yield
         except Exception as error:
@@ -174,24 +181,17 @@ class Takes:
 
 
 def _ends_take(step: Step) -> bool:
-    """After a pause the last step is partial however it comes, so only its reason tells."""
+    """After a pause the last step is always partial, so its reason must be checked too."""
     return step.terminated or (
         step.truncated and (not step.partial or step.end_reason == "time limit")
     )
 
 
 def _cut(step: Step, reason: str) -> Step:
-    """What the robot told of success in mid-take is no outcome."""
+    """Make `step` the last of a cut segment. A success flag in mid-take is not an outcome."""
     return replace(
         step, terminated=False, truncated=True, partial=True, success=None, end_reason=reason
     )
-
-
-_ANSWERS = {
-    "success": "marked as a success",
-    "failure": "marked as a failure",
-    "redo": "this episode will be done again",
-}
 
 
 class RecordSettings(DashboardSettings, DriverSettings):
@@ -203,9 +203,9 @@ class RecordSettings(DashboardSettings, DriverSettings):
 
 
 def record(
-    run: Run, settings: RecordSettings, shutdown: Shutdown, beside: AbstractContextManager[object]
+    run: Run, settings: RecordSettings, shutdown: Shutdown, context: AbstractContextManager[object]
 ) -> None:
-    """`beside` is entered once the run exists, before the robot may move."""
+    """Record into `run`. `context` is entered once the run exists, before the robot may move."""
     run.check_free(*ROLES)
     if run.checkpoints():
         raise InputError(f"{run} holds a training run", "Record into a directory of its own")
@@ -223,16 +223,16 @@ def record(
         stack.enter_context(
             taking_commands([loop], settings.robot, lambda: run.id, shutdown, recorder.command)
         )
-        watched = control.preview_socket(run.id)
-        stack.enter_context(control.listening(watched, recorder.preview, shutdown))
-        stack.enter_context(beside)
+        endpoint = control.preview_socket(run.id)
+        stack.enter_context(control.listening(endpoint, recorder.preview, shutdown))
+        stack.enter_context(context)
         settle()
         loop.run(Budget(), iter(() if settings.seed is None else (settings.seed,)))
     shutdown.check()
 
 
 class _RecordedRobot(Driver):
-    """Tells of its resets, since steps do not show whether an episode carries on a paused take."""
+    """Reports its resets, since steps do not show whether an episode continues a paused take."""
 
     on_reset: Callable[[], None]
 
@@ -242,7 +242,7 @@ class _RecordedRobot(Driver):
 
 
 class Recorder:
-    """A link that answers "hold still", and hands the steps and the person's verdicts to Takes."""
+    """Stands in for the policy client: it answers "hold still" and passes steps and marks on."""
 
     connected = True
     _loop: ControlLoop
@@ -260,28 +260,28 @@ class Recorder:
         self._progress = Progress(events, last_report(run, "serve"))
         wanted, reward = settings.episodes, settings.success_reward
         self._takes = Takes(run, spec, self._progress, shutdown, wanted, reward)
-        self._lock = threading.Lock()  # or a verdict could slip into the take after its own
+        self._lock = threading.Lock()  # keeps a mark from landing on the next take
 
     def attach(self, loop: ControlLoop) -> None:
         self._loop, loop.on_cut = loop, self._takes.note_cut
 
     def command(self, verb: str, detail: str = "") -> str:
-        if verb not in _ANSWERS:
+        if verb not in _REPLIES:
             return self._loop.command(verb, detail)
-        verdict = cast(Verdict, verb)
-        is_allowed = self._settings.key_reward or verdict == "redo"
+        mark = cast(Mark, verb)
+        is_allowed = self._settings.key_reward or mark == "redo"
         with self._lock:
             try:
-                self._loop.command("failure" if verdict == "redo" else verdict)
-            except RobolearnError:  # the task takes marks only while the robot is at work
-                if not (self._loop.latch.held_by and is_allowed and self._takes.can_take(verdict)):
+                self._loop.command("failure" if mark == "redo" else mark)
+            except RobolearnError:  # the task takes marks only while the robot is running
+                if not (self._loop.latch.held_by and is_allowed and self._takes.can_mark(mark)):
                     raise
-            self._takes.verdict = verdict
-            self._start_afresh()
-        return _ANSWERS[verb]
+            self._takes.mark = mark
+            self._prevent_resume()
+        return _REPLIES[verb]
 
-    def _start_afresh(self) -> None:
-        """After a pause, `arm` would carry on with a take that is over."""
+    def _prevent_resume(self) -> None:
+        """Turn a pause into a stop, or `arm` would continue a take that has ended."""
         if self._loop.latch.held_by == "paused":
             self._loop.command("stop")
 
@@ -300,13 +300,13 @@ class Recorder:
     def idle(self, reason: str) -> None:
         self._state = reason
         with self._lock:
-            if self._takes.verdict:
-                self._start_afresh()
+            if self._takes.mark:
+                self._prevent_resume()
                 self._takes.end_take()
             self._takes.hold()
 
     def begin_take(self) -> None:
-        self._takes.await_disk()
+        self._takes.flush()
         with self._lock:
             self._takes.end_take()
 

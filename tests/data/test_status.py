@@ -14,7 +14,7 @@ from robolearn.cluster import overview
 from robolearn.core.process import Shutdown
 from robolearn.data import journal
 from robolearn.data.run import Run
-from robolearn.data.status import last_report, leave_report, reporting
+from robolearn.data.status import last_report, reporting, write_report
 from robolearn.serve.progress import Progress
 from robolearn.telemetry.dashboard.server import reaches_all_robots
 from robolearn.telemetry.events import EventWriter, Tail
@@ -47,9 +47,9 @@ def first_row(cli, run):
 def test_a_stopped_robot_shows_as_stopped_whatever_the_server_does(run, cli):
     with robot_that_is("emergency stop", run):
         with run.claim("serve"):
-            leave_report(run, "serve", SERVING)  # it has not heard yet
+            write_report(run, "serve", SERVING)  # it has not heard yet
             assert first_row(cli, run) == "emergency stop"
-            leave_report(run, "serve", SERVING | {"time": time.time() - 10})
+            write_report(run, "serve", SERVING | {"time": time.time() - 10})
             hung = wait_for(
                 lambda: (now := status(run.path))["robots"][0]["state"] != "unknown" and now
             )
@@ -61,25 +61,25 @@ def test_a_stopped_robot_shows_as_stopped_whatever_the_server_does(run, cli):
 
 def test_a_hung_service_is_not_called_running(run, cli):
     with run.claim("serve"), run.claim("learn"):
-        leave_report(run, "serve", SERVING | {"time": time.time() - 10})
+        write_report(run, "serve", SERVING | {"time": time.time() - 10})
         assert first_row(cli, run) == "the server is not responding"
         assert status(run.path)["robots"][0]["state"] == "unknown"
-        leave_report(run, "serve", SERVING)
-        leave_report(run, "learn", {"updates_per_second": 40.0, "time": time.time() - 10})
+        write_report(run, "serve", SERVING)
+        write_report(run, "learn", {"updates_per_second": 40.0, "time": time.time() - 10})
         found = status(run.path)
         assert (found["state"], found["updates_per_second"]) == ("the learner is not responding", 0)
 
 
 def test_a_new_server_is_not_credited_with_the_robots_of_the_last(run):
     with run.claim("serve"):
-        leave_report(run, "serve", SERVING | {"pid": os.getpid() + 1})
+        write_report(run, "serve", SERVING | {"pid": os.getpid() + 1})
         assert (status(run.path)["state"], status(run.path)["robots"]) == ("starting", [])
 
 
 def test_one_stopped_robot_does_not_stand_for_all_nor_a_far_one_for_near(run):
     robots = [ROBOT | {"pid": 0}, ROBOT | {"pid": 0, "state": "paused"}]
     with run.claim("serve"):
-        leave_report(run, "serve", SERVING | {"robots": robots})
+        write_report(run, "serve", SERVING | {"robots": robots})
         assert status(run.path)["state"] == "paused (1 of 2 robots)"
         assert not reaches_all_robots(status(run.path))
 
@@ -92,7 +92,7 @@ def test_the_terminal_shows_a_hung_server_and_leaves_a_long_history_for_later(
     add_events(run, 20_000)
     with run.claim("serve"), closing(Display("run", run.events)) as display:
         for steps in (1, 2):
-            leave_report(run, "serve", SERVING | {"steps": steps, "time": time.time() - 10})
+            write_report(run, "serve", SERVING | {"steps": steps, "time": time.time() - 10})
             display.show(status(run.path))
         assert 0 < display._curve.points[-1] < 10_000
     assert "the server is not responding" in capsys.readouterr().out
@@ -104,7 +104,7 @@ def serving(run, reports=True):
         progress = Progress(events, last_report(run, "serve"))
         yield lambda steps: progress.count_episode(1, steps, 0)
         if reports:
-            leave_report(run, "serve", progress.report(SPEC))
+            write_report(run, "serve", progress.report(SPEC))
 
 
 def test_figures_and_findings_go_on_through_restarts(run, cli):
@@ -127,7 +127,7 @@ def test_figures_and_findings_go_on_through_restarts(run, cli):
 
 def test_the_learners_findings_stand_until_it_has_updated_for_a_while(run):
     behind, report = [{"kind": "learner_behind", "text": "It is"}], {"findings": []}
-    leave_report(run, "learn", {"findings": behind})
+    write_report(run, "learn", {"findings": behind})
     with reporting(run, "learn", lambda: report, Shutdown()) as write:
         for rate, expected in ((0.0, behind), (40.0, [])):
             report["updates_per_second"] = rate
@@ -154,7 +154,7 @@ def test_a_fleet_goes_on_from_its_episodes_and_notices_a_hung_station(run, monke
 
 def test_it_says_what_is_still_on_disk(tmp_path, cli):
     run = cut_run(tmp_path)
-    leave_report(run, "serve", {"steps": 20, "stored_steps": 20, "recording": True})
+    write_report(run, "serve", {"steps": 20, "stored_steps": 20, "recording": True})
     assert "20, of which 20 are stored" in cli("status", run)[1]
     [log] = journal.files_in(run.experience)
     os.truncate(log, log.stat().st_size - 10)

@@ -21,9 +21,8 @@ from robolearn.core.errors import RobolearnError
 from robolearn.core.step import Source
 from robolearn.data.episodes import read_episodes, set_dropped, stored_episodes
 from robolearn.data.run import Run
-from robolearn.data.status import dashboard_link, leave_report
-from robolearn.telemetry.dashboard.access import DashboardSettings
-from robolearn.telemetry.dashboard.server import dashboard
+from robolearn.data.status import dashboard_link, write_report
+from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
 from robolearn.telemetry.events import Tail
 
 pytestmark = pytest.mark.slow
@@ -194,7 +193,7 @@ def test_robots_and_findings_outlive_a_server_that_stays_dead(browser, processes
         make_checkpoint(Counter.spec).to_bytes()
     )
     with run.claim("serve"):
-        leave_report(run, "serve", {"findings": [constant]})
+        write_report(run, "serve", {"findings": [constant]})
     server = processes.start("serve", run, "--checkpoint", policy, "--listen", "tcp://127.0.0.1:0")
     wait_for(lambda: status(run.path)["server"])
     flags = ("robot", "--robot", "robots:Counter", "--run", run, "--period", 0.5, "--name")

@@ -20,9 +20,8 @@ from robolearn.data.episodes import EpisodeWriter
 from robolearn.data.experience import ExperienceLog
 from robolearn.data.run import Run
 from robolearn.data.status import dashboard_link
-from robolearn.telemetry.dashboard.access import Access, DashboardSettings, Forbidden
 from robolearn.telemetry.dashboard.history import History
-from robolearn.telemetry.dashboard.server import dashboard
+from robolearn.telemetry.dashboard.server import Access, DashboardSettings, Forbidden, dashboard
 from robolearn.tools.review import list_episodes
 from robolearn.wire import codec
 from robolearn.wire.v1.learner_pb2 import Record

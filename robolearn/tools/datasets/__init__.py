@@ -1,1 +1,1 @@
-"""Experience in and out: LeRobot, Minari and MCAP, and a check of what a run holds."""
+"""Dataset import and export: LeRobot, Minari and MCAP. Start reading at `exchange.py`."""

@@ -1,4 +1,4 @@
-"""Turns a dataset's episodes into a robot's."""
+"""Converts a dataset's episodes into a robot's steps."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from robolearn.data.episodes import Episode
 from robolearn.robot.drivers.arm import Arm
 from robolearn.robot.drivers.hardware import HardwareRobot
 from robolearn.tools.datasets import resample
-from robolearn.tools.datasets.fields import Fields, ImportSettings, takes_positions
-from robolearn.tools.datasets.positions import Positions
-from robolearn.tools.datasets.resample import Framing, window
+from robolearn.tools.datasets.fields import FieldMapper, ImportSettings, takes_positions
+from robolearn.tools.datasets.joints import PositionConverter, convert_to_degrees
+from robolearn.tools.datasets.resample import FrameTransform, crop_window
 from robolearn.tools.datasets.table import (
     ACTION,
     HUMAN_ACTION,
@@ -37,32 +37,33 @@ from robolearn.tools.datasets.table import (
     read_endings,
     split,
 )
-from robolearn.tools.datasets.units import in_degrees
 
 log = logging.getLogger(__name__)
 
 _JOINTS = "joints"
 _SAME_RATE = 0.01
-_FOLLOWED = 10.0  # degrees between a joint and its goal, which lag and sag stay within
+_MAX_TRACKING_ERROR = 10.0  # degrees between a joint and its target, allowing for lag and sag
+_ACTIONS = (ACTION, HUMAN_ACTION)
+_OUTCOMES = {True: "succeeded", False: "failed (not imitated)", None: "not marked"}
 
 
 class Converter:
-    """Whatever does not fit is refused while this is made, before anything is written."""
+    """The constructor checks the whole dataset, so a mismatch is refused before any writing."""
 
     def __init__(
         self, dataset: Dataset, spec: Spec, machine: HardwareRobot | None, settings: ImportSettings
     ) -> None:
         self._dataset, self._settings = dataset, settings
-        self._stride = _rows_a_step(dataset, spec, machine, settings)
-        self._positions: Positions | None = None
+        self._stride = _rows_per_step(dataset, spec, machine, settings)
+        self._positions: PositionConverter | None = None
         spaces = {**spec.observations, ACTION: spec.action}
         if settings.from_positions:
             if not isinstance(machine, Arm):
                 remedy = "Give its --config or --robot; an emulated one will do"
                 raise InputError("--from-positions needs one of the built-in arms", remedy)
-            self._positions = Positions(machine, self._stride)
+            self._positions = PositionConverter(machine, self._stride)
             spaces = {**spec.cameras, _JOINTS: self._positions.space}
-        fields = Fields(dataset, settings, list(dict.fromkeys([*spaces, *dataset.roles])))
+        fields = FieldMapper(dataset, settings, list(dict.fromkeys([*spaces, *dataset.roles])))
         usual = {name: dataset.observed(name) for name in spaces} | {ACTION: dataset.roles[ACTION]}
         self._fields = {name: fields.find(name, each, usual[name]) for name, each in spaces.items()}
         for one, other in combinations(map(self._fields.__getitem__, spec.cameras), 2):
@@ -72,12 +73,12 @@ class Converter:
         found = {role: fields.column(role, names) for role, names in dataset.roles.items()}
         self._roles = {role: column for role, column in found.items() if column}
         self._check_roles()
-        self._framings = {name: Framing(size) for name, size in spec.cameras.items()}
-        if not dataset.note and "cameras" not in settings.accept_changes:
+        self._transforms = {name: FrameTransform(size) for name, size in spec.cameras.items()}
+        if not dataset.metadata and "cameras" not in settings.accept_changes:
             for name in spec.cameras.keys() & spec.provenance.cameras.keys():
                 shape = dataset.columns[self._fields[name].column].shape
-                box = window(name, spec.provenance.cameras[name], shape, settings)
-                self._framings[name] = Framing(spec.cameras[name], box)
+                box = crop_window(name, spec.provenance.cameras[name], shape, settings)
+                self._transforms[name] = FrameTransform(spec.cameras[name], box)
         self.spec = replace(spec, provenance=self._provenance(spec.provenance))
         self._merge = self._choose_merge()
 
@@ -85,12 +86,12 @@ class Converter:
         if not episodes:
             raise InputError("The dataset has no episode of a whole step", "Check the path")
         self._check_finite(episodes)
-        self._fields |= in_degrees(self._fields, episodes, dataset, machine, settings)
-        # LeRobot's evaluation counts a success wherever it came.
+        self._fields |= convert_to_degrees(self._fields, episodes, dataset, machine, settings)
+        # LeRobot's evaluation counts a success in any row.
         any_row = dataset.is_lerobot and SOURCE not in self._roles
         self._endings = read_endings(episodes, settings.assume_success, any_row)
-        if dataset.note and not settings.assume_success:
-            self._restore_reasons(dataset.note.end_reasons)
+        if dataset.metadata and not settings.assume_success:
+            self._restore_reasons(dataset.metadata.end_reasons)
         self._check_values(episodes)
 
     def episodes(self) -> Iterator[Episode]:
@@ -98,7 +99,7 @@ class Converter:
         pairs = zip(self._read(with_cameras=True), self._endings, strict=True)
         for number, (rows, ending) in enumerate(pairs, 1):
             if len(times := self._ticks(rows, ending)) > 1:
-                counts.update([_VERDICTS[ending.success]])
+                counts.update([_OUTCOMES[ending.success]])
                 yield self._steps(number, rows, times, ending)
             else:
                 counts.update(["too short for a step (left out)"])
@@ -121,27 +122,37 @@ class Converter:
                 raise InputError(cause, f"Choose another with --field {role}=FIELD")
 
     def _provenance(self, robots: Provenance) -> Provenance:
-        """Only our own exports tell how their rewards were earned and their frames were cropped."""
+        """Only robolearn's own exports record their reward definition and their camera crops."""
         dataset = self._dataset
-        if dataset.note is None:
-            is_paid_here = robots.reward and REWARD not in self._roles
-            return Provenance(robots.joints, {}, _for_success_alone(robots) if is_paid_here else {})
-        was = dataset.note.spec.provenance
+        if dataset.metadata is None:
+            is_rewarded_here = robots.reward and REWARD not in self._roles
+            return Provenance(
+                robots.joints, {}, _sparse_success_reward(robots) if is_rewarded_here else {}
+            )
+        exported = dataset.metadata.spec.provenance
         origins = {name: dataset.origin(each.column) for name, each in self._fields.items()}
         is_converted = bool(self._settings.scale or self._settings.offset)
         is_same_reward = self._roles.get(REWARD) == dataset.roles[REWARD][0]
         return Provenance(
-            robots.joints if is_converted else was.joints or robots.joints,
-            {name: was.cameras[old] for name, old in origins.items() if old in was.cameras},
-            was.reward if is_same_reward else {},
-            was.accepted,
+            robots.joints if is_converted else exported.joints or robots.joints,
+            {
+                name: exported.cameras[old]
+                for name, old in origins.items()
+                if old in exported.cameras
+            },
+            exported.reward if is_same_reward else {},
+            exported.accepted,
         )
 
     def _choose_merge(self) -> resample.Merge:
         if self._positions or not isinstance(self.spec.action, Box):
             return "last"
-        action, note = self._fields[ACTION], self._dataset.note
-        if note and action.units and takes_positions(note.spec) != takes_positions(self.spec):
+        action, metadata = self._fields[ACTION], self._dataset.metadata
+        if (
+            metadata
+            and action.units
+            and takes_positions(metadata.spec) != takes_positions(self.spec)
+        ):
             raise InputError(
                 f"Of the field '{action.column}' and the robot's action, only one is a position",
                 "Give the --control that it was recorded with, or --from-positions",
@@ -158,11 +169,11 @@ class Converter:
         )
 
     def _read(self, with_cameras: bool) -> Iterator[Rows]:
-        """Yield each episode's columns by their names, and those with a role by that too."""
-        wanted: dict[str, Framing | None] = dict.fromkeys(self._roles.values())
+        """Yield each episode's columns by name. Columns with a role also appear under that role."""
+        wanted: dict[str, FrameTransform | None] = dict.fromkeys(self._roles.values())
         for name, field in self._fields.items():
-            if with_cameras or name not in self._framings:
-                wanted[field.column] = self._framings.get(name)
+            if with_cameras or name not in self._transforms:
+                wanted[field.column] = self._transforms.get(name)
         for columns in self._dataset.episodes(wanted):
             rows = {
                 role: columns[column] if role in _ACTIONS else columns[column][:, 0]
@@ -175,13 +186,13 @@ class Converter:
     def _restore_reasons(self, reasons: Sequence[str]) -> None:
         if len(reasons) == len(self._endings):
             pairs = zip(self._endings, reasons, strict=True)
-            self._endings = [replace(each, reason=told or each.reason) for each, told in pairs]
+            self._endings = [replace(each, reason=stored or each.reason) for each, stored in pairs]
 
     def _check_finite(self, episodes: Sequence[Rows]) -> None:
         for rows in episodes:
             for field in self._fields.values():
                 if field.column in rows:
-                    field.check_finite(field.picked(rows))
+                    field.check_finite(field.raw_values(rows))
             if REWARD in rows and not (abs(rows[REWARD]) <= MAX_REWARD).all():
                 cause = f"The field '{self._roles[REWARD]}' holds NaN, or a reward beyond ±1e9"
                 raise InputError(cause, "Choose another with --field reward=FIELD")
@@ -203,13 +214,13 @@ class Converter:
         action = self._fields[ACTION]
         action.check_range(actions := np.concatenate([self._actions(*each) for each in timed]))
         if is_goal := action.holds_positions or takes_positions(self.spec):
-            self._check_followed(episodes)
+            self._check_tracking(episodes)
         # Elsewhere, the recorded robot or environment had the same limits and kept to them.
         if action.has_known_units or not (is_goal or self.spec.simulated):
             action.check_limits(actions)
 
-    def _check_followed(self, episodes: Sequence[Rows]) -> None:
-        """Refuse goals that the joints keep away from, as when a leader's zero is elsewhere."""
+    def _check_tracking(self, episodes: Sequence[Rows]) -> None:
+        """Refuse targets that the joints do not track, as when a leader arm has another zero."""
         action, joints = self._fields[ACTION], self._fields.get(_JOINTS)
         if joints is None or joints.space != action.space or action.units != "deg":
             return
@@ -217,16 +228,17 @@ class Converter:
         assert isinstance(action.space, Box)
         usual = np.median(np.concatenate(gaps), 0)
         for name, gap in zip(action.space.names, usual, strict=False):
-            if abs(gap) > _FOLLOWED and "grip" not in name:
+            if abs(gap) > _MAX_TRACKING_ERROR and "grip" not in name:
                 raise InputError(
                     f"The field '{action.column}' keeps {name} {gap:.3g} deg from where it was",
                     f"Give --from-positions, or take that away with --offset {ACTION}=[...]",
                 )
 
     def _ticks(self, rows: Rows, ending: Ending) -> Array:
-        """Leave out a last action that no reading follows, unless it ended the task.
+        """Return the times of the robot's steps, in rows.
 
-        Even that one is left out where steps are interpolated, which takes a reading at each end.
+        A last action with no observation after it is left out, unless it ended the task. When
+        resampling it is always left out, because interpolation needs an observation at each end.
         """
         count = len(rows[ACTION])
         if self._positions:
@@ -242,7 +254,7 @@ class Converter:
     def _steps(self, number: int, rows: Rows, times: Array, ending: Ending) -> Episode:
         spec, used = self.spec, int(times[-1])
         found = {
-            name: resample.readings(field.values(rows), times, field.space)
+            name: resample.observations(field.values(rows), times, field.space)
             for name, field in self._fields.items()
             if name != ACTION
         }
@@ -284,11 +296,7 @@ class Converter:
         return steps
 
 
-_ACTIONS = (ACTION, HUMAN_ACTION)
-_VERDICTS = {True: "succeeded", False: "failed (not imitated)", None: "not marked"}
-
-
-def _rows_a_step(
+def _rows_per_step(
     dataset: Dataset, spec: Spec, machine: HardwareRobot | None, settings: ImportSettings
 ) -> float:
     theirs, ours = settings.fps or dataset.rate, 1 / spec.period
@@ -307,22 +315,22 @@ def _rows_a_step(
 
 
 def _applied(rows: Rows) -> tuple[Array, Array]:
-    """Return who chose each action that ran, and that action."""
-    actions, by_person = rows[ACTION], np.ones(len(rows[ACTION]), bool)
-    if HUMAN_ACTION in rows:  # it is filled with zeros or NaN while nobody steers
-        by_person = np.count_nonzero(np.nan_to_num(rows[HUMAN_ACTION]), axis=1) > 0
+    """Return the source of each applied action, and the action itself."""
+    actions, is_human = rows[ACTION], np.ones(len(rows[ACTION]), bool)
+    if HUMAN_ACTION in rows:  # it is filled with zeros or NaN outside interventions
+        is_human = np.count_nonzero(np.nan_to_num(rows[HUMAN_ACTION]), axis=1) > 0
     if INTERVENED in rows:
-        by_person = rows[INTERVENED] > 0
+        is_human = rows[INTERVENED] > 0
     if HUMAN_ACTION in rows:
-        actions = np.where(by_person[:, None], rows[HUMAN_ACTION], actions)
-    sources = np.where(by_person, Source.HUMAN, Source.POLICY)
+        actions = np.where(is_human[:, None], rows[HUMAN_ACTION], actions)
+    sources = np.where(is_human, Source.HUMAN, Source.POLICY)
     if SOURCE in rows:
         sources = np.where(np.isin(rows[SOURCE], list(Source)), rows[SOURCE], sources)
     return sources.astype(int), actions
 
 
 def _rewards(rows: Rows, times: Array, ending: Ending) -> Array:
-    """What only the ending pays goes to the last step, also where the last action is dropped."""
+    """Return each step's reward. A terminal reward is kept even if the last action is left out."""
     if REWARD not in rows:
         return np.append(np.zeros(len(times) - 2), bool(ending.success))
     kept, dropped = np.split(rows[REWARD], [int(times[-1])])
@@ -333,8 +341,8 @@ def _rewards(rows: Rows, times: Array, ending: Ending) -> Array:
     return rewards
 
 
-def _for_success_alone(robots: Provenance) -> dict[str, str]:
-    """Define the reward of 1 for each success, so that learning adds the robot's goals to it."""
+def _sparse_success_reward(robots: Provenance) -> dict[str, str]:
+    """Define a reward of 1 for a success, to which the learner adds the robot's goal rewards."""
     others = GoalSettings.others(robots.reward)
     others.pop("reward_function", None)
     return others | {"key_reward": "true", "success_reward": "1.0"}

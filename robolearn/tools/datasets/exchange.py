@@ -1,4 +1,4 @@
-"""`data import` and `data export`. What they write appears whole, or not at all."""
+"""`robolearn data import` and `data export`. Their output appears complete or not at all."""
 
 from __future__ import annotations
 
@@ -17,56 +17,54 @@ from robolearn.data.checkpoint import read_manifest
 from robolearn.data.episodes import Episode, EpisodeWriter, read_episodes, stored_spec
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
-from robolearn.data.status import leave_report
+from robolearn.data.status import write_report
 from robolearn.robot.driver import Driver
 from robolearn.robot.drivers.hardware import HardwareRobot
 from robolearn.serve.progress import Progress
 from robolearn.telemetry.events import EventWriter
-from robolearn.tools.datasets import lerobot_in, minari
+from robolearn.tools.datasets import lerobot, mcap, minari
 from robolearn.tools.datasets.convert import Converter
 from robolearn.tools.datasets.fields import ImportSettings
-from robolearn.tools.datasets.lerobot_out import write_lerobot
-from robolearn.tools.datasets.mcap import write_mcap
 from robolearn.tools.datasets.table import Dataset
 
 FORMATS = ("lerobot", "minari", "mcap")
 
 
 def import_dataset(source: Path, run: Run, settings: ImportSettings) -> tuple[int, int]:
-    """Return how many episodes and steps it had."""
-    with _new(run.path) as path:
+    """Import a dataset as a new run. Return its numbers of episodes and steps."""
+    with _create_atomically(run.path) as path:
         with _reading(source):
             dataset = _open(source)
         spec, machine = _robot(dataset, settings)
         with _reading(source):
             converter = Converter(dataset, spec, machine, settings)
-        return _store(Run(path), converter.spec, _guarded(source, converter.episodes()))
+        return _store(Run(path), converter.spec, _read_episodes(source, converter.episodes()))
 
 
 def export_run(run: Run, destination: Path, kind: str, task: str) -> None:
     spec = stored_spec(run)
     if next(read_episodes(run), None) is None:
         raise InputError(f"{run} holds no steps", "Record or train first")
-    with _new(destination) as path, writing(destination):
+    with _create_atomically(destination) as path, writing(destination):
         if kind == "lerobot":
-            write_lerobot(path, spec, read_episodes(run), task)
+            lerobot.write_lerobot(path, spec, read_episodes(run), task)
         elif kind == "minari":
             minari.write_minari(path, spec, read_episodes(run), destination.name)
         else:
-            write_mcap(path, spec, read_episodes(run))
+            mcap.write_mcap(path, spec, read_episodes(run))
 
 
 def _open(source: Path) -> Dataset:
-    if (source / lerobot_in.INFO).is_file():
-        return lerobot_in.open_lerobot(source)
+    if (source / lerobot.INFO).is_file():
+        return lerobot.open_lerobot(source)
     for folder in (source, source.parent):  # people also give its folder "data"
         if (folder / minari.METADATA).is_file() and source in (folder, folder / "data"):
             return minari.open_minari(folder)
-    if (source / lerobot_in.V1_INFO).is_file():
-        raise lerobot_in.unknown_layout(source, "v1")
+    if (source / lerobot.V1_INFO).is_file():
+        raise lerobot.unknown_layout(source, "v1")
     raise InputError(
         f"{source} is neither a LeRobot nor a Minari dataset",
-        f"Give a folder that holds {lerobot_in.INFO} or {minari.METADATA}",
+        f"Give a folder that holds {lerobot.INFO} or {minari.METADATA}",
     )
 
 
@@ -77,10 +75,10 @@ def _robot(dataset: Dataset, settings: ImportSettings) -> tuple[Spec, HardwareRo
     if settings.robot:
         with redirect_stdout(sys.stderr), closing(Driver.open(settings)) as robot:
             return robot.spec, robot.machine
-    if dataset.note is None:
+    if dataset.metadata is None:
         remedy = "Give its --config or --robot, or --like with one of its runs"
         raise InputError("The dataset does not tell which robot its steps are for", remedy)
-    return dataset.note.spec, None
+    return dataset.metadata.spec, None
 
 
 def _store(run: Run, spec: Spec, episodes: Iterator[Episode]) -> tuple[int, int]:
@@ -94,17 +92,18 @@ def _store(run: Run, spec: Spec, episodes: Iterator[Episode]) -> tuple[int, int]
             progress.count_episode(writer.session, episode, writer.steps)
             writer.write(episode)
         report = progress.report(spec) | {"steps": writer.steps, "stored_steps": writer.steps}
-        leave_report(run, "serve", report | {"recording": True})
+        write_report(run, "serve", report | {"recording": True})
         return report["episodes"], writer.steps
 
 
-def _guarded(source: Path, episodes: Iterator[Episode]) -> Iterator[Episode]:
+def _read_episodes(source: Path, episodes: Iterator[Episode]) -> Iterator[Episode]:
     with _reading(source):
         yield from episodes
 
 
 @contextmanager
 def _reading(source: Path) -> Iterator[None]:
+    """Report whatever a reader library raises as a damaged dataset."""
     try:
         yield
     except (OSError, ValueError, LookupError, TypeError, AttributeError, AssertionError) as error:
@@ -113,7 +112,7 @@ def _reading(source: Path) -> Iterator[None]:
 
 
 @contextmanager
-def _new(path: Path) -> Iterator[Path]:
+def _create_atomically(path: Path) -> Iterator[Path]:
     if path.exists() and not (path.is_dir() and not any(path.iterdir())):
         raise InputError(f"{path} exists already", "Choose a new name")
     partial = path.absolute().with_name(f".{path.absolute().name}.{os.getpid()}{PARTIAL}")

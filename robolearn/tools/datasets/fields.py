@@ -1,4 +1,4 @@
-"""Which field of a dataset becomes which of a robot's observations."""
+"""Maps a dataset's fields to a robot's observations and action, and checks their units."""
 
 from __future__ import annotations
 
@@ -12,13 +12,19 @@ import pydantic
 
 from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
-from robolearn.core.settings import Assignments, Positive, Settings, read_assignments
+from robolearn.core.settings import Assignments, Positive, read_assignments
 from robolearn.core.spec import Array, Box, Image, Space, Spec
 from robolearn.robot.settings import DriverSettings
 from robolearn.tools.datasets.table import ACTION, Dataset
 
+_OVERSHOOT = 0.25  # of a range; sensors pass their limits by a little, and other units by a lot
+_ROUNDED = 0.02  # of a range
+_RADIANS = 2 * math.pi
+_OPTIONS = ("field", "scale", "offset")
 
-class MappingSettings(Settings):
+
+class ImportSettings(DriverSettings):
+    robot: str = ""
     like: str | None = None
     """A run or checkpoint of the robot that the steps are for, in place of opening --robot."""
     field: Assignments = pydantic.Field([])
@@ -45,23 +51,14 @@ class MappingSettings(Settings):
     """Every episode that is not known to have failed ends in a success, which earns 1."""
 
 
-class ImportSettings(MappingSettings, DriverSettings):
-    robot: str = ""
-
-
-_OVERSHOOT = 0.25  # of a range; sensors pass their limits by a little, and other units by a lot
-_ROUNDED = 0.02  # of a range
-_RADIANS = 2 * math.pi
-
-
 @dataclass(frozen=True)
 class Field:
-    """Where the robot's `name` is in a dataset."""
+    """The dataset column, and the conversion, for the robot's observation or action `name`."""
 
     name: str
     space: Space
     column: str
-    picks: Sequence[int] | None = None
+    indices: Sequence[int] | None = None
     scale: Array | None = None
     offset: Array | float = 0.0
     holds_positions: bool = False
@@ -71,13 +68,13 @@ class Field:
     def units(self) -> str:
         return self.space.units if isinstance(self.space, Box) else ""
 
-    def picked(self, episode: Mapping[str, Array]) -> Array:
-        return episode[self.column][:, self.picks]
+    def raw_values(self, episode: Mapping[str, Array]) -> Array:
+        return episode[self.column][:, self.indices]
 
     def values(self, episode: Mapping[str, Array]) -> Array:
         if isinstance(self.space, Image):
             return episode[self.column]
-        return self.picked(episode) * (1 if self.scale is None else self.scale) + self.offset
+        return self.raw_values(episode) * (1 if self.scale is None else self.scale) + self.offset
 
     def check_finite(self, values: Array) -> None:
         if not np.isfinite(values).all():
@@ -85,7 +82,7 @@ class Field:
             raise InputError(cause, "Repair the dataset")
 
     def check_range(self, values: Array) -> None:
-        """`values` are those of the whole dataset."""
+        """Refuse values far outside the robot's range. `values` covers the whole dataset."""
         if not isinstance(space := self.space, Box) or self.has_known_units:
             return
         low, high = np.array(space.low), np.array(space.high)
@@ -98,7 +95,7 @@ class Field:
         self.check_radians(values)
 
     def check_limits(self, actions: Array) -> None:
-        """An action that was cut to the robot's limits would not explain the move that followed."""
+        """Refuse actions beyond the robot's limits. Clipped, they would not explain the motion."""
         if isinstance(space := self.space, Box):
             low, high = np.array(space.low), np.array(space.high)
             beyond = abs(actions - np.clip(actions, low, high)).max(0)
@@ -130,13 +127,15 @@ class Field:
 
 
 def takes_positions(spec: Spec) -> bool:
-    """Whether the robot's action is a goal for something that it observes."""
+    """Return whether the robot's action is a target for one of its observations."""
     units = spec.action.units if isinstance(spec.action, Box) else ""
     return bool(units) and not units.endswith("/s") and spec.action in spec.observations.values()
 
 
-class Fields:
-    def __init__(self, dataset: Dataset, settings: MappingSettings, names: Sequence[str]) -> None:
+class FieldMapper:
+    """Finds each field's column, following `--field`, `--scale`, `--offset` and `--reorder`."""
+
+    def __init__(self, dataset: Dataset, settings: ImportSettings, names: Sequence[str]) -> None:
         self._dataset, self._reorder = dataset, settings.reorder
         self._given = {key: read_assignments(getattr(settings, key)) for key in _OPTIONS}
         for option, given in self._given.items():
@@ -167,32 +166,38 @@ class Fields:
             raise InputError(cause, f"Choose another with --field {name}=FIELD")
         if isinstance(space, Image):
             return Field(name, space, column)
-        picks = self._picks(name, space.shape[0], space.names, column)
-        scale, offset = (self._numbers(option, name, len(picks)) for option in _OPTIONS[1:])
+        indices = self._indices(name, space.shape[0], space.names, column)
+        scale, offset = (self._numbers(option, name, len(indices)) for option in _OPTIONS[1:])
         is_position = self._dataset.columns[column].holds_positions or name == "joints"
         shift = 0.0 if offset is None else offset
-        field = Field(name, space, column, picks, scale, shift, is_position)
+        field = Field(name, space, column, indices, scale, shift, is_position)
         if isinstance(space, Box) and scale is None:
             return replace(field, has_known_units=self._check_declared(field, space))
         return field
 
     def _check_declared(self, field: Field, space: Box) -> bool:
-        """Refuse what the dataset says is in other units. Return whether it says the same."""
+        """Refuse a field that is declared in other units. Return whether they are known to match."""
         dataset, column = self._dataset, self._dataset.columns[field.column]
         theirs, ours = f"The field '{field.column}'", f"the robot's '{field.name}'"
         remedy = f"Convert it with --scale {field.name}=X and --offset"
         if column.holds_positions and field.units.endswith("/s"):
             cause = f"{theirs} holds positions, and {ours} is in {field.units}"
             raise InputError(cause, "Give --from-positions, or choose another with --field")
-        if dataset.note:
-            spec, origin = dataset.note.spec, dataset.origin(field.column)
+        if dataset.metadata:
+            spec, origin = dataset.metadata.spec, dataset.origin(field.column)
             is_action = field.column in dataset.roles[ACTION]
-            was = spec.action if is_action else spec.observations.get(origin)
-            if isinstance(was, Box) and was.units and field.units not in ("", was.units):
-                raise InputError(f"{theirs} is in {was.units}, and {ours} in {field.units}", remedy)
-            return isinstance(was, Box) and bool(was.units and field.units)
+            exported = spec.action if is_action else spec.observations.get(origin)
+            if (
+                isinstance(exported, Box)
+                and exported.units
+                and field.units not in ("", exported.units)
+            ):
+                raise InputError(
+                    f"{theirs} is in {exported.units}, and {ours} in {field.units}", remedy
+                )
+            return isinstance(exported, Box) and bool(exported.units and field.units)
         if column.bounds is not None:
-            declared, wanted = np.array(column.bounds)[:, field.picks], [space.low, space.high]
+            declared, wanted = np.array(column.bounds)[:, field.indices], [space.low, space.high]
             is_normalised = np.isin(declared, (-100, -1, 0, 1, 100)).all()
             if is_normalised and np.isfinite(wanted).all() and not np.allclose(declared, wanted):
                 raise InputError(
@@ -202,18 +207,18 @@ class Fields:
                 )
         return False
 
-    def _picks(self, name: str, size: int, ours: Sequence[str], column: str) -> list[int]:
+    def _indices(self, name: str, size: int, ours: Sequence[str], column: str) -> list[int]:
         found = self._dataset.columns[column]
         theirs = [each.lower() for each in found.names]
         if ours and set(map(str.lower, ours)) <= set(theirs):
-            picks = [theirs.index(each.lower()) for each in ours]
-            if picks != list(range(len(theirs))) and not self._reorder:
+            indices = [theirs.index(each.lower()) for each in ours]
+            if indices != list(range(len(theirs))) and not self._reorder:
                 raise InputError(
                     f"The field '{column}' holds {', '.join(found.names)}, in that order, and the "
                     f"robot's '{name}' is {', '.join(ours)}",
                     "Give --reorder to pick them by name",
                 )
-            return picks
+            return indices
         is_mixed_up = any(a != b and b in theirs for a, b in zip(theirs, ours, strict=False))
         if found.shape != (size,) or is_mixed_up:
             held, wanted = ", ".join(found.names) or found.shape[0], ", ".join(ours) or size
@@ -233,6 +238,3 @@ class Fields:
         except (ValueError, TypeError) as error:
             remedy = f"Give one number, or {size} in brackets"
             raise InputError(f"--{option} {name} cannot be {given}", remedy) from error
-
-
-_OPTIONS = ("field", "scale", "offset")

@@ -1,4 +1,4 @@
-"""A run as an MCAP file for Foxglove: a topic for each camera, and one for the rest of a step."""
+"""Exports a run as MCAP for Foxglove, with a topic for each camera and one for the other values."""
 
 from __future__ import annotations
 
@@ -18,21 +18,21 @@ from robolearn.data.episodes import Episode
 from robolearn.telemetry.plots import as_image
 
 _NUMBERS = {"type": "array", "items": {"type": "number"}}
-_KINDS = {"episode": "integer", "index": "integer", "source": "string", "reward": "number"}
-_KINDS |= dict.fromkeys(("terminated", "truncated", "success"), "boolean") | {"latency": "number"}
+_TYPES = {"episode": "integer", "index": "integer", "source": "string", "reward": "number"}
+_TYPES |= dict.fromkeys(("terminated", "truncated", "success"), "boolean") | {"latency": "number"}
 
 
 def write_mcap(path: Path, spec: Spec, episodes: Iterable[Episode]) -> None:
-    """Episodes follow each other on one time line from 0, since a robot's clock tells no date."""
+    """Put the episodes on one timeline that starts at 0, since a robot's clock holds no date."""
     writers = plugins.extra("mcap.writer", "mcap", "An MCAP file", "mcap")
     module, package = "foxglove_schemas_protobuf.CompressedImage_pb2", "foxglove-schemas-protobuf"
-    picture = plugins.extra(module, "mcap", "An MCAP file", package).CompressedImage
+    image_message = plugins.extra(module, "mcap", "An MCAP file", package).CompressedImage
     with path.open("wb") as file:
         writer = writers.Writer(file)
         writer.start()
         writer.add_metadata("robolearn", {"spec": json.dumps(spec.to_json())})
-        files = _descriptors(picture.DESCRIPTOR.file).SerializeToString()
-        schema = writer.register_schema(picture.DESCRIPTOR.full_name, "protobuf", files)
+        files = _descriptors(image_message.DESCRIPTOR.file).SerializeToString()
+        schema = writer.register_schema(image_message.DESCRIPTOR.full_name, "protobuf", files)
         cameras = {
             n: writer.register_channel(f"/camera/{n}", "protobuf", schema) for n in spec.cameras
         }
@@ -41,9 +41,9 @@ def write_mcap(path: Path, spec: Spec, episodes: Iterable[Episode]) -> None:
         for number, episode in enumerate(episodes, 1):
             for step in episode:
                 now += round(1e9 * spec.period) * (1 + step.skipped_ticks)
-                writer.add_message(steps, now, _figures(spec, step, number), now)
+                writer.add_message(steps, now, _step_message(spec, step, number), now)
                 for name, channel in cameras.items():
-                    frame = picture(
+                    frame = image_message(
                         frame_id=name, format="jpeg", data=_jpeg(step.observation[name])
                     )
                     frame.timestamp.FromNanoseconds(now)
@@ -60,19 +60,19 @@ def _descriptors(file: FileDescriptor) -> FileDescriptorSet:
 
 
 def _schema(spec: Spec) -> bytes:
-    seen = {name: _NUMBERS for name in spec.observations if name not in spec.cameras}
-    fields: dict[str, Any] = {name: {"type": kind} for name, kind in _KINDS.items()}
-    fields |= {"observation": {"type": "object", "properties": seen}, "applied": _NUMBERS}
+    state = {name: _NUMBERS for name in spec.observations if name not in spec.cameras}
+    fields: dict[str, Any] = {name: {"type": kind} for name, kind in _TYPES.items()}
+    fields |= {"observation": {"type": "object", "properties": state}, "applied": _NUMBERS}
     return json.dumps({"type": "object", "properties": fields}).encode()
 
 
-def _figures(spec: Spec, step: Step, episode: int) -> bytes:
-    seen = {name: v.tolist() for name, v in step.observation.items() if name not in spec.cameras}
-    figures = {name: getattr(step, name) for name in _KINDS} | {"episode": episode}
-    figures |= {"observation": seen, "source": step.source.name.lower() if step.index else None}
-    figures["applied"] = None if step.applied is None else step.applied.tolist()
+def _step_message(spec: Spec, step: Step, episode: int) -> bytes:
+    state = {name: v.tolist() for name, v in step.observation.items() if name not in spec.cameras}
+    message = {name: getattr(step, name) for name in _TYPES} | {"episode": episode}
+    message |= {"observation": state, "source": step.source.name.lower() if step.index else None}
+    message["applied"] = None if step.applied is None else step.applied.tolist()
     return json.dumps(
-        {name: value for name, value in figures.items() if value is not None}
+        {name: value for name, value in message.items() if value is not None}
     ).encode()
 
 

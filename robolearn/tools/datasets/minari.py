@@ -1,4 +1,4 @@
-"""Minari datasets, through Minari's own storage."""
+"""Reads and writes Minari datasets, using Minari's own storage classes."""
 
 from __future__ import annotations
 
@@ -16,10 +16,15 @@ from robolearn.data.episodes import Episode
 from robolearn.robot.gym_spaces import observation_parts
 from robolearn.telemetry.plots import as_image
 from robolearn.tools.datasets import table
-from robolearn.tools.datasets.resample import Framing
+from robolearn.tools.datasets.resample import FrameTransform
 
 METADATA = "data/metadata.json"
-_OUR_NOTE, _SEEN, _ACTIONS, _INFOS = "robolearn_spec", "observations", "actions", "infos"
+_METADATA_KEY, _OBSERVATIONS, _ACTIONS, _INFOS = (
+    "robolearn_spec",
+    "observations",
+    "actions",
+    "infos",
+)
 _IN_INFOS = (table.SOURCE, table.SUCCESS, table.PARTIAL, table.SKIPPED)
 _ROLES = {role: [f"{_INFOS}.{role}"] for role in _IN_INFOS} | {
     table.ACTION: [_ACTIONS],
@@ -42,18 +47,20 @@ def _library(module: str = "minari") -> Any:
 
 
 def open_minari(folder: Path) -> table.Dataset:
-    # Its storage, and not its dataset class, which may make the environment that the file names.
+    # Use the storage class, because the dataset class may create the environment that it names.
     described = json.loads((folder / METADATA).read_text("utf-8-sig"))
     if not {"observation_space", "action_space"} <= described.keys():
         raise ValueError("its metadata.json does not give the spaces")
     storage = _library("minari.dataset.minari_storage").MinariStorage.read(folder / "data")
-    note = table.Note.loads(described[_OUR_NOTE]) if _OUR_NOTE in described else None
-    declared = dict(_leaves(_SEEN, storage.observation_space))
+    metadata = (
+        table.Metadata.loads(described[_METADATA_KEY]) if _METADATA_KEY in described else None
+    )
+    declared = dict(_leaves(_OBSERVATIONS, storage.observation_space))
     declared |= _leaves(_ACTIONS, storage.action_space)
     cameras = {
         f"{name}{part.name.removeprefix('observation')}": (name, part)
         for name, space in declared.items()
-        if isinstance(space, spaces.Box) and not note
+        if isinstance(space, spaces.Box) and not metadata
         for part in observation_parts(space)
         if isinstance(part.space, Image)
     }
@@ -62,19 +69,19 @@ def open_minari(folder: Path) -> table.Dataset:
         found = {name: np.asarray(values) for name, values in _leaves("", episode)}
         return {name: v for name, v in found.items() if v.ndim and v.dtype.kind in "biuf"}
 
-    def episodes(wanted: Mapping[str, Framing | None]) -> Iterator[table.Rows]:
+    def episodes(wanted: Mapping[str, FrameTransform | None]) -> Iterator[table.Rows]:
         for episode in storage.get_episodes(range(storage.total_episodes)):
             found, steps, rows = arrays(episode), len(episode["rewards"]), {}
-            for name, framing in wanted.items():
+            for name, transform in wanted.items():
                 if name in cameras:  # as the robot would take them from that environment
                     leaf, part = cameras[name]
                     values = np.array(list(map(part.take, found[leaf])))
                     if part.scale:
                         part.scale.end_episode()
-                else:  # choices count from 0, and the first of the infos is the reset's
+                else:  # discrete values count from 0, and the first info belongs to the reset
                     values = found[name] - getattr(declared.get(name), "start", 0)
                     values = values[-steps:] if name.startswith(_INFOS) else values
-                rows[name] = _values(values, framing)
+                rows[name] = _values(values, transform)
             yield rows
 
     columns = {
@@ -82,16 +89,22 @@ def open_minari(folder: Path) -> table.Dataset:
         for name, values in arrays(next(iter(storage.get_episodes([0])))).items()
     }
     columns |= {name: table.Column(part.space.shape) for name, (_, part) in cameras.items()}
-    if note:
-        ours = {f"{_SEEN}.{name}": space for name, space in note.spec.observations.items()}
-        for name, space in (ours | {_ACTIONS: note.spec.action}).items():
+    if metadata:
+        ours = {
+            f"{_OBSERVATIONS}.{name}": space for name, space in metadata.spec.observations.items()
+        }
+        for name, space in (ours | {_ACTIONS: metadata.spec.action}).items():
             columns[name] = table.Column(space.shape, getattr(space, "names", ()))
-    rate = 1 / note.spec.period if note else None
-    return table.Dataset(columns, episodes, _ROLES, _observed, rate, note)
+    rate = 1 / metadata.spec.period if metadata else None
+    return table.Dataset(columns, episodes, _ROLES, _observed, rate, metadata)
 
 
 def _observed(name: str) -> list[str]:
-    return [f"{_SEEN}.{name}", _SEEN + name.removeprefix("observation"), _SEEN]
+    return [
+        f"{_OBSERVATIONS}.{name}",
+        _OBSERVATIONS + name.removeprefix("observation"),
+        _OBSERVATIONS,
+    ]
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
@@ -104,29 +117,33 @@ def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:
 
 def _column(rows: Array, space: spaces.Space[Any] | None) -> table.Column:
     bounds = (space.low.ravel(), space.high.ravel()) if isinstance(space, spaces.Box) else None
-    is_picture = rows.ndim > 2 and rows.dtype == np.uint8
-    return table.Column(rows.shape[1:] if is_picture else (rows[0].size,), bounds=bounds)
+    is_image = rows.ndim > 2 and rows.dtype == np.uint8
+    return table.Column(rows.shape[1:] if is_image else (rows[0].size,), bounds=bounds)
 
 
-def _values(rows: Array, framing: Framing | None) -> Array:
-    if framing is None:
+def _values(rows: Array, transform: FrameTransform | None) -> Array:
+    if transform is None:
         return rows.reshape(len(rows), -1).astype(float)
-    return np.array([framing.frame(as_image(np.atleast_3d(frame))) for frame in rows])
+    return np.array([transform.apply(as_image(np.atleast_3d(frame))) for frame in rows])
 
 
 def write_minari(folder: Path, spec: Spec, episodes: Iterable[Episode], name: str) -> None:
     minari, buffers = _library(), _library("minari.data_collector.episode_buffer")
     folder.mkdir()
-    seen = spaces.Dict({key: _space(space) for key, space in spec.observations.items()})
+    observation_space = spaces.Dict(
+        {key: _space(space) for key, space in spec.observations.items()}
+    )
     storage = _library("minari.dataset.minari_storage").MinariStorage.new(
-        folder / "data", seen, _space(spec.action), jpeg_encoding=False
+        folder / "data", observation_space, _space(spec.action), jpeg_encoding=False
     )
     end_reasons = []
     for episode in episodes:
         outcomes = table.outcomes(episode)
         end_reasons.append(episode[-1].end_reason)
         buffer = buffers.EpisodeBuffer(
-            observations={key: [step.observation[key] for step in episode] for key in seen},
+            observations={
+                key: [step.observation[key] for step in episode] for key in observation_space
+            },
             actions=outcomes[table.ACTION],
             rewards=outcomes[table.REWARD],
             terminations=outcomes[table.TERMINATED],
@@ -135,7 +152,7 @@ def write_minari(folder: Path, spec: Spec, episodes: Iterable[Episode], name: st
         )
         storage.update_episodes([buffer])
     described = {"dataset_id": name, "minari_version": minari.__version__}
-    storage.update_metadata(described | {_OUR_NOTE: table.Note(spec, end_reasons).dumps()})
+    storage.update_metadata(described | {_METADATA_KEY: table.Metadata(spec, end_reasons).dumps()})
 
 
 def _space(space: Space) -> spaces.Space[Any]:

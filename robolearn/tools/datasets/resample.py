@@ -1,4 +1,4 @@
-"""Brings an episode to a robot's ticks, and its pictures to the camera's view and size."""
+"""Resamples an episode to a robot's control rate, and its frames to the camera's crop and size."""
 
 from __future__ import annotations
 
@@ -16,12 +16,15 @@ from robolearn.robot.cameras import CameraSettings
 Merge = Literal["last", "mean", "sum"]
 
 _ROUNDING = 1e-6
+_SAME_SHAPE = 0.02
+_WHOLE_PIXEL = 0.01
+Window = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
 
 
 def ticks(durations: Array) -> Array:
-    """Return the time of each reading, given how many steps each row's action lasts.
+    """Return each observation's time in rows, given how many steps each row's action lasts.
 
-    They are counted back from the end, so that the step which earns a final reward is a whole one.
+    Times are counted back from the end, so that the step with the final reward is a whole step.
     """
     elapsed = np.concatenate([[0], np.cumsum(durations)])
     wanted = elapsed[-1] - np.arange(int(elapsed[-1] + _ROUNDING), -1, -1)
@@ -29,24 +32,24 @@ def ticks(durations: Array) -> Array:
     return np.where(abs(times - times.round()) < _ROUNDING, times.round(), times)
 
 
-def readings(rows: Array, times: Array, space: Space) -> Array:
-    """Interpolate numbers, and take the nearest row of frames and choices."""
+def observations(rows: Array, times: Array, space: Space) -> Array:
+    """Interpolate continuous values. Take the nearest row for images and discrete values."""
     times = np.minimum(times, len(rows) - 1)
     nearest = rows[times.round().astype(int)]
     if not isinstance(space, Box):
         return nearest
     before, after = rows[np.floor(times).astype(int)], rows[np.ceil(times).astype(int)]
-    # A flag that flips or an angle that wraps was never in between.
+    # Do not interpolate across a flag that flips or an angle that wraps.
     jumps = abs(after - before) > np.subtract(space.high, space.low) * 0.75
     return np.where(jumps, nearest, before + (times % 1)[:, None] * (after - before))
 
 
 def actions(rows: Array, times: Array, space: Space, merge: Merge) -> Array:
-    """Return each step's goal at its end, its mean speed or its whole move."""
+    """Merge each step's rows: the last for positions, the mean for speeds, the sum for moves."""
     if not isinstance(space, Box):
         return middles(rows, times)
     if merge == "last":
-        return readings(rows, times[1:] - 1, space)
+        return observations(rows, times[1:] - 1, space)
     return _sums(rows, times) / (np.diff(times)[:, None] if merge == "mean" else 1)
 
 
@@ -56,7 +59,7 @@ def middles(rows: Array, times: Array) -> Array:
 
 
 def rewards(rows: Array, times: Array) -> Array:
-    """Keep their sum. A steady reward is shared by time, and a rare one is paid in one piece."""
+    """Resample rewards, keeping their sum. Dense rewards are split by time, sparse ones never."""
     if is_sparse(rows) or len(times) == len(rows) + 1 == times[-1] + 1:
         return totals(rows, times)
     return _sums(rows[:, None], np.append(0, times[1:]))[:, 0]
@@ -78,30 +81,24 @@ def _sums(rows: Array, times: Array) -> Array:
     return np.diff(np.transpose(at_ticks), axis=0)
 
 
-_SAME_SHAPE = 0.02
-_WHOLE_PIXEL = 0.01
-
-Window = tuple[int, int, int, int]  # left, top, right and bottom, in pixels
-
-
-class Framing(NamedTuple):
-    """The size to bring frames to, and the part of them to keep."""
+class FrameTransform(NamedTuple):
+    """Crops a frame to `box`, and resizes it to `size`."""
 
     size: Image
     box: Window | None = None
 
-    def frame(self, picture: PIL.Image.Image) -> Array:
+    def apply(self, image: PIL.Image.Image) -> Array:
         to = self.size
-        picture = picture.crop(self.box) if self.box else picture
-        picture = picture.convert("L" if to.channels == 1 else "RGB")
-        picture = picture.resize((to.width, to.height), PIL.Image.Resampling.BOX)
-        return np.asarray(picture).reshape(to.shape)
+        image = image.crop(self.box) if self.box else image
+        image = image.convert("L" if to.channels == 1 else "RGB")
+        image = image.resize((to.width, to.height), PIL.Image.Resampling.BOX)
+        return np.asarray(image).reshape(to.shape)
 
 
-def window(
+def crop_window(
     name: str, crop: Crop, shape: tuple[int, ...], settings: CameraSettings
 ) -> Window | None:
-    """Return the part of frames of that shape that the robot's camera shows, unless it is all.
+    """Return the crop that gives the robot's view in frames of `shape`, or None for no crop.
 
     LeRobot records whole frames, but its HIL-SERL tools crop them afterwards.
     """

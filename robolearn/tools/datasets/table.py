@@ -1,4 +1,4 @@
-"""A dataset as columns, whichever format it came in or is going to, and how its episodes end."""
+"""A format-independent view of a dataset as columns, and the rules for how its episodes end."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from robolearn.core.errors import NewerFormatError
 from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Source
 from robolearn.data.episodes import Episode
-from robolearn.tools.datasets.resample import Framing
+from robolearn.tools.datasets.resample import FrameTransform
 
 FORMAT = 2  # in format 1, LeRobot's next.done left out the time-outs
 ACTION, REWARD, SUCCESS = "action", "reward", "success"
@@ -23,12 +23,15 @@ PARTIAL, SKIPPED = "partial", "skipped_ticks"
 UNKNOWN = -1  # in the column of successes
 
 Rows = dict[str, Array]
+_NEAR_TIME_LIMIT = 0.95  # of the longest episode; lengths vary a little under a limit in seconds
+_FLAGS = {DONE, TERMINATED, TRUNCATED, PARTIAL}
 
 
 @dataclass(frozen=True)
 class Column:
-    """bounds: the lows and highs that the dataset declares.
+    """Describes one column of a dataset.
 
+    bounds: the lows and highs that the dataset declares.
     holds_positions: its names say that these are an arm's joint positions, or goals for them.
     is_legacy: they were recorded under LeRobot's old calibration format.
     """
@@ -40,8 +43,8 @@ class Column:
     is_legacy: bool = False
 
 
-class Note(NamedTuple):
-    """What an export keeps beyond what its format has room for."""
+class Metadata(NamedTuple):
+    """What an export stores beyond the fields of its format."""
 
     spec: Spec
     end_reasons: Sequence[str] = ()
@@ -51,7 +54,7 @@ class Note(NamedTuple):
         return json.dumps({"format": FORMAT, "spec": spec, "end_reasons": reasons})
 
     @classmethod
-    def loads(cls, text: str) -> Note:
+    def loads(cls, text: str) -> Metadata:
         if (found := json.loads(text))["format"] not in (1, FORMAT):
             raise NewerFormatError("The dataset's note of its robot", found["format"], FORMAT)
         return cls(Spec.from_json(found["spec"]), list(map(str, found.get("end_reasons", ()))))
@@ -59,27 +62,27 @@ class Note(NamedTuple):
 
 @dataclass(frozen=True)
 class Dataset:
-    """Each episode is a mapping of arrays, with a row for each action.
+    """A dataset in any format. Each episode is a mapping of arrays, with a row for each action.
 
-    Observations have one more where the dataset tells what the last action led to.
+    Observations have one more row if the dataset holds the final observation.
 
-    episodes: takes the columns to read, and for cameras how to frame them.
+    episodes: takes the columns to read, and for each camera how to crop and resize it.
     roles: the columns that may be the action, the reward and so on, the likeliest first.
     observed: for the name of a robot's observation, the columns that it usually is.
-    note: if robolearn wrote the dataset.
+    metadata: present if robolearn exported the dataset.
     """
 
     columns: Mapping[str, Column]
-    episodes: Callable[[Mapping[str, Framing | None]], Iterator[Rows]]
+    episodes: Callable[[Mapping[str, FrameTransform | None]], Iterator[Rows]]
     roles: Mapping[str, Sequence[str]]
     observed: Callable[[str], Sequence[str]]
     rate: float | None = None
-    note: Note | None = None
+    metadata: Metadata | None = None
     is_lerobot: bool = False
 
     def origin(self, column: str) -> str:
         """Return the name of the observation that robolearn exported as `column`, if any."""
-        names = self.note.spec.observations if self.note else ()
+        names = self.metadata.spec.observations if self.metadata else ()
         return next((name for name in names if column in self.observed(name)), "")
 
 
@@ -99,9 +102,6 @@ def outcomes(episode: Episode) -> Rows:
     }
 
 
-_NEARLY = 0.95  # of the longest episode; a limit in seconds gives lengths that vary a little
-
-
 @dataclass(frozen=True)
 class Ending:
     terminated: bool
@@ -110,28 +110,31 @@ class Ending:
     reason: str
 
 
-def split(outcomes: Rows, readings: Rows) -> Iterator[Rows]:
-    """Cut where a flag ends an episode. `outcomes` have a row for each action."""
+def split(outcomes: Rows, observations: Rows) -> Iterator[Rows]:
+    """Split the rows wherever a flag ends an episode. `outcomes` has a row for each action."""
     count, start = len(outcomes[ACTION]), 0
     flags = np.zeros(count, bool)
     for role in outcomes.keys() & {DONE, TERMINATED, TRUNCATED}:
         flags |= outcomes[role] > 0
     for stop in (np.flatnonzero(flags[:-1] & ~flags[1:]) + 1).tolist():
-        yield {name: values[start:stop] for name, values in (readings | outcomes).items()}
+        yield {name: values[start:stop] for name, values in (observations | outcomes).items()}
         start = stop
-    # LeRobot's evaluation and its PushT data add the last reading, in a copy of the last row.
+    # LeRobot's evaluation and its PushT data add the final observation, in a copy of the last row.
     stop = count - (flags[start:].sum() == 2)
-    seen = {name: values[start : stop + 1] for name, values in readings.items()}
+    seen = {name: values[start : stop + 1] for name, values in observations.items()}
     yield seen | {name: values[start:stop] for name, values in outcomes.items()}
 
 
 def read_endings(episodes: Sequence[Rows], assume_success: bool, any_row: bool) -> list[Ending]:
-    """`any_row` is whether a success counts wherever it is in an episode, or only at its end."""
+    """Work out for each episode whether it terminated or was truncated, and if it succeeded.
+
+    With `any_row` a success counts anywhere in an episode, and otherwise only in its last row.
+    """
     lengths = [len(rows[ACTION]) for rows in episodes]
     longest = max(lengths)
     is_limit = lengths.count(longest) > 1
     endings = []
-    for rows, length, success in zip(episodes, lengths, _verdicts(episodes, any_row), strict=True):
+    for rows, length, success in zip(episodes, lengths, _successes(episodes, any_row), strict=True):
         flag = {role: bool(rows[role][-1] > 0) for role in rows.keys() & _FLAGS}
         partial = flag.get(PARTIAL, False)
         timed_out = flag.get(TRUNCATED, False)
@@ -143,7 +146,11 @@ def read_endings(episodes: Sequence[Rows], assume_success: bool, any_row: bool) 
             is_done = flag.get(DONE, bool(success))
             if TRUNCATED not in flag:
                 # One time limit ends them all, so only the longest episodes can have met it.
-                is_long = is_limit and length == longest if success else length >= _NEARLY * longest
+                is_long = (
+                    is_limit and length == longest
+                    if success
+                    else length >= _NEAR_TIME_LIMIT * longest
+                )
                 timed_out = is_done and is_long
             terminated = is_done and not timed_out
         if terminated:
@@ -154,21 +161,18 @@ def read_endings(episodes: Sequence[Rows], assume_success: bool, any_row: bool) 
     return endings
 
 
-_FLAGS = {DONE, TERMINATED, TRUNCATED, PARTIAL}
-
-
-def _verdicts(episodes: Sequence[Rows], any_row: bool) -> list[bool | None]:
+def _successes(episodes: Sequence[Rows], any_row: bool) -> list[bool | None]:
     if SUCCESS in episodes[0]:
-        told = [rows[SUCCESS].max() if any_row else rows[SUCCESS][-1] for rows in episodes]
-        return [bool(each) if each >= 0 else None for each in told]
-    if REWARD in episodes[0] and _pays_for_success(episodes):
+        flags = [rows[SUCCESS].max() if any_row else rows[SUCCESS][-1] for rows in episodes]
+        return [bool(each) if each >= 0 else None for each in flags]
+    if REWARD in episodes[0] and _is_sparse_success_reward(episodes):
         return [bool(rows[REWARD].any()) for rows in episodes]
     return [None] * len(episodes)
 
 
-def _pays_for_success(episodes: Sequence[Rows]) -> bool:
-    """HIL-SERL and gym-hil store no flag: the reward is 0, and becomes 1 at a success."""
+def _is_sparse_success_reward(episodes: Sequence[Rows]) -> bool:
+    """HIL-SERL and gym-hil store no success flag, only a reward that goes from 0 to 1."""
     rewards = [rows[REWARD] for rows in episodes]
-    paid = [each for each in rewards if each.any()]
-    is_binary = all(np.isin(each, (0, 1)).all() for each in paid)
-    return is_binary and 2 * sum(each[0] < each[-1] for each in paid) > len(paid)
+    rewarded = [each for each in rewards if each.any()]
+    is_binary = all(np.isin(each, (0, 1)).all() for each in rewarded)
+    return is_binary and 2 * sum(each[0] < each[-1] for each in rewarded) > len(rewarded)

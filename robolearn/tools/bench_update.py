@@ -1,4 +1,4 @@
-"""Updates a second on observations of the published size, and how near that is to the limit."""
+"""`robolearn bench update`: updates per second on the paper's observation size."""
 
 from __future__ import annotations
 
@@ -22,14 +22,15 @@ from robolearn.learn.capacity import make_replay
 from robolearn.learn.cuda_graphs import GraphedUpdates, updater
 from robolearn.learn.device import choose_device, prepare_process, settle_precision, tune_allocator
 from robolearn.learn.transfer import Transfer
-from robolearn.tools.bench.settings import UpdateBench
+from robolearn.tools.bench import UpdateBench
 
 SPEC = Spec({"image": Image(90, 160), "state": Box([-1] * 15, [1] * 15)}, Box([-1] * 5, [1] * 5), 1)
 _FULL_WORK = {"image_size": 120, "frame_stack": 3, "encoder_delay": 0}
 _ROWS = 512
 
 
-def measure(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
+def measure_updates(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
+    """Measure the update rate, and compare its FLOPS with the device's matrix multiplication."""
     device = choose_device(settings.device)
     prepare_process(settings.threads)
     tune_allocator()
@@ -49,7 +50,7 @@ def measure(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
     algorithm.observe(transfer.send(replay.newest(20)))
 
     def two_updates(update: Callable[..., object]) -> None:
-        """Two, because the actor may be updated only every second time."""
+        """Update twice, because the actor may be updated only every second time."""
         for _ in range(2):
             batch = replay.sample(needs, rng)
             assert batch is not None, "the replay is full"
@@ -58,7 +59,7 @@ def measure(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
     with FlopCounterMode(display=False) as counter:
         two_updates(algorithm.update)
     update = updater(algorithm, device)
-    rate = 2 * _calls_a_second(partial(two_updates, update), settings.seconds, device)
+    rate = 2 * _calls_per_second(partial(two_updates, update), settings.seconds, device)
     gigaflop = counter.get_total_flops() / 2e9
     best = _best_gigaflops(device, getattr(torch, precision), settings.seconds / 20)
     figures = {
@@ -73,7 +74,7 @@ def measure(settings: UpdateBench, tuning: Mapping[str, Any]) -> dict[str, Any]:
     }
     if figures["cuda_graph"]:
         eager = partial(two_updates, algorithm.update)
-        rate = 2 * _calls_a_second(eager, settings.seconds / 4, device)
+        rate = 2 * _calls_per_second(eager, settings.seconds / 4, device)
         figures["updates_per_second_without_graph"] = round(rate, 3)
     return figures
 
@@ -89,7 +90,7 @@ def _fill(replay: ReplayBuffer, rng: np.random.Generator) -> None:
 
 
 def _best_gigaflops(device: torch.device, dtype: torch.dtype, seconds: float) -> float:
-    """The best of three ways to multiply, since they go to different libraries on a CPU."""
+    """Take the fastest of three ways to multiply, which use different libraries on a CPU."""
     side = 4096 if device.type == "cuda" else 1024
     a, b = torch.rand(2, side, side, device=device).to(dtype)
     as_maps = a.view(1, side // 32, 32, side).permute(0, 3, 1, 2)
@@ -98,10 +99,10 @@ def _best_gigaflops(device: torch.device, dtype: torch.dtype, seconds: float) ->
         partial(torch.mm, a, b.T),
         partial(functional.conv2d, as_maps, b[..., None, None]),
     ]
-    return max(_calls_a_second(way, seconds, device) for way in ways) * 2 * side**3 / 1e9
+    return max(_calls_per_second(way, seconds, device) for way in ways) * 2 * side**3 / 1e9
 
 
-def _calls_a_second(call: Callable[[], object], seconds: float, device: torch.device) -> float:
+def _calls_per_second(call: Callable[[], object], seconds: float, device: torch.device) -> float:
     on_gpu = device.type == "cuda"
     finish = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
     for _ in range(10 if on_gpu else 2):

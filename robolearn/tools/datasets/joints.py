@@ -1,9 +1,9 @@
-"""Brings the joints of a LeRobot arm to degrees. Its datasets do not state which units they have.
+"""Converts a recorded arm's joint positions: into degrees, and into a robot's own actions.
 
-LeRobot records degrees from the middle of each calibrated range, or -100 to 100 across it. Before
-June 2025 it recorded degrees from a pose that was set by hand. A gripper always goes from 0 to 100.
-
-A servo reads whole ticks, so real readings lie on a grid, whose spacing shows the units.
+LeRobot datasets do not state their units. LeRobot records degrees from the middle of each
+calibrated range, or -100 to 100 across it. Before June 2025 it recorded degrees from a pose that
+was set by hand. A gripper always goes from 0 to 100. A servo reads whole ticks, so real readings
+lie on a grid whose spacing reveals the units.
 """
 
 from __future__ import annotations
@@ -16,6 +16,7 @@ import numpy as np
 
 from robolearn.core.errors import InputError
 from robolearn.core.spec import Array, Box
+from robolearn.robot.drivers.arm import Arm
 from robolearn.robot.drivers.calibration import TURN, Calibration, read_calibration
 from robolearn.robot.drivers.dynamixel import Dynamixel
 from robolearn.robot.drivers.hardware import HardwareRobot
@@ -28,7 +29,7 @@ log = logging.getLogger(__name__)
 
 _TICK = 360 / (TURN - 1)  # degrees, as LeRobot counts them
 _OFF_GRID = 1e-3  # ticks that float32 may have moved a reading
-_ENOUGH = 8  # different values of a joint, which do not lie on a grid by chance
+_MIN_VALUES = 8  # this many distinct values do not lie on a grid by chance
 _SHORTEST_RANGE = 1500  # ticks; no joint of these arms has less
 _SAME_RANGE = 0.02
 _GRIPPER = "gripper"
@@ -38,49 +39,52 @@ _UNDER_TABLE = -0.05  # m
 
 _GIVE_CALIBRATION = "--dataset-calibration FILE of the recorded arm, which may be this robot"
 
-Joints = Mapping[str, Array]  # the values of each but the gripper
+_JointValues = Mapping[str, Array]  # the distinct values of each joint but the gripper
+_MAX_FAST_SHARE = 0.25  # of rows that may exceed the arm's speed limit; they are slowed down
+_HELD_TOLERANCE = 5.0  # degrees that a joint may sag or shake while it counts as held
+_RANGE_TOLERANCE = 10.0  # degrees; a recorded arm rests on its stops, outside the allowed range
 
 
-def in_degrees(
+def convert_to_degrees(
     fields: Mapping[str, Field],
     episodes: Sequence[Rows],
     dataset: Dataset,
     machine: HardwareRobot | None,
     settings: ImportSettings,
 ) -> dict[str, Field]:
-    """Return those of `fields` that get a scale and an offset, or ask what the units are."""
+    """Return the fields that need a scale and an offset. Raise if their units are unclear."""
     angular = [each for each in fields.values() if each.units in ("deg", "deg/s")]
     angular = [each for each in angular if each.scale is None]
-    is_told = settings.units or settings.dataset_calibration
+    is_given = settings.units or settings.dataset_calibration
     if not angular or not dataset.is_lerobot or dataset.note:
-        if is_told:
+        if is_given:
             cause = "--units and --dataset-calibration are for a LeRobot arm's joints in degrees"
             raise InputError(f"{cause}, and no field is one", "Leave them out, or use --scale")
         return {}
     joints = min(angular, key=lambda each: (each.name == ACTION, each.units != "deg"))
     parts = [joints.picked(rows) for rows in episodes]
     values = np.concatenate(parts)
-    if not is_told:
+    if not is_given:
         joints.check_radians(values)
     column, names = dataset.columns[joints.column], _names(joints, dataset)
-    seen = _by_joint(names, values)
+    readings = _by_joint(names, values)
 
     is_dynamixel = isinstance(machine, Dynamixel)
     if column.is_legacy or settings.units == "legacy":
         maps = _from_legacy(joints.column, names, values, is_dynamixel, settings)
     else:
-        _check_one_kind(joints.column, [_by_joint(names, part) for part in parts], seen)
-        units, calibration = _units(joints.column, seen, settings)
+        _check_one_kind(joints.column, [_by_joint(names, part) for part in parts], readings)
+        units, calibration = _units(joints.column, readings, settings)
         if is_dynamixel:
             maps = _to_dynamixel(names, units, calibration)
         elif units == "normalised":
-            scales = _scales(joints.column, seen, calibration)
+            scales = _scales(joints.column, readings, calibration)
             if isinstance(machine, So101):
                 _check_travel(scales)
             maps = {name: (scale, 0.0) for name, scale in scales.items()}
             log.info("converted '%s' from -100..100 to degrees", joints.column)
         else:
-            return {each.name: _mapped(each, [], {}) for each in angular if is_told}
+            return {each.name: _mapped(each, [], {}) for each in angular if is_given}
     return {each.name: _mapped(each, _names(each, dataset), maps) for each in angular}
 
 
@@ -91,7 +95,7 @@ def _names(field: Field, dataset: Dataset) -> list[str]:
     return [theirs[index] for index in field.picks] if theirs else list(unnamed)
 
 
-def _by_joint(names: Sequence[str], values: Array) -> Joints:
+def _by_joint(names: Sequence[str], values: Array) -> _JointValues:
     pairs = zip(names, values.T, strict=True)
     return {name: np.unique(each) for name, each in pairs if not name.endswith(_GRIPPER)}
 
@@ -104,22 +108,24 @@ def _mapped(field: Field, names: Sequence[str], maps: Mapping[str, tuple[float, 
     return replace(field, scale=scale, offset=field.offset + offset * field.holds_positions)
 
 
-def _units(column: str, seen: Joints, settings: ImportSettings) -> tuple[str, Calibration | None]:
+def _units(
+    column: str, readings: _JointValues, settings: ImportSettings
+) -> tuple[str, Calibration | None]:
     """Return the units, and the calibration of the recorded arm if that is known."""
-    path, shown = settings.dataset_calibration, _shown_units(seen)
+    path, inferred = settings.dataset_calibration, _infer_units(readings)
     calibration = read_calibration(path) if path else None
-    if shown and settings.units and shown != settings.units:
+    if inferred and settings.units and inferred != settings.units:
         cause = f"The values of '{column}' show that it is not in --units {settings.units}"
-        raise InputError(cause, f"Give --units {shown}")
-    if calibration is None and shown == "normalised" and settings.calibration:
+        raise InputError(cause, f"Give --units {inferred}")
+    if calibration is None and inferred == "normalised" and settings.calibration:
         own = read_calibration(settings.calibration)
-        if all(name in own and _on_grid(each, _span(own, name)) for name, each in seen.items()):
+        if all(name in own and _on_grid(each, _span(own, name)) for name, each in readings.items()):
             calibration = own
-    if units := settings.units or ("degrees" if shown == "degrees" or not seen else None):
+    if units := settings.units or ("degrees" if inferred == "degrees" or not readings else None):
         return units, calibration
     if calibration:
         return "normalised", calibration
-    if shown:
+    if inferred:
         raise InputError(
             f"The field '{column}' goes from -100 to 100 over each joint's range, not in degrees",
             f"Give {_GIVE_CALIBRATION}, or --units normalised to find the ranges from the values",
@@ -131,20 +137,20 @@ def _units(column: str, seen: Joints, settings: ImportSettings) -> tuple[str, Ca
     )
 
 
-def _shown_units(seen: Joints) -> str | None:
-    if any(abs(each).max() > 100.001 for each in seen.values()):
+def _infer_units(readings: _JointValues) -> str | None:
+    if any(abs(each).max() > 100.001 for each in readings.values()):
         return "degrees"
-    varied = [each for each in seen.values() if len(each) >= _ENOUGH and (each % 1).any()]
+    varied = [each for each in readings.values() if len(each) >= _MIN_VALUES and (each % 1).any()]
     if varied and all(_is_whole(2 * each / _TICK).all() for each in varied):
         return "degrees"  # from the middle of a range, which may lie between two ticks
-    return "normalised" if any(map(_span_shown, varied)) else None
+    return "normalised" if any(map(_infer_span, varied)) else None
 
 
-def _check_one_kind(column: str, episodes: Sequence[Joints], whole: Joints) -> None:
-    shown = [_shown_units(each) for each in episodes]
-    if "normalised" in shown and "degrees" in (*shown, _shown_units(whole)):
+def _check_one_kind(column: str, episodes: Sequence[_JointValues], whole: _JointValues) -> None:
+    inferred = [_infer_units(each) for each in episodes]
+    if "normalised" in inferred and "degrees" in (*inferred, _infer_units(whole)):
         raise InputError(
-            f"In episode {shown.index('normalised') + 1} the field '{column}' goes from -100 to "
+            f"In episode {inferred.index('normalised') + 1} the field '{column}' goes from -100 to "
             "100, and in others it is in degrees",
             "Import the datasets that this one was merged from, one by one",
         )
@@ -158,14 +164,14 @@ def _on_grid(values: Array, spans: Array | int) -> Array:
     return np.asarray(_is_whole(np.multiply.outer(spans, (values + 100) / 200)).all(-1))
 
 
-def _span_shown(values: Array) -> int | None:
-    """Return the ticks in the range that these values from -100 to 100 were spread over."""
-    if len(values) < _ENOUGH:
+def _infer_span(values: Array) -> int | None:
+    """Return the size in ticks of the joint range that was normalised to -100..100."""
+    if len(values) < _MIN_VALUES:
         return None
     spans = np.arange(1, TURN)
-    spans = spans[_on_grid(values[:_ENOUGH], spans)]
+    spans = spans[_on_grid(values[:_MIN_VALUES], spans)]
     span = next((each for each in spans.tolist() if _on_grid(values, each)), 0)
-    return span if span >= _SHORTEST_RANGE and span % 100 else None  # rounded decimals fit those
+    return span if span >= _SHORTEST_RANGE and span % 100 else None  # rounded decimals fit these
 
 
 def _span(calibration: Calibration, name: str) -> int:
@@ -175,10 +181,12 @@ def _span(calibration: Calibration, name: str) -> int:
     return calibration[name].range_max - calibration[name].range_min
 
 
-def _scales(column: str, seen: Joints, calibration: Calibration | None) -> dict[str, float]:
+def _scales(
+    column: str, readings: _JointValues, calibration: Calibration | None
+) -> dict[str, float]:
     scales = {}
-    for name, values in seen.items():
-        span, sign = _span_shown(values), 1
+    for name, values in readings.items():
+        span, sign = _infer_span(values), 1
         if calibration:
             given = _span(calibration, name)
             if span and not _on_grid(values, given) and abs(given / span - 1) > _SAME_RANGE:
@@ -196,7 +204,7 @@ def _scales(column: str, seen: Joints, calibration: Calibration | None) -> dict[
 
 
 def _check_travel(scales: Mapping[str, float]) -> None:
-    """A range that the joint cannot have has its middle, and so its zero, in the wrong place."""
+    """Refuse a range that the joint cannot have, because its zero would be in the wrong place."""
     for name in scales.keys() & NAMES:
         if objection := So101.travel(name).objection(name, round(abs(scales[name]) * 200 / _TICK)):
             cause = f"The recorded arm's calibration {objection}"
@@ -244,3 +252,91 @@ def _from_legacy(
             cause = f"With --units legacy, the tip would be under the table in {share:.0%} of steps"
             raise InputError(f"{cause}, so that arm had other zeros", by_hand)
     return maps
+
+
+class PositionConverter:
+    """Derives an arm's observations and actions from its joint positions (`--from-positions`).
+
+    The recorded actions are a leader arm's positions. The leader starts elsewhere, runs ahead, and
+    keeps going where the follower is blocked, so each action is taken to be the move that the
+    follower made. `stride` is the number of dataset rows in a step.
+    """
+
+    def __init__(self, arm: Arm, stride: float) -> None:
+        self._arm, self._joints, self._stride = arm, arm.joints, stride
+        joints = arm.joints
+        self.space = Box(joints.low.tolist(), joints.high.tolist(), joints.units, joints.names)
+        self._takes_positions = (arm.settings.control or arm.usual_control) == "position"
+
+    def check(self, episodes: Sequence[Array]) -> None:
+        """Refuse motion that this arm's actions cannot account for."""
+        self._check_held(episodes)
+        self._check_speeds(episodes)
+        if self._takes_positions:
+            poses = np.concatenate(episodes)
+            beyond = abs(poses - self._in_range(poses)).max(0)
+            if beyond.max() > _RANGE_TOLERANCE * self._joints.degree:
+                raise InputError(
+                    f"The recording takes {self._joints.names[beyond.argmax()]} "
+                    f"{beyond.max():.3g} {self._joints.units} beyond this arm's range",
+                    "Widen --min-position and --max-position, or check the units",
+                )
+
+    def durations(self, poses: Array) -> Array:
+        """Return how many steps each move between rows takes. A move that is too fast takes more."""
+        joints, period = self._joints, self._arm.period
+        needed = (abs(np.diff(poses, axis=0)) / (joints.max_speed * period))[:, joints.moving]
+        if self._arm.settings.move_tip:
+            action = self._arm.spec.action
+            assert isinstance(action, Box)
+            tips = np.array([joints.tip(pose) for pose in poses])
+            needed = np.hstack([needed, abs(np.diff(tips, axis=0)) / action.high[:3]])
+        return np.maximum(needed.max(1), 1 / self._stride)
+
+    def steps(self, poses: Array) -> Rows:
+        """Return the arm's observations at these poses, one for each tick, and its actions."""
+        arm = self._arm
+        poses = self._in_range(poses) if self._takes_positions else poses
+        speeds = np.diff(poses, axis=0, prepend=poses[:1]) / arm.period
+        readings = list(map(arm.observation, poses, speeds))
+        actions = np.array(list(map(arm.action_between, poses[:-1], poses[1:])))
+        return {name: np.array([each[name] for each in readings]) for name in readings[0]} | {
+            ACTION: actions
+        }
+
+    def _in_range(self, poses: Array) -> Array:
+        """Clip poses to the arm's range, because they become position commands."""
+        joints, inside = self._joints, poses.copy()
+        inside[:, joints.moving] = np.clip(poses, joints.low, joints.high)[:, joints.moving]
+        return inside
+
+    def _check_held(self, episodes: Sequence[Array]) -> None:
+        joints = self._joints
+        held = np.setdiff1d(np.arange(len(joints.names)), joints.moving)
+        travel = np.array([np.ptp(poses, axis=0) for poses in episodes])
+        moved = held[travel.max(0)[held] > _HELD_TOLERANCE * joints.degree]
+        if len(moved):
+            name, each = joints.names[moved[0]], travel[:, moved[0]]
+            wanted = " ".join(joints.names[index] for index in sorted([*joints.moving, *moved]))
+            raise InputError(
+                f"In episode {each.argmax() + 1}, {name} moves by {each.max():.3g} {joints.units}, "
+                "and no action of this arm moves it",
+                f"Import and train with --joints {wanted}",
+            )
+        usual = np.median(np.concatenate(episodes), 0)
+        for index in held[abs(usual - joints.home)[held] > _HELD_TOLERANCE * joints.degree]:
+            found = joints.names[index], usual[index], joints.home[index]
+            log.warning("%s was held at %.3g, and this arm's --home has it at %.3g", *found)
+
+    def _check_speeds(self, episodes: Sequence[Array]) -> None:
+        joints = self._joints
+        moves = np.concatenate([np.diff(poses, axis=0) for poses in episodes])
+        speeds = abs(moves)[:, joints.moving] * self._stride / self._arm.period
+        share = (speeds > 1.1 * joints.max_speed[joints.moving]).any(1).mean()
+        if share > _MAX_FAST_SHARE:
+            enough = np.ceil(np.quantile(speeds.max(1), 0.9))
+            cause = f"In {share:.0%} of steps the recorded arm moves faster than this arm may"
+            raise InputError(cause, f"Raise --max-speed, to about {enough:g}")
+        steps = sum(self.durations(poses).sum() for poses in episodes)
+        if (longer := steps * self._stride / len(moves) - 1) > 0.005:
+            log.info("moves beyond this arm's speed are slowed, which adds %.0f%%", 100 * longer)

@@ -1,7 +1,7 @@
-"""From observation to action with the learner saturated, by stage, beside a bare echo.
+"""`robolearn bench`: measure latency, and time to skill, by running the real services.
 
-This process is the robot. Halfway between two steps it sends the same bytes to the echo, so both
-run at the same pace under the same load.
+`bench update` is in `bench_update.py`, because it imports torch and the process that plays the
+robot here should not. Each benchmark also takes the algorithm's settings.
 """
 
 from __future__ import annotations
@@ -14,30 +14,65 @@ from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, closing
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
+from pydantic import Field
 
 from robolearn.cluster.child import Child
 from robolearn.core.clock import Ticker
 from robolearn.core.process import settle
+from robolearn.core.settings import Count, Positive, Seed
 from robolearn.core.step import Step
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
+from robolearn.learn.settings import ComputeSettings, LearningSettings
 from robolearn.nets.policy import use_one_thread
 from robolearn.robot.policy_client import ServerLink
-from robolearn.robot.settings import RobotSettings
+from robolearn.robot.settings import DriverSettings, RobotSettings
 from robolearn.robot.sim.reach import Reach
-from robolearn.tools.bench.settings import LatencyBench
+from robolearn.telemetry.events import Event, Tail
+from robolearn.telemetry.metrics import first_skilled
 from robolearn.wire import codec
 from robolearn.wire.echo import Echo
 
 _SATURATED = {"warmup_steps": 25, "updates_per_step": 1000, "replay_size": 10_000}
-_PATIENCE = 1.0  # seconds for an answer; one that takes longer counts as that long
+_REPLY_TIMEOUT = 1.0  # seconds; a slower reply is counted as taking this long
+_STATUS_KEYS = ("steps", "updates", "mean_return", "missed_deadlines", "latency_ms")
 
 
-def measure(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]:
-    """`values` holds the settings that the user gave for the learner."""
+class UpdateBench(ComputeSettings):
+    seconds: Positive = 10.0
+    """How many seconds to measure for."""
+
+
+class LatencyBench(ComputeSettings):
+    seconds: Positive = 60.0
+    """How many seconds to measure for."""
+
+
+class SkillBench(LearningSettings, DriverSettings):
+    robot: str = "sim-reach"
+    """The robot, as for train."""
+    robots: Count = 1
+    """How many copies of the robot to run."""
+    goal: float = 200.0
+    """The return that ten episodes in a row must average."""
+    seeds: Annotated[list[Seed], Field(min_length=1)] = Field([0])
+    """Train one run with each of these seeds."""
+    seconds: Positive = 600.0
+    """Give up on a run after this many seconds."""
+    picture: str | None = None
+    """Draw the learning curves into this PNG file."""
+
+
+def measure_latency(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Time each stage from observation to action, while the learner is saturated.
+
+    This process is the robot. Halfway between two steps it sends the same bytes to a bare echo
+    server, so that both run at the same rate under the same load. `values` holds the user's
+    settings for the learner.
+    """
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="robolearn-", dir="/tmp"))
         run = Run(Path(folder, "run"))
@@ -62,14 +97,14 @@ def measure(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]
             link.connect(0.05)
         use_one_thread()
         settle()
-        trips = _trips(link, echo)
+        round_trips = _round_trips(link, echo)
         while not link.answer.policy_version or not read_status(run, exact=False)["updates"]:
             check()
             for _ in range(25):
-                next(trips)
+                next(round_trips)
         count = max(1, round(settings.seconds / Reach.spec.period))
         stages = defaultdict(list)
-        for trip in itertools.islice(trips, count):
+        for trip in itertools.islice(round_trips, count):
             for stage, seconds in trip.items():
                 stages[stage].append(seconds)
         check()
@@ -83,8 +118,8 @@ def measure(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]
     }
 
 
-def _trips(link: ServerLink, echo: Echo) -> Iterator[dict[str, float]]:
-    """Run the arm for ever, and yield the seconds that each step's stages took."""
+def _round_trips(link: ServerLink, echo: Echo) -> Iterator[dict[str, float]]:
+    """Run the simulated arm indefinitely, and yield each step's seconds by stage."""
     arm, ticker = Reach(), Ticker(Reach.spec.period / 2, answer_share=1)
     for episode in itertools.count():
         step = Step(episode, 0, Reach.spec.conform(arm.reset(episode).observation))
@@ -94,7 +129,7 @@ def _trips(link: ServerLink, echo: Echo) -> Iterator[dict[str, float]]:
             link.send(step)
             # Processor time, because the server may take over this core before `send` returns.
             sending = time.thread_time() - worked
-            action = link.receive(_PATIENCE)
+            action = link.receive(_REPLY_TIMEOUT)
             total, timing = time.perf_counter() - asked, link.answer.timing
             applied = arm.apply(np.zeros(5, np.float32) if action is None else action)
             stages = {"send": sending, "decode": timing.decode, "prepare": timing.prepare}
@@ -111,3 +146,30 @@ def _trips(link: ServerLink, echo: Echo) -> Iterator[dict[str, float]]:
             step = Step(episode, step.index + 1, observation, applied)
             step = replace(step, reward=reading.reward, truncated=reading.truncated)
         link.send(step)
+
+
+class Trial(NamedTuple):
+    figures: dict[str, Any]
+    episodes: list[Event]
+
+
+def train_to_skill(values: Mapping[str, Any], goal: float) -> Trial:
+    """Train in a temporary run until ten episodes in a row average `goal` or the budget ends."""
+    with tempfile.TemporaryDirectory(prefix="robolearn-") as folder:
+        run = Run(Path(folder, "run"))
+        train = Child(["train", str(run)], values, Path(folder, "train.log"))
+        tail, episodes, skilled, ended = Tail(run.events), [], None, False
+        try:
+            while skilled is None and not ended:
+                time.sleep(0.5)
+                ended = train.exit_code is not None
+                episodes += tail.episodes()
+                skilled = first_skilled([episode["return"] for episode in episodes], goal)
+            train.check()
+        finally:
+            train.ask_to_end()
+            train.wait()
+        status = read_status(run)
+    reached = {} if skilled is None else episodes[skilled]
+    figures = {"seconds_to_skill": reached.get("seconds"), "steps_to_skill": reached.get("steps")}
+    return Trial(figures | {key: status[key] for key in _STATUS_KEYS}, episodes)

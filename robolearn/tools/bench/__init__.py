@@ -1,1 +1,0 @@
-"""`robolearn bench`: measurements of the user's own hardware."""
