@@ -121,9 +121,11 @@ def draw(folders: list[Path], picture: Path) -> None:
     for folder in folders:
         episodes = json.loads((folder / "episodes.json").read_text())
         means = moving_mean([100 * episode["true"] for episode in episodes], WINDOW)
-        runs[folder.name] = [e | {"share": mean} for e, mean in zip(episodes, means, strict=True)]
-    title = "Pushing: true successes with no takeover, in % of the last 20 episodes"
-    draw_curves(picture, title, runs, 100 * GOAL, up="share")
+        runs[folder.name] = [
+            e | {"success, %": mean} for e, mean in zip(episodes, means, strict=True)
+        ]
+    title = "Pushing: true successes with no intervention, in % of the last 20 episodes"
+    draw_curves(picture, title, runs, 100 * GOAL, y="success, %")
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
-"""Runs with a past, written without starting any service."""
+"""Writes runs with stored episodes and events, without starting any service."""
 
 import json
+from contextlib import closing
 
 import numpy as np
 from support import make_step
@@ -13,7 +14,7 @@ SPEC = Spec({"eye": Image(8, 8)}, Box([-1], [1]), 0.01, simulated=True)
 
 
 def episode(number, length, reward=1.0, **ending):
-    """Its pictures are as bright as 40 times its number. With no `ending`, it breaks off."""
+    """Return steps whose pixels are 40 times `number`. Without an `ending` it is unfinished."""
     fields = [{}, *[{"reward": reward}] * (length - 1), {"reward": reward, **ending}]
     return [
         make_step(SPEC, number, index, np.uint8(40 * number % 256), **each)
@@ -21,18 +22,25 @@ def episode(number, length, reward=1.0, **ending):
     ]
 
 
-def cut_run(path):
-    """Episodes that ended in every way, and no event for any."""
+def write_run(path, *episodes, spec=SPEC):
+    """Append these episodes to the run at `path`, and return the run."""
     run = Run(path)
-    with run.claim("serve"):
-        writer = EpisodeWriter(run, SPEC)
-        writer.write(episode(1, 4, terminated=True, success=True, end_reason="goal <b>reached"))
-        writer.write(episode(2, 3, truncated=True, partial=True, end_reason="paused"))
-        writer.write(episode(3, 5))  # a stop leaves no last step
-        writer.write(episode(4, 6, truncated=True))
-        writer.write(episode(5, 2))  # nor does a crash
-        writer.close()
+    with run.claim("serve"), closing(EpisodeWriter(run, spec)) as writer:
+        for steps in episodes:
+            writer.write(steps)
     return run
+
+
+def cut_run(path):
+    """Return a run whose episodes ended in every possible way, and which has no events."""
+    return write_run(
+        path,
+        episode(1, 4, terminated=True, success=True, end_reason="goal <b>reached"),
+        episode(2, 3, truncated=True, partial=True, end_reason="paused"),
+        episode(3, 5),  # a stop leaves no last step
+        episode(4, 6, truncated=True),
+        episode(5, 2),  # nor does a crash
+    )
 
 
 def add_events(run, episodes):

@@ -37,7 +37,7 @@ class Writer:
         self._descriptor = os.open(path, os.O_WRONLY)
 
     def append(self, entry: bytes) -> int:
-        """Write `entry` unbuffered, so that it survives a crash of this process. Return its offset."""
+        """Write `entry` unbuffered, so that it survives a process crash. Return its offset."""
         data, done = _frame(entry), 0
         with writing(self.path):
             while done < len(data):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from fractions import Fraction
@@ -79,7 +80,7 @@ def draw_rows(path: Path, rows: Mapping[str, Sequence[tuple[Sequence[Array], str
     example = next(frames for cells in rows.values() for frames, _, _ in cells)
     aspects = [frame.shape[0] / frame.shape[1] for frame in example]
     columns = max(3, *map(len, rows.values()))
-    with _figure(path, 2.1 * columns, len(rows) * (2 * sum(aspects) + 0.7)) as figure:
+    with _figure(path, 2.1 * columns, len(rows) * (2 * sum(aspects) + 0.8)) as figure:
         strips = figure.subfigures(len(rows), squeeze=False)[:, 0]
         for strip, (title, cells) in zip(strips, rows.items(), strict=True):
             strip.suptitle(printable(title), x=0.005, horizontalalignment="left")
@@ -88,7 +89,8 @@ def draw_rows(path: Path, rows: Mapping[str, Sequence[tuple[Sequence[Array], str
                 for row, frame in enumerate(frames):
                     axes = strip.add_subplot(grid[row, column], xticks=[], yticks=[], frameon=False)
                     axes.imshow(as_image(frame).convert("RGB"))
-                axes.set_xlabel(printable(caption[:30]), color="red" if is_red else "black", size=9)
+                wrapped = textwrap.fill(printable(caption), 28, max_lines=2)
+                axes.set_xlabel(wrapped, color="red" if is_red else "black", size=8)
 
 
 def draw_grid(path: Path, frames: Array) -> None:

@@ -58,6 +58,13 @@ def changes(page, locator, attribute):
     expect(locator).not_to_have_attribute(attribute, locator.get_attribute(attribute))
 
 
+def await_refresh(page):
+    """Wait for a status that the page has requested from now on."""
+    with page.expect_request("**/api/status*") as request:
+        pass
+    request.value.response().body()
+
+
 def arm(page):
     click(page, "Arm")
     state_is(page, "running")
@@ -81,8 +88,8 @@ def test_a_training_run(browser, processes, tmp_path):
         a_suspended_dashboard_is_out_of_date(page, train)
         wait_for(lambda: click(page, "Success") or any(s.success for s in stored_steps(run.path)))
         click(page, "Take over")
-        shows(page, source="a person steers")
-    steps = status(run.path)["steps"]  # the page is gone, and with it the takeover
+        shows(page, source="a person teleoperates")
+    steps = status(run.path)["steps"]  # the page is gone, and with it the intervention
     wait_for(lambda: status(run.path)["stored_steps"] > steps + 30)
 
     with visiting(browser, link) as page:
@@ -94,11 +101,12 @@ def test_a_training_run(browser, processes, tmp_path):
         assert "drives" not in page.text_content("#source")
         expect(page.locator("#episodes option")).to_have_count(len(list(read_episodes(run))))
     stored = [step for step in stored_steps(run.path) if step.index]
-    steered = {
+    interventions = {
         tuple(np.frombuffer(s.applied.data, "f4")) for s in stored if s.source == Source.HUMAN
     }
     assert (
-        steered == {(0, np.float32(-0.3), 0, 0, 0), (0,) * 5} and stored[-1].source != Source.HUMAN
+        interventions == {(0, np.float32(-0.3), 0, 0, 0), (0,) * 5}
+        and stored[-1].source != Source.HUMAN
     )
 
 
@@ -110,8 +118,10 @@ def a_stop_latches(page, run):
     steps = status(run.path)["steps"]
     page.keyboard.press("ArrowUp", delay=300)
     page.keyboard.press("Enter")
-    click(page, "Pause")
-    page.wait_for_timeout(1500)
+    with page.expect_response(lambda reply: "pause" in (reply.request.post_data or "")):
+        click(page, "Pause")
+    await_refresh(page)
+    await_refresh(page)
     assert status(run.path)["steps"] == steps
     state_is(page, "emergency stop")
     arm(page)
@@ -121,7 +131,7 @@ def keys_work_wherever_the_focus_is(page):
     for focused in ("#position", "#episodes", "#policies"):
         page.click(focused)
         page.keyboard.down("ArrowRight")
-        shows(page, source="a person steers")
+        shows(page, source="a person teleoperates")
         page.keyboard.up("ArrowRight")
         shows(page, source="the policy drives")
         page.keyboard.press("Escape")
@@ -174,14 +184,14 @@ def the_robot_is_shown_without_its_server(page, run):
 
 
 def a_suspended_dashboard_is_out_of_date(page, train):
-    """An Arm that waited for it must not take effect when it wakes."""
+    """An Arm that was queued meanwhile must not take effect when the dashboard resumes."""
     os.kill(train.pid, signal.SIGSTOP)
     click(page, "Arm")
     state_is(page, "no connection")
     shows(page, alert="cannot stop the robot", source="out of date", when="Out of date")
     os.kill(train.pid, signal.SIGCONT)
     state_is(page, "paused")
-    page.wait_for_timeout(600)
+    await_refresh(page)
     state_is(page, "paused")
     expect(page.locator("#alert")).to_be_hidden()
     arm(page)
@@ -216,7 +226,7 @@ def test_recording_from_a_phone(browser, processes, tmp_path):
     with visiting(browser, wait_for(lambda: dashboard_link(run)), PHONE) as page:
         page.get_by_role("button", name="↑").hover()
         page.mouse.down()
-        shows(page, source="a person steers")
+        shows(page, source="a person teleoperates")
         page.mouse.up()
         assert page.evaluate("document.documentElement.scrollWidth") == PHONE["width"]
         page.mouse.wheel(0, 2000)
@@ -261,13 +271,13 @@ def test_cut_episodes_play_under_their_own_labels(browser, tmp_path):
         page.select_option("#episodes", label=labels[3])
         expect(page.locator("#film img")).to_have_count(0)
 
-        waiting = []  # a film that comes after another episode has been chosen
+        waiting = []  # the episode arrives after another one has been chosen
         page.route("**/api/episode/*", lambda route: waiting.append(route))
         click(page, "Play")
         page.select_option("#episodes", label=labels[0])
         with page.expect_request_finished(lambda request: "episode/" in request.url):
             wait_for(lambda: page.wait_for_timeout(10) or waiting)[0].continue_()
-        page.wait_for_timeout(200)
+        await_refresh(page)
         assert (page.text_content("#showing"), page.locator("#film img").count()) == ("", 0)
 
 

@@ -6,17 +6,15 @@ import os
 import shutil
 import signal
 import socket
-from contextlib import closing
 from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
-from histories import SPEC, add_events, cut_run, episode
+from histories import SPEC, add_events, cut_run, episode, write_run
 from prometheus_client.parser import text_string_to_metric_families
 from support import GOLDEN, status, wait_for
 
 from robolearn.core.errors import InputError
-from robolearn.data.episodes import EpisodeWriter
 from robolearn.data.experience import ExperienceLog
 from robolearn.data.run import Run
 from robolearn.data.status import dashboard_link
@@ -29,8 +27,8 @@ from robolearn.wire.v1.learner_pb2 import Record
 ANY_PORT = DashboardSettings(dashboard=0)
 
 
-def ask(link, path, order=None, **headers):
-    """By default as the page would. A header of None is left out."""
+def ask(link, path, command=None, **headers):
+    """Send a request with the page's usual headers. A header of None is left out."""
     url = urlsplit(link)
     usual = {
         "Authorization": url.fragment.replace("token=", "Bearer "),
@@ -38,7 +36,9 @@ def ask(link, path, order=None, **headers):
     }
     connection = HTTPConnection(url.netloc, timeout=30)
     sent = {name: value for name, value in (usual | headers).items() if value}
-    connection.request("GET" if order is None else "POST", path, order and json.dumps(order), sent)
+    connection.request(
+        "GET" if command is None else "POST", path, command and json.dumps(command), sent
+    )
     with connection.getresponse() as reply:
         is_json = reply.getheader("Content-Type") == "application/json"
         return reply.status, json.load(reply) if is_json else reply.read().decode()
@@ -58,10 +58,10 @@ def link(run):
 def test_a_finished_run_has_curves_and_episodes_to_play(link):
     history = ask(link, "/api/history")[1]
     assert history["charts"]["success, % of ten"]["unassisted"] == [0, 0]
-    assert history["charts"]["success, % of ten"]["with help too"] == [100, 100]
+    assert history["charts"]["success, % of ten"]["with interventions"] == [100, 100]
     steps = ask(link, "/api/episode/2")[1]["steps"]
     assert len(steps) == history["episodes"][1]["length"] + 1
-    assert (steps[-1]["earned"], steps[-1]["source"], steps[-1]["episode"]) == (1, "human", 2)
+    assert (steps[-1]["return"], steps[-1]["source"], steps[-1]["episode"]) == (1, "human", 2)
     assert ask(link, "/api/live/0") == (200, {})
     assert "not in this run's experience" in ask(link, "/api/episode/3")[1]["cause"]
     assert "No robot" in ask(link, "/api/control", {"verb": "estop"})[1]["cause"]
@@ -96,10 +96,10 @@ def test_metrics_need_the_token_under_another_name_or_beyond_loopback(link):
     assert ask(link, "/metrics", Host="other.example", Authorization=None)[0] == 403
     assert ask(link, "/metrics", Host="other.example")[0] == 200
     with pytest.raises(Forbidden):
-        Access("0.0.0.0").may_scrape(type("Request", (), {"headers": {"Host": "localhost"}}))
+        Access("0.0.0.0").check_metrics(type("Request", (), {"headers": {"Host": "localhost"}}))
 
 
-def test_an_order_that_was_held_up_is_ignored_unless_it_is_a_stop(link):
+def test_a_delayed_command_is_ignored_unless_it_is_a_stop(link):
     late = ask(link, "/api/status")[1]["clock"] - 5
     assert "too late" in ask(link, "/api/control", {"verb": "arm", "clock": late})[1]["cause"]
     assert "No robot" in ask(link, "/api/control", {"verb": "estop", "clock": late})[1]["cause"]
@@ -152,9 +152,7 @@ def test_the_list_follows_two_robots_in_a_log_that_grows_and_loses_files(tmp_pat
 
 
 def test_older_episodes_can_be_listed(tmp_path):
-    run = Run(tmp_path)
-    with closing(EpisodeWriter(run, SPEC)) as writer:
-        writer.write([step for n in range(1, 251) for step in episode(n, 1, truncated=True)])
+    run = write_run(tmp_path, [s for n in range(1, 251) for s in episode(n, 1, truncated=True)])
     for up_to, ends in ((0, [51, 250]), (60, [1, 60]), (999, [51, 250])):
         first, *_, last = History(run).report(up_to)["episodes"]
         assert [first["number"], last["number"]] == ends
@@ -169,14 +167,14 @@ def test_a_new_run_in_the_same_folder_is_not_mixed_with_the_old(run):
     assert listed(history, "number", "stored") == [(1, False), (2, False), (3, False)]
 
 
-@pytest.mark.parametrize("order", [[1], {"verb": "steer"}, {"verb": "set"}, {"verb": ["arm"]}])
-def test_an_odd_order_is_refused(link, order):
-    assert ask(link, "/api/control", order)[0] == 400
+@pytest.mark.parametrize("command", [[1], {"verb": "steer"}, {"verb": "set"}, {"verb": ["arm"]}])
+def test_a_malformed_command_is_refused(link, command):
+    assert ask(link, "/api/control", command)[0] == 400
 
 
 def test_only_its_own_files_are_served(link):
     assert ask(link, "/")[0] == ask(link, "/vendor/uPlot.min.css")[0] == 200
-    assert ask(link, "/../site.py")[0] == ask(link, "/api/live/-1")[0] == 404
+    assert ask(link, "/../server.py")[0] == ask(link, "/api/live/-1")[0] == 404
 
 
 def test_status_tells_where_it_is_and_the_run_never_holds_the_token(cli, run):
@@ -194,7 +192,7 @@ def test_status_tells_where_it_is_and_the_run_never_holds_the_token(cli, run):
     assert "not PORT, HOST:PORT or off" in cli("watch", run, "--dashboard", "yes")[2]
 
 
-def test_the_stop_works_while_the_server_hangs_and_visitors_stall(processes, tmp_path):
+def test_the_stop_works_while_the_server_hangs_and_clients_stall(processes, tmp_path):
     train, run = (
         processes.start("train", "run", "--robot", "robots:Dot", "--period", 0.05),
         Run(tmp_path / "run"),
@@ -202,14 +200,14 @@ def test_the_stop_works_while_the_server_hangs_and_visitors_stall(processes, tmp
     wait_for(lambda: status(run.path)["steps"] > 3)
     link = dashboard_link(run)
     assert train.says(link)
-    seen = wait_for(lambda: ask(link, "/api/live/0")[1].get("seen"))
-    assert len(seen["camera"]["keypoints"]) == 16
+    inputs = wait_for(lambda: ask(link, "/api/live/0")[1].get("network_inputs"))
+    assert len(inputs["camera"]["keypoints"]) == 16
     stalled = [socket.create_connection(("127.0.0.1", urlsplit(link).port)) for _ in range(20)]
     [server] = status(run.path)["pids"]["serve"]
     os.kill(server, signal.SIGSTOP)
     assert ask(link, "/api/control", {"verb": "estop"})[1]["text"].endswith("emergency stop")
     assert ask(link, "/api/live/0") == (200, {})
     os.kill(server, signal.SIGCONT)
-    for visitor in stalled:
-        visitor.close()
+    for client in stalled:
+        client.close()
     train.interrupt()

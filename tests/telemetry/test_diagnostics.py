@@ -1,4 +1,4 @@
-"""Each finding appears when its trouble does, and not otherwise."""
+"""Each diagnostic reports its problem when it is present, and not otherwise."""
 
 import itertools
 from types import SimpleNamespace
@@ -23,17 +23,17 @@ def findings(
     lengths=(70,) * 6,
     earlier=(),
 ):
-    symptoms, count = RobotDiagnostics([{"kind": kind, "text": "earlier"} for kind in earlier]), 0
+    robot, count = RobotDiagnostics([{"kind": kind, "text": "earlier"} for kind in earlier]), 0
     for episode, length in enumerate(lengths):
         for index in range(1, length + 1):
             count += 1
             fields = {"reward": reward(count), "applied": np.float32([grip(count), count % 3 / 3])}
             step = make_step(SPEC, episode, index, fill(count), truncated=index == length, **fields)
-            symptoms.add(0, step, count)
-    return {finding["kind"]: finding["text"] for finding in symptoms.findings(SPEC)}
+            robot.add(0, step, count)
+    return {finding["kind"]: finding["text"] for finding in robot.findings(SPEC)}
 
 
-def test_in_the_steps():
+def test_constant_rewards_saturated_actions_and_frozen_cameras_are_found():
     assert not findings()
     assert "it has been 0 for 420 steps" in findings(reward=lambda n: 0)["constant_reward"]
     assert not findings(reward=lambda n: n == 7)
@@ -53,7 +53,7 @@ def test_a_reward_out_of_scale_is_named_and_a_bonus_is_not():
         assert not findings(reward=lambda n: 5000 + n, lengths=(length,))
 
 
-def test_earlier_ones_stand_until_the_steps_tell_otherwise():
+def test_earlier_findings_remain_until_new_steps_refute_them():
     kinds = ["constant_reward", "outlier_reward", "saturated_actions", "frozen_camera"]
     assert list(findings(lambda n: 0, lambda n: 0, lengths=(20,), earlier=kinds)) == kinds
     assert list(findings(lengths=(20,), earlier=kinds)) == ["outlier_reward", "saturated_actions"]
@@ -71,21 +71,23 @@ def test_earlier_ones_stand_until_the_steps_tell_otherwise():
         (0.5, 10, 20.0, 1, ["diverging_values"]),
     ],
 )
-def test_in_the_learner(monkeypatch, busy, owed, value, rollbacks, expected):
+def test_a_starved_lagging_or_diverging_learner_is_found(
+    monkeypatch, busy, owed, value, rollbacks, expected
+):
     metrics = {"value": torch.tensor(value)}
     trainer = SimpleNamespace(updates=0, busy_seconds=0, metrics=metrics, rollbacks=rollbacks)
-    doctor = diagnostics.LearnerDiagnostics(
+    learner = diagnostics.LearnerDiagnostics(
         agent_for(SPEC), trainer, SimpleNamespace(credit=owed, report=dict)
     )
     for second in range(30):
         monkeypatch.setattr(diagnostics, "time", SimpleNamespace(monotonic=lambda now=second: now))
         trainer.updates, trainer.busy_seconds = 40 * second, busy * second
-        found = doctor.findings()
+        found = learner.findings()
     assert [finding["kind"] for finding in found] == expected
 
 
 @pytest.mark.slow
-def test_they_reach_the_terminal_and_status(processes):
+def test_findings_reach_the_terminal_and_status(processes):
     train = processes.start(
         "train", "run", "--robot", "robots:Park", "--period", 0.005, "--algo", "ppo"
     )

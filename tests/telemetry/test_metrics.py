@@ -27,4 +27,5 @@ def test_a_long_curve_stays_small_and_even_and_ends_at_the_newest_episode(episod
 
 def test_skill_takes_ten_episodes():
     assert first_skilled([300] * 9, 200) is None
+    assert [first_skilled([25] * 12, goal) for goal in (25, 26)] == [9, None]
     assert first_skilled([0] * 5 + [250] * 10, 200) == 12

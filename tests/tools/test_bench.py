@@ -1,4 +1,4 @@
-"""That the benchmarks run and count what they say. How fast they find things is not tested."""
+"""The benchmarks run and count correctly. The speeds that they measure are not tested."""
 
 import json
 
@@ -22,22 +22,12 @@ def test_update_counts_the_work_of_full_frames(processes):
 
 @pytest.mark.slow
 def test_latency_gives_each_stage_beside_the_echo(processes):
-    found = figures(processes, "latency", *TINY, "--seconds", 2)
-    assert found["steps"] == 50 and found["updates_per_second"] > 0
+    found = figures(processes, "latency", *TINY, "--seconds", 1)
+    assert found["steps"] == 25 and found["updates_per_second"] > 0
     for stage in ("send", "decode", "prepare", "network", "transport_and_reply"):
         assert 0 < found[f"{stage}_ms"]["median"] < found["total_ms"]["median"]
     ratio = found["total_ms"]["median"] / found["echo_ms"]["median"]
     assert found["times_the_echo"]["median"] == pytest.approx(ratio, rel=0.02)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("goal", "steps"), [(25, 250), (26, None)])
-def test_skill_is_ten_episodes_at_the_goal(processes, tmp_path, goal, steps):
-    flags = ("--robot", "robots:Counter", "--period", 0.01, "--seconds", 5, "--picture", "a.png")
-    found = figures(processes, "skill", *flags, "--goal", goal, "--seeds", 3)
-    assert found["seed 3"]["steps_to_skill"] == steps
-    assert found["median_seconds_to_skill"] == found["seed 3"]["seconds_to_skill"]
-    assert Image.open(tmp_path / "a.png").size == (800, 450)
 
 
 @pytest.mark.parametrize(
@@ -47,9 +37,22 @@ def test_skill_is_ten_episodes_at_the_goal(processes, tmp_path, goal, steps):
         (("updates",), "invalid choice"),
         (("update", "--preset", "papr"), "did you mean 'paper'"),
         (("skill", "--picture", "nowhere/a.png"), "Cannot write"),
-        (("skill", "--robot", "sim-raech"), "did you mean 'sim-reach'"),
+        pytest.param(("skill", "--robot", "sim-raech"), "mean 'sim-reach'", marks=pytest.mark.slow),
     ],
 )
 def test_bad_input_is_named(cli, arguments, message):
     code, _, error = cli("bench", *arguments)
     assert code == 2 and message in error
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("goal", "seconds", "steps"), [(25, 60, 250), (26, 1, None)])
+def test_skill_is_ten_episodes_at_the_goal(cli, tmp_path, goal, seconds, steps):
+    flags = ("--robot", "robots:Counter", "--period", 0.01, "--seconds", seconds, "--goal", goal)
+    picture = tmp_path / "a.png"
+    found = json.loads(
+        cli("bench", "skill", *flags, "--seeds", 3, "--picture", picture, "--json")[1]
+    )
+    assert found["seed 3"]["steps_to_skill"] == steps
+    assert found["median_seconds_to_skill"] == found["seed 3"]["seconds_to_skill"]
+    assert Image.open(picture).size == (800, 450)

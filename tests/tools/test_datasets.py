@@ -1,4 +1,4 @@
-"""Datasets in and out, and `data check`.
+"""Dataset export and import, checked against each format's own reader and writer.
 
 tests/golden/lerobot-3 was written by LeRobot 0.4.4, from tests/lerobot_side.py.
 """
@@ -18,11 +18,12 @@ import numpy as np
 import PIL.Image
 import pyarrow.parquet
 import pytest
+from dataset_files import DEGREES, JOINTS, LEROBOT, imported, outcome
+from histories import write_run
 from mcap.reader import make_reader
 from mcap_protobuf.decoder import DecoderFactory
 from minari.data_collector import EpisodeBuffer
 from support import GOLDEN, make_step, status
-from test_teaching import stored
 
 from robolearn import Box, Discrete, Image, Spec
 from robolearn.core.spec import Provenance
@@ -30,7 +31,6 @@ from robolearn.core.step import Source, Step
 from robolearn.data.episodes import read_episodes, stored_spec
 from robolearn.data.run import Run
 
-LEROBOT, JOINTS = GOLDEN / "lerobot-3", lerobot_side.JOINTS
 SEEN = {
     "eye": Image(18, 24),
     "odd": Image(9, 11, 1),
@@ -40,7 +40,6 @@ SEEN = {
 SPEC = Spec(SEEN, Box([-1, 0], [1, 9], "rad/s", ["pan", "grip"]), 0.04)
 ARM = Box([-100] * 6, [100] * 6, "deg", JOINTS)
 LIKE_LEROBOT = Spec({"joints": ARM, "wrist": Image(24, 32), "top": Image(12, 16)}, ARM, 1 / 30)
-SUCCEEDS = ["--assume-success", "--units", "degrees"]
 
 
 def episode(number, length, **last):
@@ -62,12 +61,7 @@ EPISODES = [
 
 @pytest.fixture
 def run(tmp_path):
-    return stored(tmp_path / "my run", *EPISODES, spec=SPEC)
-
-
-def outcome(step):
-    applied = None if step.applied is None else step.applied.tolist()
-    return step.index, applied, step.source, step.reward, step.terminated, step.success
+    return write_run(tmp_path / "my run", *EPISODES, spec=SPEC)
 
 
 def assert_sees_the_same(found, expected, tolerance):
@@ -155,7 +149,7 @@ def assert_has_the_endings(run, which=slice(None)):
 @pytest.mark.parametrize("kind", ["lerobot", "minari"])
 def test_an_export_keeps_how_episodes_ended_and_what_gave_them_meaning(cli, tmp_path, kind):
     meaning = Provenance({"pan": (10, 1)}, {"eye": (0, 0, 1, 1)}, {"colour": '"red"'})
-    ours = stored(tmp_path / "ours", *ENDINGS, spec=replace(SPEC, provenance=meaning))
+    ours = write_run(tmp_path / "ours", *ENDINGS, spec=replace(SPEC, provenance=meaning))
     assert cli("data", "export", ours, tmp_path / "out-v0", "--format", kind)[0] == 0
     today = Provenance({"pan": (36, 1)}, {"eye": (0, 0, 0.5, 0.5)}, {"colour": '"blue"'})
     imported(cli, tmp_path, replace(SPEC, provenance=today), source=tmp_path / "out-v0")
@@ -173,7 +167,7 @@ def test_an_export_is_not_taken_for_other_units_or_another_kind_of_action(cli, r
     assert "Raise the robot's limits" in imported(cli, tmp_path, spec, source=tmp_path / "out")
     joints = replace(SEEN["q"], units="mm")
     moves = Spec(SEEN | {"q": joints}, Box([-9] * 2, [9] * 2, "mm"), 0.04)
-    ours = stored(tmp_path / "moves", *EPISODES, spec=moves)
+    ours = write_run(tmp_path / "moves", *EPISODES, spec=moves)
     cli("data", "export", ours, tmp_path / "moves-v0", "--format", "minari")
     goals = replace(moves, action=joints)
     assert "only one is a position" in imported(cli, tmp_path, goals, source=tmp_path / "moves-v0")
@@ -199,19 +193,8 @@ def test_lerobot_itself_reads_ours_and_we_read_what_it_writes(cli, run, tmp_path
             assert frame[f"observation.images.{name}"] == pytest.approx(expected, abs=3)
     lerobot("write", tmp_path / "theirs")
     assert_is_the_recording(
-        imported(cli, tmp_path, LIKE_LEROBOT, *SUCCEEDS, source=tmp_path / "theirs")
+        imported(cli, tmp_path, LIKE_LEROBOT, *DEGREES, source=tmp_path / "theirs")
     )
-
-
-def imported(cli, tmp_path, spec, *flags, source=LEROBOT):
-    """Return the episodes, or else the refusal."""
-    for earlier in (tmp_path / "like", tmp_path / "new"):
-        shutil.rmtree(earlier, ignore_errors=True)
-    like = stored(tmp_path / "like", [make_step(spec)], spec=spec)
-    code, _, error = cli("data", "import", source, tmp_path / "new", "--like", like, *flags)
-    assert code in (0, 2) and (tmp_path / "new").exists() == (code == 0)
-    assert not list(tmp_path.glob(".*"))
-    return error if code else list(read_episodes(Run(tmp_path / "new")))
 
 
 def assert_is_the_recording(episodes):
@@ -228,7 +211,7 @@ def assert_is_the_recording(episodes):
 
 
 def test_what_lerobot_wrote_is_read_frame_for_frame(cli, tmp_path):
-    assert_is_the_recording(imported(cli, tmp_path, LIKE_LEROBOT, *SUCCEEDS))
+    assert_is_the_recording(imported(cli, tmp_path, LIKE_LEROBOT, *DEGREES))
 
 
 def like(**changes):
@@ -242,31 +225,31 @@ RADIANS = Box([-2] * 6, [2] * 6, "rad", JOINTS)
 @pytest.mark.parametrize(
     ("spec", "given", "field", "remedy", "check"),
     [
-        (like(), [], "'next.reward'", SUCCEEDS, lambda steps: steps[-1].reward == 1),
+        (like(), [], "'next.reward'", DEGREES, lambda steps: steps[-1].reward == 1),
         (
             like(joints=RADIANS),
-            SUCCEEDS,
+            DEGREES,
             "'observation.state' has shoulder_pan from 0 to 18",
             ["--scale", "joints=0.01745"],
             lambda steps: steps[0].observation["joints"][3] == pytest.approx(1.047),
         ),
         (
             like(action=replace(ARM, names=JOINTS[::-1])),
-            SUCCEEDS,
+            DEGREES,
             "'action' holds shoulder_pan, shoulder_lift",
             ["--reorder"],
             lambda steps: steps[1].applied.tolist() == [20, 0, 60, 10, -29.5, 1],
         ),
         (
             like(period=0.1),
-            SUCCEEDS,
+            DEGREES,
             "fps is 30, and the robot takes 10",
             ["--resample"],
             lambda steps: [step.applied[0] for step in steps[1:]] == [5, 8, 11],
         ),
         (
             replace(LIKE_LEROBOT, observations={"joints": ARM, "side": Image(6, 8, 1)}),
-            SUCCEEDS,
+            DEGREES,
             "no field 'observation.side'",
             ["--field", "side=observation.images.top"],
             lambda steps: steps[0].observation["side"].shape == (6, 8, 1),
@@ -283,13 +266,13 @@ def test_a_mismatch_names_its_field_and_the_option_that_maps_it(
 
 
 def test_one_field_does_not_pass_for_two_cameras(cli, tmp_path):
-    flags = (*SUCCEEDS, "--field", "side=observation.images.top")
+    flags = (*DEGREES, "--field", "side=observation.images.top")
     assert "would both be" in imported(cli, tmp_path, like(side=Image(6, 8)), *flags)
 
 
 def test_radians_do_not_pass_for_small_degrees(cli, tmp_path):
     wide = Box([-99] * 2, [99] * 2, "deg")
-    ours = stored(tmp_path / "ours", *EPISODES, spec=SPEC)
+    ours = write_run(tmp_path / "ours", *EPISODES, spec=SPEC)
     cli("data", "export", ours, tmp_path / "out", "--format", "minari")
     spec = replace(SPEC, observations=SEEN | {"q": wide})
     assert "--scale q=57.2958" in imported(cli, tmp_path, spec, source=tmp_path / "out")
@@ -302,7 +285,7 @@ def test_a_damaged_dataset_is_refused_and_leaves_nothing(cli, tmp_path, damaged)
     [file] = shutil.copytree(LEROBOT, tmp_path / "copy").glob(damaged)
     file.write_bytes(file.read_bytes()[: file.stat().st_size // 2])
     assert "damaged or incomplete" in imported(
-        cli, tmp_path, LIKE_LEROBOT, *SUCCEEDS, source=tmp_path / "copy"
+        cli, tmp_path, LIKE_LEROBOT, *DEGREES, source=tmp_path / "copy"
     )
 
 
@@ -343,46 +326,3 @@ def test_mcap_has_foxgloves_images_and_every_step(cli, run, tmp_path):
             step.reward,
             [*step.observation["q"]],
         )
-
-
-def test_check_finds_gaps_repeats_and_saturation(cli, run, tmp_path):
-    code, output, _ = cli("data", "check", run)
-    assert code == 0 and "9: policy 7, fallback 0, human 2" in output
-    bad = [
-        replace(s, applied=np.float32([1, 5])) if s.index else s
-        for s in episode(1, 8, truncated=True)
-    ]
-    bad[2] = replace(bad[2], observation={**bad[2].observation, "eye": bad[1].observation["eye"]})
-    bad[3] = replace(bad[3], skipped_ticks=2)
-    del bad[5]
-    code, output, _ = cli("data", "check", stored(tmp_path / "bad", bad, spec=SPEC), "--json")
-    found = json.loads(output)
-    assert (code, found["gaps"], found["repeated_frames"]) == (1, 2, {"eye": 1, "odd": 0})
-    assert found["saturated"] == {"pan": 1, "grip": 0} and len(found["problems"]) == 3
-    assert "episode 1, step 3; episode 2, step 6" in found["problems"][0]
-
-
-def test_check_counts_pieces_as_the_list_does(cli, tmp_path):
-    run = stored(tmp_path / "run", *ENDINGS, spec=SPEC)
-    listed = [each["outcome"] for each in json.loads(cli("data", "list", run, "--json")[1])]
-    found = json.loads(cli("data", "check", run, "--json")[1])
-    assert (found["episodes"], found["cut"]) == (len(listed), listed.count("cut")) == (6, 2)
-
-
-@pytest.mark.parametrize(
-    ("rewards", "problem"),
-    [
-        ([-0.1] * 700 + [1e6] + [-0.2] * 799, "episode 1, step 701 (1e+06)"),
-        ([-1e6] + [0, 1] * 20, "episode 1, step 1 (-1e+06)"),
-        ([-0.001] * 99 + [1000], None),
-        ([-5000, -4000] * 20, None),
-    ],
-    ids=["glitch", "first", "bonus", "large"],
-)
-def test_check_finds_a_reward_out_of_scale(cli, tmp_path, rewards, problem):
-    spec = Spec({"q": Box([0], [1])}, Box([-1], [1]), 0.04)
-    seen, still = {"q": np.float32([0])}, np.float32([0])
-    steps = [Step(1, n, seen, still if n else None, reward=r) for n, r in enumerate([0, *rewards])]
-    steps[-1] = replace(steps[-1], terminated=True)
-    code, output, _ = cli("data", "check", stored(tmp_path / "run", steps, spec=spec))
-    assert code == bool(problem) and (problem or "") in output

@@ -1,25 +1,28 @@
-"""Takes that are paused, redone, killed or dropped: all that is stored shows, and can be undone."""
+"""`robolearn record`, with takes that are marked, paused, redone or killed."""
 
 import json
-import shutil
 import threading
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, contextmanager, nullcontext
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import robots
-from support import GOLDEN, make_step, stored_steps, wait_for
+from support import GOLDEN, status, stored_steps, wait_for
 
 from robolearn.core.errors import Fault
 from robolearn.core.process import Shutdown
-from robolearn.data.episodes import EpisodeWriter, dropped_episodes, read_episodes, set_dropped
+from robolearn.core.step import Source
+from robolearn.data.episodes import read_episodes
 from robolearn.data.run import Run
 from robolearn.robot.tasks import marks
+from robolearn.telemetry.dashboard.views import live
 from robolearn.tools.record import RecordSettings, record
 from robolearn.wire import control
 
-SPEC = robots.Counter.spec
+PARK = ("--robot", "robots:Park", "--pace", "lockstep")
+SCRIPT = ("--teleop", "robots:park", "--success-function", "robots:is_parked", "--success-ends")
 
 
 class Endless(robots.Hardware):
@@ -40,10 +43,10 @@ class Endless(robots.Hardware):
 
 
 class EndlessSimulator(Endless):
-    spec = SPEC
+    spec = robots.Counter.spec
 
 
-def steer(observation, steps):
+def teleoperate(observation, steps):
     return [0.5]
 
 
@@ -57,7 +60,7 @@ def press(*verbs):
 
 
 def work(*verbs):
-    """Arm, let the robot take a few steps, and then press those."""
+    """Arm, let the robot take a few steps, and then send these commands."""
     before = Endless.newest.count
     wait_for(lambda: isinstance(ask("arm"), str) and Endless.newest.count >= before + 4)
     press(*verbs)
@@ -75,7 +78,7 @@ def recording(tmp_path, monkeypatch):
     def start(episodes):
         task = {
             "robot": "test_record:Endless",
-            "teleop": "test_record:steer",
+            "teleop": "test_record:teleoperate",
             "success_reward": 100,
         }
         settings, shutdown = RecordSettings(episodes=episodes, **task), Shutdown()
@@ -100,7 +103,7 @@ def listed(cli, tmp_path):
     return fields
 
 
-def test_each_piece_of_a_paused_take_is_listed_and_only_the_marked_one_imitated(
+def test_each_segment_of_a_paused_take_is_listed_and_only_the_marked_one_imitated(
     recording, listed, cli, tmp_path
 ):
     with recording(episodes=1):
@@ -112,7 +115,7 @@ def test_each_piece_of_a_paused_take_is_listed_and_only_the_marked_one_imitated(
     assert json.loads(cli("data", "check", tmp_path, "--json")[1])["episodes"] == 2
 
 
-def test_a_cut_piece_says_why_and_is_no_success_whatever_the_robot_told(recording, listed):
+def test_a_cut_segment_says_why_and_is_no_success_whatever_the_robot_told(recording, listed):
     with recording(episodes=1):
         Endless.newest.success = True
         work()
@@ -150,7 +153,7 @@ def test_a_take_can_be_marked_while_it_is_held_and_the_next_starts_afresh(
 
 
 @pytest.mark.parametrize("keys", [("redo",), ("pause", "redo")])
-def test_a_redo_drops_all_pieces_of_its_take_and_of_no_other(recording, listed, keys):
+def test_a_redo_drops_all_segments_of_its_take_and_of_no_other(recording, listed, keys):
     with recording(episodes=1):
         work("stop")
         at_rest()
@@ -172,7 +175,10 @@ def test_there_is_nothing_to_mark_before_the_first_take(recording, listed):
 
 @pytest.mark.slow
 def test_a_killed_recording_keeps_its_take(processes, listed, tmp_path):
-    run, flags = Run(tmp_path / "run"), ("--teleop", "test_record:steer", "--dashboard", "off")
+    run, flags = (
+        Run(tmp_path / "run"),
+        ("--teleop", "test_record:teleoperate", "--dashboard", "off"),
+    )
     running = processes.start("record", run, "--robot", "test_record:EndlessSimulator", *flags)
     wait_for(lambda: len(stored_steps(run.path)) > 30)
     running.kill()
@@ -183,64 +189,45 @@ def test_a_killed_recording_keeps_its_take(processes, listed, tmp_path):
     assert listed("number", "steps", run=run) == [(1, steps), (2, 25)]
 
 
-def write(run, *episodes):
-    with run.claim("serve"), closing(EpisodeWriter(run, SPEC)) as writer:
-        for number, length, ends in episodes:
-            steps = [make_step(SPEC, number, index, reward=index) for index in range(length + 1)]
-            writer.write([*steps[:-1], replace(steps[-1], truncated=ends)])
+def test_keys_mark_and_redo_and_the_wait_is_left_out(tmp_path):
+    settings = RecordSettings(robot="robots:Counter", episodes=2, episode_steps=1000, period=0.05)
+    run, shutdown = Run(tmp_path / "run"), Shutdown()
+    recording = threading.Thread(target=record, args=(run, settings, shutdown, nullcontext()))
+    recording.start()
+    episode = -1
 
+    def idle_episode(after):
+        step = live(run, 0).get("step")
+        is_idle = step and step["index"] > 1 and step["source"] == "policy"
+        return is_idle and step["episode"] > after and step["episode"]
 
-def test_numbers_stay_as_the_log_grows_and_dropping_only_appends(cli, listed, tmp_path):
-    run = Run(tmp_path)
-    write(run, (1, 2, True), (2, 3, False))
-    assert cli("data", "drop", run, 2, 2)[1] == "dropped episode 2\n"
-    write(run, (2, 4, True))
-    before = {
-        path: path.read_bytes() for path in tmp_path.rglob("*.*l*") if "live" not in path.parts
-    }
-    assert listed("number", "steps", "return", "dropped") == [
-        (1, 2, 3, 0),
-        (2, 3, 6, 1),
-        (3, 4, 10, 0),
+    try:
+        for axis, verb in [(0.25, "success"), (0.5, "redo"), (0.75, "failure")]:
+
+            def press(verb=verb, axis=axis):
+                control.ask(control.robot_sockets(), "steer", f" {axis}", 2)
+                return isinstance(control.ask(control.robot_sockets(), verb, "", 2)[0], str)
+
+            episode = wait_for(partial(idle_episode, after=episode))
+            wait_for(press)
+        recording.join(30)
+    finally:
+        shutdown.request()
+        recording.join()
+    kept = list(read_episodes(run))
+    assert [(each[-1].success, each[-1].applied[0]) for each in kept] == [
+        (True, 0.25),
+        (False, 0.75),
     ]
-    assert json.loads(cli("data", "check", run, "--json")[1])["steps"] == 6
-    assert cli("data", "list", run)[1].splitlines()[2].split() == (
-        ["2", "3", "6", "cut", "policy", "3", "dropped", "unfinished"]
-    )
-    assert cli("data", "restore", run, 2)[0] == cli("data", "drop", run, 3, 1)[0] == 0
-    assert [len(episode) - 1 for episode in read_episodes(run)] == [3]
-    assert len(before) == 3 and all(p.read_bytes().startswith(data) for p, data in before.items())
+    assert kept[0][1].source is Source.HUMAN and kept[0][0].observation["count"] > 0
+    assert (status(run.path)["episodes"], status(run.path)["running"]) == (2, False)
 
 
-@pytest.mark.parametrize("number", [0, -1, 2, "x"])
-def test_a_wrong_number_drops_nothing(cli, tmp_path, number):
-    write(Run(tmp_path), (1, 2, True))
-    assert cli("data", "drop", tmp_path, 1, number)[0] == 2
-    assert not dropped_episodes(Run(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("text", "cause"), [('{"format": 2}\n', "Upgrade"), ('{"format": 1}\n{"ame', "unreadable")]
-)
-def test_amendments_that_cannot_be_read_are_not_ignored(cli, tmp_path, text, cause):
-    write(Run(tmp_path), (1, 2, True))
-    (tmp_path / "amendments.jsonl").write_text(text)
-    for arguments in (("check", tmp_path), ("drop", tmp_path, 1)):
-        code, _, error = cli("data", *arguments)
-        assert code == 2 and cause in error
-    assert (tmp_path / "amendments.jsonl").read_text() == text
-
-
-def test_drops_at_the_same_time_all_count(tmp_path):
-    run = Run(tmp_path)
-    threads = [threading.Thread(target=set_dropped, args=(run, [(1, n)], True)) for n in range(8)]
-    for action in (threading.Thread.start, threading.Thread.join):
-        for thread in threads:
-            action(thread)
-    assert len(dropped_episodes(run)) == 8
-
-
-def test_stored_amendments_still_apply(listed, tmp_path):
-    run = shutil.copytree(GOLDEN / "recording-1", tmp_path / "run")
-    shutil.copy(GOLDEN / "amendments-1.jsonl", run / "amendments.jsonl")
-    assert listed("number", "dropped", run=run) == [(1, False), (2, True)]
+def test_recording_adds_to_a_recording_and_to_nothing_else(cli, tmp_path):
+    flags = (*SCRIPT, "--no-key-reward", "--episodes", 2, "--dashboard", "off")
+    for _ in range(2):
+        assert cli("record", tmp_path, *PARK, *flags)[0] == 0
+    assert [each[-1].reward for each in read_episodes(Run(tmp_path))] == [1] * 4
+    assert status(tmp_path)["episodes"] == 4
+    assert "another robot's steps" in cli("record", tmp_path, "--robot", "robots:Dot")[2]
+    assert "holds a training run" in cli("record", GOLDEN / "run-1", *PARK)[2]

@@ -150,9 +150,7 @@ class EpisodeIndex:
 
 
 def _first_transition(episode: IndexedEpisode) -> tuple[str, int]:
-    return [
-        (segment.path.name, start) for segment in episode.segments[:2] for start in segment.starts
-    ][1]
+    return [(each.path.name, start) for each in episode.segments[:2] for start in each.starts][1]
 
 
 def _read(path: Path, start: int) -> Iterator[tuple[int, Record]]:

@@ -176,7 +176,7 @@ class FieldMapper:
         return field
 
     def _check_declared(self, field: Field, space: Box) -> bool:
-        """Refuse a field that is declared in other units. Return whether they are known to match."""
+        """Refuse a field that is declared in other units. Return whether they surely match."""
         dataset, column = self._dataset, self._dataset.columns[field.column]
         theirs, ours = f"The field '{field.column}'", f"the robot's '{field.name}'"
         remedy = f"Convert it with --scale {field.name}=X and --offset"

@@ -56,7 +56,7 @@ def convert_to_degrees(
     angular = [each for each in fields.values() if each.units in ("deg", "deg/s")]
     angular = [each for each in angular if each.scale is None]
     is_given = settings.units or settings.dataset_calibration
-    if not angular or not dataset.is_lerobot or dataset.note:
+    if not angular or not dataset.is_lerobot or dataset.metadata:
         if is_given:
             cause = "--units and --dataset-calibration are for a LeRobot arm's joints in degrees"
             raise InputError(f"{cause}, and no field is one", "Leave them out, or use --scale")
@@ -283,7 +283,7 @@ class PositionConverter:
                 )
 
     def durations(self, poses: Array) -> Array:
-        """Return how many steps each move between rows takes. A move that is too fast takes more."""
+        """Return how many steps each move between rows takes: more, if it is too fast."""
         joints, period = self._joints, self._arm.period
         needed = (abs(np.diff(poses, axis=0)) / (joints.max_speed * period))[:, joints.moving]
         if self._arm.settings.move_tip:

@@ -1,16 +1,28 @@
-"""Writes small datasets in LeRobot's v2 and v3 layouts, with none of the code that reads them."""
+"""Writes small LeRobot and Minari datasets without robolearn's code, and imports them."""
 
 import json
+import shutil
 
 import av
 import numpy as np
 import pyarrow
 import pyarrow.parquet
+from histories import write_run
 from lerobot_side import JOINTS
+from minari.data_collector import EpisodeBuffer
+from minari.dataset.minari_storage import MinariStorage
+from support import GOLDEN, make_step
+
+from robolearn.data.episodes import read_episodes
+from robolearn.data.run import Run
 
 STATE = "observation.state"
 POSITIONS = [f"{joint}.pos" for joint in JOINTS]
 REST = np.array([0.0, -30, 10, 85, 0, 10])
+LEROBOT = GOLDEN / "lerobot-3"
+CALIBRATION = GOLDEN / "calibration-1.json"
+SPANS = np.array([2504, 2276, 2208, 2162, 3640])  # of its joints but the gripper, in ticks
+DEGREES = ("--assume-success", "--units", "degrees")
 
 _V2 = "chunk-{episode_chunk:03d}/%sepisode_{episode_index:06d}"
 _V3 = "chunk-{chunk_index:03d}/file-{file_index:03d}"
@@ -95,3 +107,40 @@ def _film(path, frames):
         for frame in frames:
             container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, "rgb24")))
         container.mux(stream.encode())
+
+
+def imported(cli, tmp_path, spec, *flags, source=LEROBOT):
+    """Import `source` for a robot with that spec. Return the episodes, or else the error text."""
+    for earlier in (tmp_path / "like", tmp_path / "new"):
+        shutil.rmtree(earlier, ignore_errors=True)
+    like = write_run(tmp_path / "like", [make_step(spec)], spec=spec)
+    code, _, error = cli("data", "import", source, tmp_path / "new", "--like", like, *flags)
+    assert code in (0, 2) and (tmp_path / "new").exists() == (code == 0)
+    assert not list(tmp_path.glob(".*"))
+    return error if code else list(read_episodes(Run(tmp_path / "new")))
+
+
+def outcome(step):
+    applied = None if step.applied is None else step.applied.tolist()
+    return step.index, applied, step.source, step.reward, step.terminated, step.success
+
+
+def wandering(rows=40):
+    """Return a servo's whole ticks from the low end of each range, and those in degrees."""
+    ticks = SPANS // 2 + 300 + np.random.default_rng(0).integers(-9, 10, (rows, 5)).cumsum(0)
+    return ticks, np.c_[(ticks - SPANS / 2) * 360 / 4095, np.full(rows, 20)]
+
+
+def normalised(ticks):
+    return recording(np.c_[200 * ticks / SPANS - 100, np.full(len(ticks), 20)])
+
+
+def minari_set(folder, seen, action, *episodes):
+    folder.mkdir()
+    storage = MinariStorage.new(folder / "data", seen, action, jpeg_encoding=False)
+    for episode in episodes:
+        count = len(episode["actions"])
+        usual = {"terminations": [False] * count, "truncations": at_end(count)}
+        usual |= {"observations": np.zeros((count + 1, 1), "f4"), "rewards": -np.ones(count)}
+        storage.update_episodes([EpisodeBuffer(**usual | episode)])
+    return folder

@@ -1,4 +1,4 @@
-"""What is imported is what happened: endings, rates, units and layouts."""
+"""Imported steps match the dataset's episode endings, rate, units and layout."""
 
 import json
 import shutil
@@ -8,10 +8,20 @@ from itertools import chain
 import gymnasium as gym
 import numpy as np
 import pytest
-from lerobot_layouts import JOINTS, at_end, recording, turning, write
-from minari.data_collector import EpisodeBuffer
-from minari.dataset.minari_storage import MinariStorage
-from test_datasets import GOLDEN, imported, outcome
+from dataset_files import (
+    CALIBRATION,
+    DEGREES,
+    JOINTS,
+    at_end,
+    imported,
+    minari_set,
+    normalised,
+    outcome,
+    recording,
+    turning,
+    wandering,
+    write,
+)
 
 from robolearn import Box, Discrete, Image, Spec
 from robolearn.core.spec import Provenance
@@ -22,10 +32,7 @@ from robolearn.data.run import Run
 PLAIN = Spec({"state": Box([-99], [99])}, Box([-99], [99]), 1 / 30)
 ARM = Box([-170] * 6, [170] * 6, "deg", JOINTS)
 FOLLOWER = Spec({"joints": ARM}, ARM, 1 / 30)
-CALIBRATION = GOLDEN / "calibration-1.json"
-SPANS = np.array([2504, 2276, 2208, 2162, 3640])  # of its joints but the gripper, in ticks
 SUCCESS_ALONE = {"key_reward": "true", "success_reward": "1.0"}
-DEGREES = ("--assume-success", "--units", "degrees")
 
 
 @pytest.fixture
@@ -81,7 +88,7 @@ def test_a_flag_for_time_outs_counts_over_the_lengths(lerobot):
     assert endings(lerobot(episodes)) == [(False, None, "time limit"), (True, None, "terminated")]
 
 
-def test_hil_serl_tells_success_by_its_reward_and_takeovers_by_a_flag(lerobot):
+def test_hil_serl_tells_success_by_its_reward_and_interventions_by_a_flag(lerobot):
     episodes = [
         plain(n, next_done=at_end(n), next_reward=at_end(n, float(n < 9)))
         | {"complementary_info.is_intervention": np.arange(n) == 1}
@@ -129,16 +136,6 @@ def test_an_action_is_not_cut_to_fit(lerobot):
     moves = np.ones((40, 1)) + 2 * (np.arange(40) == 7)[:, None]
     episode = recording(moves.cumsum(0), moves, next_reward=np.zeros(40))
     assert "from 1 to 3" in lerobot([episode], spec=replace(PLAIN, action=Box([-2.4], [2.4])))
-
-
-def wandering(rows=40):
-    """Return a servo's whole ticks from the low end of each range, and those in degrees."""
-    ticks = SPANS // 2 + 300 + np.random.default_rng(0).integers(-9, 10, (rows, 5)).cumsum(0)
-    return ticks, np.c_[(ticks - SPANS / 2) * 360 / 4095, np.full(rows, 20)]
-
-
-def normalised(ticks):
-    return recording(np.c_[200 * ticks / SPANS - 100, np.full(len(ticks), 20)])
 
 
 def assert_is_at(episodes, poses):
@@ -253,18 +250,7 @@ def test_what_cannot_be_read_is_named(cli, lerobot, tmp_path):
     assert "layout v1" in imported(cli, tmp_path, PLAIN, source=source)
 
 
-def minari_set(folder, seen, action, *episodes):
-    folder.mkdir()
-    storage = MinariStorage.new(folder / "data", seen, action, jpeg_encoding=False)
-    for episode in episodes:
-        count = len(episode["actions"])
-        usual = {"terminations": [False] * count, "truncations": at_end(count)}
-        usual |= {"observations": np.zeros((count + 1, 1), "f4"), "rewards": -np.ones(count)}
-        storage.update_episodes([EpisodeBuffer(**usual | episode)])
-    return folder
-
-
-def test_minari_tells_successes_and_takeovers_in_its_infos(cli, tmp_path):
+def test_minari_tells_successes_and_interventions_in_its_infos(cli, tmp_path):
     space, took_over = gym.spaces.Box(-99, 99, (1,)), np.arange(4) == 2
     infos = {"is_intervention": took_over, "intervene_action": 7.0 * took_over[:, None]}
     episodes = [

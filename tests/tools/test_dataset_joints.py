@@ -1,4 +1,4 @@
-"""An arm's recording of LeRobot's, for an arm that is set up in another way."""
+"""`data import --from-positions`: a LeRobot recording, for an arm with another action space."""
 
 import json
 import shutil
@@ -8,17 +8,24 @@ import gymnasium as gym
 import lerobot_side
 import numpy as np
 import pytest
-from lerobot_layouts import REST, recording, turning, write
-from support import ROOT
-from test_dataset_import import CALIBRATION, DEGREES, minari_set, normalised, wandering
+from dataset_files import (
+    CALIBRATION,
+    DEGREES,
+    LEROBOT,
+    REST,
+    minari_set,
+    normalised,
+    recording,
+    turning,
+    wandering,
+    write,
+)
 
 from robolearn.data.episodes import read_episodes
 from robolearn.data.run import Run
 from robolearn.robot.driver import Driver
 from robolearn.robot.drivers.kinematics import SO101
 from robolearn.robot.settings import DriverSettings
-
-LEROBOT = ROOT / "tests/golden" / "lerobot-3"
 
 
 def test_positions_become_the_arms_own_observations_and_moves(cli, emulate, tmp_path):
