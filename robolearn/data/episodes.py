@@ -41,7 +41,7 @@ _UNLIMITED = 2**62  # bytes, so that demonstrations are never deleted
 def dropped_episodes(run: Run) -> set[EpisodeId]:
     """Return the episodes that must not be learned from. This does not read the experience log."""
     path = _amendments_path(run)
-    remedy = "Mend that file, or delete it and drop the episodes again with `robolearn data drop`"
+    remedy = "Repair that file, or delete it and drop the episodes again with `robolearn data drop`"
     try:
         header, *amendments = map(json.loads, _lines(path))
         if header["format"] != FORMAT:

@@ -25,11 +25,13 @@ from robolearn.data.run import ROLES, Run
 from robolearn.wire import control
 from robolearn.wire.endpoint import runtime_folder
 
+Status = dict[str, Any]
+
 STALE_AFTER = 3.0  # seconds without a new report
 SERVICE_NAMES = {"serve": "server", "learn": "learner"}
+
 _HEALTHY, _UNKNOWN = ("running", "connected"), ("silent", "unknown")  # of a robot's states
 _REPLY_TIMEOUT = 0.3
-Status = dict[str, Any]
 _INTERVAL = 0.2
 _REPORTS_TO_DIAGNOSE = 150  # half a minute of updates, which the learner's diagnostics need
 _ON_DISK = ("steps_on_disk", "log_bytes", "deleted_steps")

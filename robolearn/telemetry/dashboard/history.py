@@ -39,6 +39,7 @@ from robolearn.wire.v1.learner_pb2 import Record
 from robolearn.wire.v1.robot_pb2 import SOURCE_HUMAN
 
 Chart = dict[str, list[float | None]]  # "steps", and each line's values at those
+
 _MAX_POINTS, _MAX_LISTED = 400, 200
 _RATE_SPAN = 10  # update events over which the update-to-data ratio is averaged
 _SECONDS_AT_ONCE, _BYTES_AT_ONCE = 5.0, 2**20

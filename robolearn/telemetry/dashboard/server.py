@@ -29,6 +29,7 @@ from robolearn.telemetry.metrics import LATENCY_EDGES
 from robolearn.wire import control
 
 DEFAULT_PORT = 7540
+
 _ADDRESS = re.compile(r"(?:([a-z0-9.-]+):)?([0-9]{1,5})")
 _LOOPBACK_HOST = re.compile(r"(localhost|127(\.[0-9]+){3}|\[::1\])(:[0-9]+)?", re.IGNORECASE)
 _PAGE_TIMEOUT, _CLOSING_TIMEOUT = 4.0, 4.0  # seconds
@@ -36,7 +37,8 @@ _LAST_REPORTS = 0.3  # seconds for the services to report that they are ending
 _ROBOT_VERBS = ("success", "failure", "redo", "takeover", "steer")
 _SERVER_VERBS = ("load", "pin", "rollback", "follow")
 _REPLY_TIMEOUT, _LOAD_TIMEOUT = 2.0, 60.0
-_MAX_COMMAND_AGE = 2.0
+_MAX_COMMAND_AGE = 2.0  # seconds
+
 _STATIC = Path(__file__).with_name("static")
 _CONTENT_TYPES = {".html": "text/html", ".js": "text/javascript", ".css": "text/css"}
 _JSON = "application/json"

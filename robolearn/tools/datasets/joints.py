@@ -62,7 +62,7 @@ def convert_to_degrees(
             raise InputError(f"{cause}, and no field is one", "Leave them out, or use --scale")
         return {}
     joints = min(angular, key=lambda each: (each.name == ACTION, each.units != "deg"))
-    parts = [joints.picked(rows) for rows in episodes]
+    parts = [joints.raw_values(rows) for rows in episodes]
     values = np.concatenate(parts)
     if not is_given:
         joints.check_radians(values)
@@ -89,10 +89,10 @@ def convert_to_degrees(
 
 
 def _names(field: Field, dataset: Dataset) -> list[str]:
-    assert isinstance(field.space, Box) and field.picks is not None
+    assert isinstance(field.space, Box) and field.indices is not None
     theirs = dataset.columns[field.column].names
-    unnamed = field.space.names or [f"value {index + 1}" for index in field.picks]
-    return [theirs[index] for index in field.picks] if theirs else list(unnamed)
+    unnamed = field.space.names or [f"value {index + 1}" for index in field.indices]
+    return [theirs[index] for index in field.indices] if theirs else list(unnamed)
 
 
 def _by_joint(names: Sequence[str], values: Array) -> _JointValues:
