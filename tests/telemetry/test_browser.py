@@ -72,6 +72,7 @@ def arm(page):
 
 def test_a_training_run(browser, processes, tmp_path):
     flags = ("--robot", "sim-reach", "--episode-steps", 25, "--warmup-steps", 50, "--key-reward")
+    flags += ("--width", 16, "--batch-size", 8, "--updates-per-step", 0.2)  # leave Chromium a core
     train, run = processes.start("train", NAME, *flags, "--dashboard", 0), Run(tmp_path / NAME)
     link = wait_for(lambda: dashboard_link(run))
     with visiting(browser, link) as page:
