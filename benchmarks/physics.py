@@ -21,7 +21,7 @@ from bench import report, scratch
 
 from robolearn.telemetry.events import Event
 from robolearn.telemetry.plots import draw_curves
-from robolearn.tools.bench.skill import train_to_skill
+from robolearn.tools.bench import train_to_skill
 
 # Each with its goal, and the frames that robolearn stacks for it. Reacher's goal is Gymnasium's.
 TASKS = {

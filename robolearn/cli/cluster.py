@@ -25,8 +25,7 @@ from robolearn.core.process import Shutdown
 from robolearn.core.settings import read_toml
 from robolearn.data.run import ROLES, Run
 from robolearn.data.status import Status, read_status
-from robolearn.telemetry.dashboard.access import DashboardSettings
-from robolearn.telemetry.dashboard.server import dashboard
+from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
 from robolearn.telemetry.events import Event
 from robolearn.telemetry.plots import draw_curves
 from robolearn.telemetry.terminal import Display

@@ -18,12 +18,11 @@ from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import dashboard_link
-from robolearn.telemetry.dashboard.access import DashboardSettings
-from robolearn.tools.datasets.check import check_data
+from robolearn.telemetry.dashboard.server import DashboardSettings
 from robolearn.tools.datasets.exchange import FORMATS, export_run, import_dataset
 from robolearn.tools.datasets.fields import ImportSettings
 from robolearn.tools.record import RecordSettings, record
-from robolearn.tools.review import drop_episodes, list_episodes
+from robolearn.tools.review import check_data, drop_episodes, list_episodes
 from robolearn.tools.reward_classifier import FitSettings, fit_reward
 
 log = logging.getLogger(__name__)

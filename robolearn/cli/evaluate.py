@@ -23,7 +23,7 @@ from robolearn.data.run import Run, with_recorded_robot
 from robolearn.policy.loading import read_policy, with_recorded_networks
 from robolearn.robot.settings import DriverSettings, EvalSettings
 from robolearn.telemetry.plots import draw_curves
-from robolearn.tools.bench.settings import LatencyBench, SkillBench, UpdateBench
+from robolearn.tools.bench import LatencyBench, SkillBench, UpdateBench
 from robolearn.tools.evaluate import CONFIDENCE, Result, evaluate, follow
 
 log = logging.getLogger(__name__)
@@ -75,20 +75,20 @@ def _summary(result: Result) -> str:
 def bench_update_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
     parsed, values = parser.parse_with_algorithm(UpdateBench, arguments)
-    from robolearn.tools.bench.update import measure
+    from robolearn.tools.bench_update import measure_updates
 
     settings = UpdateBench.parse(UpdateBench.pick(values))
-    _print_figures(measure(settings, UpdateBench.others(values)), parsed.json)
+    _print_figures(measure_updates(settings, UpdateBench.others(values)), parsed.json)
 
 
 def bench_latency_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
     parsed, values = parser.parse_with_algorithm(LatencyBench, arguments)
-    from robolearn.tools.bench.latency import measure
+    from robolearn.tools.bench import measure_latency
 
     settings = LatencyBench.parse(LatencyBench.pick(values))
     training = {key: value for key, value in values.items() if key != "seconds"}
-    _print_figures(measure(settings, training), parsed.json)
+    _print_figures(measure_latency(settings, training), parsed.json)
 
 
 def bench_skill_command(parser: Parser, arguments: list[str]) -> None:
@@ -98,7 +98,7 @@ def bench_skill_command(parser: Parser, arguments: list[str]) -> None:
 
 
 def _skill(values: Values) -> dict[str, Any]:
-    from robolearn.tools.bench.skill import train_to_skill
+    from robolearn.tools.bench import train_to_skill
 
     settings = SkillBench.parse(SkillBench.pick(values))
     picture = Path(settings.picture) if settings.picture else None

@@ -19,8 +19,7 @@ from robolearn.core.plugins import suggestion
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import SERVICE_NAMES, Status, dashboard_link, read_status
-from robolearn.telemetry.dashboard.access import DashboardSettings
-from robolearn.telemetry.dashboard.server import dashboard
+from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
 from robolearn.telemetry.events import Event, Tail, curves, printable
 from robolearn.telemetry.plots import draw_curves
 from robolearn.telemetry.tensorboard import TensorBoard

@@ -21,7 +21,7 @@ from robolearn.data import experience
 from robolearn.data.run import Run, run_named_by
 from robolearn.data.status import read_status
 from robolearn.robot.sim.reach import Reach
-from robolearn.telemetry.dashboard.access import DashboardSettings
+from robolearn.telemetry.dashboard.server import DashboardSettings
 from robolearn.telemetry.events import Event, Tail
 from robolearn.telemetry.metrics import RECENT_EPISODES, first_skilled
 from robolearn.telemetry.plots import Shot, draw_animation, draw_curves
@@ -119,7 +119,7 @@ def _first_and_last_episodes(run: Run) -> tuple[list[Shot], list[Shot]]:
         step = codec.decode_step(Reach.spec, record.step)
         if not step.is_transition:
             shots = []
-        earned = step.reward + (shots[-1].earned if shots else 0.0)
+        earned = step.reward + (shots[-1].episode_return if shots else 0.0)
         shots.append(Shot(step.observation["image"], earned))
         if step.is_last and not step.partial:
             last.append(shots)

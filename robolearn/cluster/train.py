@@ -19,8 +19,7 @@ from robolearn.learn.settings import LearningSettings
 from robolearn.robot.settings import DriverSettings, FleetSettings
 from robolearn.serve.settings import ServingSettings
 from robolearn.telemetry import tensorboard
-from robolearn.telemetry.dashboard.access import DashboardSettings
-from robolearn.telemetry.dashboard.server import dashboard
+from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
 from robolearn.telemetry.terminal import Display
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 

@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 import PIL.Image
 
-from robolearn.core.compatibility import can_recompute, is_judged
+from robolearn.core.compatibility import can_recompute, has_success_detector
 from robolearn.core.rewards import GoalReward, Relabeller
 from robolearn.core.spec import Array, Box, Discrete, Image, Spec
 from robolearn.core.step import Step
@@ -44,7 +44,7 @@ class Conversion:
         old, new = source.provenance.reward, target.provenance.reward
         if can_recompute(old, new):
             before, after = (GoalReward.from_definition(source, each) for each in (old, new))
-            self._relabel = Relabeller(before, after, keep_success=is_judged(old))
+            self._relabel = Relabeller(before, after, keep_success=has_success_detector(old))
 
     def __call__(self, session: int, step: Step) -> Step:
         """Convert a step. Each session's steps must come in order."""

@@ -16,8 +16,7 @@ from pathlib import Path
 from typing import Any
 
 from robolearn.core.errors import InputError, NewerFormatError
-from robolearn.core.files import Lock, remove_partials, write_atomically, writing
-from robolearn.core.folder import PRIVATE, Folder
+from robolearn.core.files import PRIVATE, Folder, Lock, remove_partials, write_atomically, writing
 from robolearn.core.process import Shutdown
 from robolearn.core.redaction import is_redacted, redact, redact_values
 from robolearn.core.settings import as_list, flag

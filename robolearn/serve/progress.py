@@ -14,7 +14,7 @@ from robolearn.telemetry.diagnostics import RobotDiagnostics
 from robolearn.telemetry.events import EventWriter, last_episodes
 from robolearn.telemetry.metrics import (
     RECENT_EPISODES,
-    Earnings,
+    EpisodeStats,
     Latencies,
     Rate,
     RecentEpisodes,
@@ -46,7 +46,7 @@ class Progress:
         self.refused: int = earlier.get("refused_messages", 0)
         self.transitions = 0
 
-    def count(self, stream: int, step: Step, steps_before: int) -> Earnings | None:
+    def count(self, stream: int, step: Step, steps_before: int) -> EpisodeStats | None:
         """Return the episode if `step` completes one."""
         now = time.monotonic()
         self._first_tick = self._first_tick or now

@@ -10,7 +10,7 @@ from robolearn.core.interfaces import EncoderPreview, Memory
 from robolearn.core.spec import Spec
 from robolearn.core.step import Behaviour, Step
 from robolearn.data.status import Status
-from robolearn.telemetry.metrics import Earnings
+from robolearn.telemetry.metrics import EpisodeStats
 from robolearn.wire import codec
 from robolearn.wire.v1 import robot_pb2 as pb
 from robolearn.wire.v1.control_pb2 import Glimpse
@@ -46,7 +46,7 @@ class Session:
         """One that vanished without a goodbye stays for a while, so that the user sees which."""
         return time.monotonic() - self.heard < _LISTED_FOR
 
-    def count(self, step: Step, completed: Earnings | None) -> None:
+    def count(self, step: Step, completed: EpisodeStats | None) -> None:
         self.steps += step.is_transition
         self.missed_deadlines += step.missed_deadlines
         if completed:

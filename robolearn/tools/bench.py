@@ -27,8 +27,7 @@ from robolearn.core.step import Step
 from robolearn.data.run import Run
 from robolearn.data.status import read_status
 from robolearn.learn.settings import ComputeSettings, LearningSettings
-from robolearn.nets.policy import use_one_thread
-from robolearn.robot.policy_client import ServerLink
+from robolearn.robot.policy_client import RemoteClient
 from robolearn.robot.settings import DriverSettings, RobotSettings
 from robolearn.robot.sim.reach import Reach
 from robolearn.telemetry.events import Event, Tail
@@ -117,7 +116,7 @@ def measure_latency(settings: LatencyBench, values: Mapping[str, Any]) -> dict[s
     }
 
 
-def _round_trips(link: ServerLink, echo: Echo) -> Iterator[dict[str, float]]:
+def _round_trips(link: RemoteClient, echo: Echo) -> Iterator[dict[str, float]]:
     """Run the simulated arm indefinitely, and yield each step's seconds by stage."""
     arm, ticker = Reach(), Ticker(Reach.spec.period / 2, answer_share=1)
     for episode in itertools.count():

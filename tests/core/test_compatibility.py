@@ -7,8 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
+from server_client import Client, serving
 from support import free_endpoint, make_checkpoint, make_step
-from test_server import Client, serving
 
 from robolearn import Box, Image, InputError, Spec
 from robolearn.core.compatibility import check_experience, check_peer, check_policy, continued

@@ -16,7 +16,6 @@ from robolearn.core.process import Shutdown
 from robolearn.core.step import Source
 from robolearn.data.episodes import read_episodes
 from robolearn.data.run import Run
-from robolearn.robot.tasks import marks
 from robolearn.telemetry.dashboard.views import live
 from robolearn.tools.record import RecordSettings, record
 from robolearn.wire import control

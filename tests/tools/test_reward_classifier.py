@@ -10,8 +10,8 @@ from histories import episode, write_run
 from support import GOLDEN, make_step
 
 from robolearn.core.errors import InputError
+from robolearn.robot.rewards import RewardClassifier
 from robolearn.robot.settings import DriverSettings
-from robolearn.robot.tasks.judge import ClassifierThread
 from robolearn.tools.reward_classifier import UNSURE, Marked, label, score, split
 
 PARK = ("--robot", "robots:Park", "--pace", "lockstep")
@@ -58,13 +58,13 @@ def frame_at(place):
 def test_a_stored_classifier_needs_several_frames_in_a_row():
     file = str(GOLDEN / "classifier-1.safetensors")
     settings = DriverSettings(robot="robots:Park", classifier=file, pace="lockstep")
-    with closing(ClassifierThread(robots.Park.spec, settings)) as classifier:
+    with closing(RewardClassifier(robots.Park.spec, settings)) as classifier:
         places = [28, 28, 10, 28, 28, 28, 28]
-        assert [classifier.sees_success(frame_at(place)) for place in places] == [False] * 6 + [
+        assert [classifier.detects_success(frame_at(place)) for place in places] == [False] * 6 + [
             True
         ]
     with pytest.raises(InputError, match="fitted on other cameras"):
-        ClassifierThread(robots.Dot.spec, settings)
+        RewardClassifier(robots.Dot.spec, settings)
 
 
 def test_bad_requests_to_fit_name_their_remedy(cli, tmp_path):

@@ -74,7 +74,7 @@ def _robot(dataset: Dataset, settings: ImportSettings) -> tuple[Spec, HardwareRo
         return recorded or read_manifest(resolve(settings.like)).spec, None
     if settings.robot:
         with redirect_stdout(sys.stderr), closing(Driver.open(settings)) as robot:
-            return robot.spec, robot.machine
+            return robot.spec, robot.hardware
     if dataset.metadata is None:
         remedy = "Give its --config or --robot, or --like with one of its runs"
         raise InputError("The dataset does not tell which robot its steps are for", remedy)

@@ -266,7 +266,7 @@ class PositionConverter:
         self._arm, self._joints, self._stride = arm, arm.joints, stride
         joints = arm.joints
         self.space = Box(joints.low.tolist(), joints.high.tolist(), joints.units, joints.names)
-        self._takes_positions = (arm.settings.control or arm.usual_control) == "position"
+        self._takes_positions = (arm.settings.control or arm.default_control) == "position"
 
     def check(self, episodes: Sequence[Array]) -> None:
         """Refuse motion that this arm's actions cannot account for."""
