@@ -46,7 +46,7 @@ def robots(seconds: float) -> None:
 
 
 class Client:
-    """It computes nothing, and sends its next step a period after the last, answered or not."""
+    """A robot that computes nothing and sends a step every period, answered or not."""
 
     def __init__(self, endpoint: str, session: int) -> None:
         self.socket = zmq.Context.instance().socket(zmq.DEALER)

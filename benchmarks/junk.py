@@ -16,13 +16,13 @@ from robolearn.robot.sim.reach import Reach
 
 
 def flood(context: zmq.Context[zmq.Socket[bytes]], endpoint: str, count: int) -> None:
-    with context.socket(zmq.DEALER) as vandal:
-        vandal.linger, vandal.sndtimeo = 0, 10_000
-        vandal.connect(endpoint)
+    with context.socket(zmq.DEALER) as sender:
+        sender.linger, sender.sndtimeo = 0, 10_000
+        sender.connect(endpoint)
         for frames in fuzz.hostile_messages(Reach.spec, count, seed=0):
-            vandal.send_multipart(frames)
+            sender.send_multipart(frames)
             with suppress(zmq.Again):
-                vandal.recv(zmq.NOBLOCK)
+                sender.recv(zmq.NOBLOCK)
         time.sleep(2)
 
 

@@ -27,10 +27,10 @@ from robolearn.data.run import Run
 
 PERIOD = 0.04
 VICTIMS = ["learn", "learn while saving", "serve", "robot", "everything", "everything while saving"]
-FLAGS = ["--robot", "kills:Witness", "--warmup-steps", "20", "--checkpoint-seconds", "0.2"]
+FLAGS = ["--robot", "kills:StampedRobot", "--warmup-steps", "20", "--checkpoint-seconds", "0.2"]
 
 
-class Witness(Robot):
+class StampedRobot(Robot):
     """Stamps each reading with its process and count, and writes down every step that it takes."""
 
     spec = Spec(
@@ -39,7 +39,7 @@ class Witness(Robot):
 
     def __init__(self) -> None:
         self._count = 0
-        self._diary = Path("diary").open("a", buffering=1)  # noqa: SIM115
+        self._step_log = Path("steps-taken").open("a", buffering=1)  # noqa: SIM115
 
     def reset(self, seed: int | None) -> Reading:
         self._began = self._count
@@ -52,14 +52,14 @@ class Witness(Robot):
 
     def apply(self, action: Array) -> Array:
         self._count += 1
-        self._diary.write(f"{os.getpid()} {self._count} {time.monotonic()}\n")
+        self._step_log.write(f"{os.getpid()} {self._count} {time.monotonic()}\n")
         return action
 
     def stop(self) -> None:
         pass
 
 
-def strike(run: Path, victim: str, supervisor: int, rng: random.Random) -> None:
+def kill(run: Path, victim: str, supervisor: int, rng: random.Random) -> None:
     pids = support.status(run)["pids"]
     if victim.endswith("saving"):
         deadline = time.monotonic() + 30
@@ -91,18 +91,18 @@ def main() -> None:
     parser.add_argument("--victims", nargs="+", choices=VICTIMS, default=VICTIMS)
     args = parser.parse_args()
     rng, kills, stored_before = random.Random(args.seed), [], 0
-    deck = args.victims * math.ceil(args.kills / len(args.victims))
+    candidates = args.victims * math.ceil(args.kills / len(args.victims))
     with scratch() as (folder, processes):
         run = folder / "run"
         train = processes.start("train", run, *FLAGS, "--replay-size", 1000, "--log-gb", 50)
-        for victim in rng.sample(deck, args.kills):
+        for victim in rng.sample(candidates, args.kills):
             await_recovery(run)
             kills.append((time.monotonic() - 15 * PERIOD, victim))
             time.sleep(rng.uniform(0, 0.5))
             stored = support.status(run)["stored_steps"]
             assert stored >= stored_before, "the count of stored steps fell"
             stored_before = stored
-            strike(run, victim, train.pid, rng)
+            kill(run, victim, train.pid, rng)
             if victim.split()[0] in ("robot", "everything"):
                 train.wait()
                 support.wait_for(lambda: not support.status(run)["running"])
@@ -112,18 +112,18 @@ def main() -> None:
         await_recovery(run)
         train.interrupt()
         assert not list(run.glob("checkpoints/*.damaged"))
-        account(folder, kills)
+        report_losses(folder, kills)
 
 
-def account(folder: Path, kills: list[tuple[float, str]]) -> None:
+def report_losses(folder: Path, kills: list[tuple[float, str]]) -> None:
     stamps = [
         tuple(np.frombuffer(step.observation["stamp"].data, "<f4").astype(int).tolist())
         for step in support.stored_steps(folder / "run")
         if step.index
     ]
     stored, lost = set(stamps), Counter[int]()
-    diary = [line.split() for line in (folder / "diary").read_text().splitlines()]
-    for pid, count, when in diary:
+    taken = [line.split() for line in (folder / "steps-taken").read_text().splitlines()]
+    for pid, count, when in taken:
         if (int(pid), int(count)) not in stored:
             lost[bisect.bisect(kills, (float(when), "")) - 1] += 1
     losses = defaultdict(list)
@@ -134,7 +134,7 @@ def account(folder: Path, kills: list[tuple[float, str]]) -> None:
         report(victim=victim, kills=len(steps), **worst)
     counted = support.status(folder / "run")["stored_steps"]
     doubled = len(stamps) - len(stored)
-    report(taken=len(diary), stored=len(stamps), counted_as_stored=counted, doubled=doubled)
+    report(taken=len(taken), stored=len(stamps), counted_as_stored=counted, doubled=doubled)
 
 
 if __name__ == "__main__":

@@ -1,1 +1,1 @@
-"""Starting the services together and keeping them running."""
+"""Runs the services together, on this machine or on Ray, under one supervisor."""

@@ -1,4 +1,4 @@
-"""Reaching a Ray cluster, and whether it has room. Ray itself would wait for ever for either."""
+"""Connects to a Ray cluster and checks that it has room. Ray itself would wait for ever."""
 
 from __future__ import annotations
 
@@ -13,10 +13,12 @@ from typing import Any
 from robolearn.core import plugins
 from robolearn.core.errors import InputError
 from robolearn.core.process import usable_cores
+from robolearn.core.settings import Settings
 from robolearn.wire.endpoint import Endpoint
 
 Resources = Mapping[str, float]
 
+MIN_CPU = 0.01  # Ray does not spread actors that ask for nothing
 _SECONDS_TO_CONNECT = 3.0
 _REMEDY = 'Start one with `ray start --head`, correct the address, or use the address "local"'
 _QUIET = {
@@ -30,6 +32,11 @@ _LOCAL = {
 }
 
 
+class RaySettings(Settings):
+    address: str = "local"
+    """The Ray cluster: local starts one here, auto finds one, or give its HOST:PORT."""
+
+
 @contextmanager
 def connected(address: str) -> Iterator[Any]:
     """Yield the module `ray`, connected to that cluster."""
@@ -40,7 +47,11 @@ def connected(address: str) -> Iterator[Any]:
         options = {"address": "local", "include_dashboard": False, "num_cpus": usable_cores()}
         options |= {"object_store_memory": 2**28}  # only commands and reports pass through it
     else:
-        options = {"address": _reachable(_found(ray) if address.lower() == "auto" else address)}
+        options = {
+            "address": _check_reachable(
+                _find_address(ray) if address.lower() == "auto" else address
+            )
+        }
     try:
         ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError) as error:
@@ -52,7 +63,7 @@ def connected(address: str) -> Iterator[Any]:
         ray.shutdown()
 
 
-def _found(ray: Any) -> str:
+def _find_address(ray: Any) -> str:
     if given := os.environ.get("RAY_ADDRESS"):
         return given
     try:
@@ -61,7 +72,7 @@ def _found(ray: Any) -> str:
         raise InputError("This machine is in no Ray cluster", _REMEDY) from error
 
 
-def _reachable(address: str) -> str:
+def _check_reachable(address: str) -> str:
     try:
         endpoint = Endpoint.parse(address)
         place = endpoint.host.strip("[]"), endpoint.port
@@ -76,7 +87,7 @@ def _reachable(address: str) -> str:
 
 
 def check_room(ray: Any, needs: Mapping[str, Resources], all_at_once: bool = True) -> None:
-    """`needs` holds what each part asks for, by its name."""
+    """Raise unless the nodes have the resources that `needs` gives for each name."""
     nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
     remedy = "Ask for less, or add a node: `ray start --address HEAD --resources '{\"NAME\": 1}'`"
     total = Counter[str]()
@@ -85,7 +96,7 @@ def check_room(ray: Any, needs: Mapping[str, Resources], all_at_once: bool = Tru
         if not any(all(node.get(key, 0) >= n for key, n in wanted.items()) for node in nodes):
             most = {key: max(node.get(key, 0) for node in nodes) for key in wanted}
             raise InputError(
-                f"No node has what {name} needs: {listed(wanted)}. The most is {listed(most)}",
+                f"No node has what {name} needs: {format_resources(wanted)}. The most is {format_resources(most)}",
                 remedy,
             )
     free = ray.available_resources()
@@ -101,5 +112,5 @@ def as_options(resources: Resources) -> dict[str, Any]:
     return usual | {"resources": custom, "scheduling_strategy": "SPREAD"}
 
 
-def listed(resources: Resources) -> str:
+def format_resources(resources: Resources) -> str:
     return ", ".join(f"{name} {amount:g}" for name, amount in resources.items())

@@ -1,4 +1,4 @@
-"""`robolearn sweep`: one `robolearn train` for each seed and setting, as Ray tasks."""
+"""`robolearn sweep`: a grid search, with one `robolearn train` as a Ray task for each trial."""
 
 from __future__ import annotations
 
@@ -14,8 +14,8 @@ from typing import Annotated, Any, NamedTuple
 
 from pydantic import BeforeValidator, Field
 
-from robolearn.cluster.child import Child
-from robolearn.cluster.ray_cluster import as_options, check_room
+from robolearn.cluster.local import Child
+from robolearn.cluster.ray_cluster import RaySettings, as_options, check_room
 from robolearn.cluster.train import TrainSettings
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
@@ -24,7 +24,6 @@ from robolearn.core.settings import (
     Assignments,
     Count,
     Seed,
-    Settings,
     Weight,
     as_list,
     plain_key,
@@ -36,13 +35,11 @@ from robolearn.learn.settings import validated
 from robolearn.telemetry.events import Tail
 
 
-class SweepSettings(Settings):
+class SweepSettings(RaySettings):
     seeds: Annotated[list[Seed], BeforeValidator(as_list), Field(min_length=1)] = Field([0, 1, 2])
     """Each setting is run once with each of these."""
     vary: Assignments = Field([])
     """A setting and its values, as in actor_rate=1e-3,3e-4. Repeat it for all combinations."""
-    address: str = "local"
-    """The Ray cluster: local starts one here, auto finds one, or give its HOST:PORT."""
     cpus: Count | None = None
     """Cores for each run. The default is one in lockstep, and two in real time."""
     gpus: Weight = 0.0
@@ -57,7 +54,7 @@ class Trial(NamedTuple):
 
 
 def plan_trials(folder: Path, settings: SweepSettings, shared: Mapping[str, Any]) -> list[Trial]:
-    """Every combination is checked before the first one starts."""
+    """Return a trial for each seed and combination, all checked before any starts."""
     varied = {plain_key(k): _choices(v) for k, v in read_assignments(settings.vary).items()}
     if taken := {"seed", "resume"} & {*varied, *shared}:
         raise InputError(f"A sweep takes no '{taken.pop()}'", "Give --seeds, and a new folder")
@@ -86,22 +83,22 @@ def _choices(value: Any) -> list[Any]:
 def run_trials(
     ray: Any, trials: Sequence[Trial], settings: SweepSettings, shutdown: Shutdown
 ) -> Iterator[tuple[Trial, Status]]:
-    """Yield each as it ends, with its episodes and status, or with a `failure`."""
-    asked = {}
+    """Yield each trial as it ends, with its episodes and status, or with a `failure`."""
+    tasks = {}
     for trial in trials:
         cores = settings.cpus or (1 if trial.values.get("pace") == "lockstep" else 2)
         needs = {"CPU": cores, "GPU": settings.gpus}
         check_room(ray, {"a run": needs}, all_at_once=False)
         values = {"threads": max(1, cores - 1), **trial.values}
         task = ray.remote(_train).options(**as_options(needs), max_retries=0)
-        asked[task.remote(str(trial.run), json.dumps(values), str(Path.cwd()))] = trial
-    while asked and not shutdown.requested:
-        for done in ray.wait(list(asked), timeout=0.2)[0]:
+        tasks[task.remote(str(trial.run), json.dumps(values), str(Path.cwd()))] = trial
+    while tasks and not shutdown.requested:
+        for done in ray.wait(list(tasks), timeout=0.2)[0]:
             try:
                 result = json.loads(ray.get(done))
             except ray.exceptions.RayError as error:
                 result = {"failure": f"Ray lost it: {str(error).strip().splitlines()[-1]}"}
-            yield asked.pop(done), result
+            yield tasks.pop(done), result
 
 
 def _train(path: str, values: str, folder: str) -> str:

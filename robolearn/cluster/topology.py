@@ -1,4 +1,4 @@
-"""The plan behind `robolearn up`: a topology file, and this machine's part of it."""
+"""`robolearn up`: reads a topology file, and plans what runs on this machine or on each node."""
 
 from __future__ import annotations
 
@@ -6,11 +6,17 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from robolearn.cluster.supervisor import Plan
+from pydantic import Field
+
+from robolearn.cluster.local import LocalBackend, Plan
+from robolearn.cluster.ray_actor import Part
+from robolearn.cluster.ray_backend import RayBackend
+from robolearn.cluster.ray_cluster import RaySettings, connected
+from robolearn.cluster.supervisor import Backend
 from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
-from robolearn.core.settings import Settings
-from robolearn.data.run import Run
+from robolearn.core.settings import Count, Settings, Weight
+from robolearn.data.run import ROLES, Run
 from robolearn.learn.settings import LearnSettings, validated
 from robolearn.robot.eval_settings import EvalSettings
 from robolearn.robot.settings import RobotSettings
@@ -23,9 +29,25 @@ _MODELS: dict[str, type[Settings]] = {
 }
 _SERVICES = ("robot", "serve", "learn", "eval")
 _SHAPE = 'Give `run = "DIRECTORY"`, then tables named [robot] or [[robot]], [serve] and [learn]'
+_CHOSEN_ON_RAY = (
+    *("machine", "run", "server", "listen", "learner", "relay", "weights_from"),
+    *("keys", "insecure", "team_size", "team_rank", "team_folder"),
+)
+_SEEDS_APART = 1000  # so that no two robots of a fleet share one
+
+
+class Placement(Settings):
+    """The keys that a [[robot]] or [learn] table has only on Ray."""
+
+    replicas: Count = 1
+    """How many of this table to run."""
+    resources: dict[str, Weight] = Field({})
+    """What each needs of its node: CPU, GPU, or a name that you gave to `ray start`."""
 
 
 class Topology:
+    """The tables of a topology file, by role."""
+
     def __init__(self, name: str, content: Mapping[str, Any]) -> None:
         self.name, run = name, content.get("run")
         if not isinstance(run, str) or not run:
@@ -61,7 +83,7 @@ class Topology:
             )
         for role in _SERVICES[1:]:
             if len(here[role]) > 1:
-                raise self.fault(role, "There are two of these on one machine", "Keep one")
+                raise self.error(role, "There are two of these on one machine", "Keep one")
         serve, learn, evaluator = (next(iter(here[role]), None) for role in _SERVICES[1:])
         if evaluator is not None:
             evaluator = {"pace": "lockstep"} | evaluator | {"follow": True}
@@ -79,7 +101,93 @@ class Topology:
         try:
             yield
         except InputError as error:
-            raise self.fault(role, error.cause, error.remedy) from error
+            raise self.error(role, error.cause, error.remedy) from error
 
-    def fault(self, role: str, cause: str, remedy: str) -> InputError:
+    def error(self, role: str, cause: str, remedy: str) -> InputError:
         return InputError(f"{self.name}, [{role}]: {cause}", remedy)
+
+
+@contextmanager
+def open_backend(topology: Topology, machine: str) -> Iterator[Backend]:
+    """Claim the topology's run, and yield the backend for its supervisor."""
+    run = topology.run
+    if topology.tables["ray"]:
+        settings, parts = lay_out(topology)
+        run.check_free(*ROLES)
+        with connected(settings.address) as ray:
+            backend = RayBackend(ray, run, parts)
+            with run.claim("serve"):  # the first learner's node claims "train"
+                yield backend
+    else:
+        plan = topology.plan(machine)
+        run.check_free("train", *(role for role in ROLES[1:] if getattr(plan, role) is not None))
+        with run.claim("train"):
+            yield LocalBackend(run, plan)
+
+
+def lay_out(topology: Topology) -> tuple[RaySettings, list[Part]]:
+    """Divide a topology into parts for Ray, assigning stations to the learners in turn."""
+    run, tables = topology.run, topology.tables
+    for role, services in tables.items():
+        for key in (key for values in services for key in _CHOSEN_ON_RAY if key in values):
+            raise topology.error(role, f"On Ray, '{key}' is chosen for you", "Leave it out")
+        if role != "robot" and len(services) > 1:
+            raise topology.error(role, "There are two of these", "Keep one; see `replicas`")
+    if not tables["robot"]:
+        raise topology.error("ray", "There is no robot to place", "Add a [[robot]] table")
+    ray, serve, learn = (next(iter(tables[role]), {}) for role in ("ray", "serve", "learn"))
+    topology.check("serve", serve)
+    learners = _learners(topology, learn)
+    stations: list[Part] = []
+    for table in tables["robot"]:
+        placement, robot = _split(topology, "robot", table)
+        for _ in range(placement.replicas):
+            index = len(stations)
+            own = {"robot": _reseeded(robot, index), "serve": _reseeded(serve, index)}
+            place, shard = Run(run.path / "stations" / str(index + 1)), index % len(learners)
+            stations.append(Part(f"station {index + 1}", place, shard, own, _needs(placement)))
+    if len(stations) < len(learners):
+        cause = f"{len(learners)} learners would share {len(stations)} servers"
+        raise topology.error("learn", cause, "Lower `replicas` here, or raise it under [[robot]]")
+    with topology.reading("ray"):
+        return RaySettings.parse(ray), learners + stations
+
+
+def _learners(topology: Topology, table: Mapping[str, Any]) -> list[Part]:
+    """The first learner keeps its shard in the run itself, and the others in `shards/`."""
+    run, (placement, learn) = topology.run, _split(topology, "learn", table)
+    count, shards = placement.replicas, run.path / "shards"
+    if run.has_data and (before := 1 + len(list(shards.glob("*")))) != count:
+        raise InputError(
+            f"The experience of {run} is divided among {before} learners, not {count}",
+            f"Set `replicas = {before}` under [learn], or start a new run",
+        )
+    needs = {"GPU": 1.0} if str(learn.get("device")).lower() == "cuda" else {}
+    group = {"team_size": count, "team_folder": str(run.live / "ranks"), "insecure": True}
+    parts = []
+    for rank in range(count):
+        own = {"learn": _reseeded(learn, rank) | (group | {"team_rank": rank} if count > 1 else {})}
+        for evaluator in topology.tables["eval"] * (rank == 0):
+            topology.check("eval", evaluator)
+            own["eval"] = evaluator
+        place = Run(shards / str(rank + 1)) if rank else run
+        parts.append(Part(f"learner {rank + 1}", place, rank, own, needs | _needs(placement)))
+    return parts
+
+
+def _split(
+    topology: Topology, role: str, table: Mapping[str, Any]
+) -> tuple[Placement, dict[str, Any]]:
+    topology.check(role, values := Placement.others(table))
+    with topology.reading(role):
+        return Placement.parse(Placement.pick(table)), values
+
+
+def _needs(placement: Placement) -> dict[str, float]:
+    given = placement.resources.items()
+    return {name.upper() if name.upper() in ("CPU", "GPU") else name: n for name, n in given}
+
+
+def _reseeded(values: Mapping[str, Any], index: int) -> dict[str, Any]:
+    seeded = {"seed": int(values["seed"]) + _SEEDS_APART * index} if "seed" in values else {}
+    return {**values, **seeded}

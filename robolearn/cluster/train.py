@@ -1,7 +1,8 @@
-"""The plan behind `robolearn train`: all three services, joined by private local sockets."""
+"""`robolearn train` runs all three services on this machine; `robolearn set` tunes its learner."""
 
 from __future__ import annotations
 
+import json
 import secrets
 import shutil
 import time
@@ -9,7 +10,8 @@ from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
-from robolearn.cluster.supervisor import Plan, Supervisor
+from robolearn.cluster.local import LocalBackend, Plan
+from robolearn.cluster.supervisor import Supervisor
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.settings import Natural, Seed
@@ -22,9 +24,11 @@ from robolearn.telemetry import tensorboard
 from robolearn.telemetry.dashboard.access import DashboardSettings
 from robolearn.telemetry.dashboard.server import dashboard
 from robolearn.telemetry.terminal import Display
+from robolearn.wire import control
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 
 _THIS_TIME_ONLY = ("seconds", "steps", "resume", "dashboard", "accept_changes")
+_SECONDS_TO_TUNE = 60.0  # the learner may be starting, with a replay buffer to read back
 
 
 class TrainSettings(DashboardSettings, ServingSettings, LearningSettings, FleetSettings):
@@ -45,7 +49,7 @@ def train(
     shutdown: Shutdown,
     until: Callable[[], bool] = lambda: False,
 ) -> None:
-    """`values` holds the settings that the user gave, the algorithm's included."""
+    """Train until the run ends. `values` holds the user's settings, the algorithm's included."""
     settings = TrainSettings.parse(TrainSettings.pick(values))
     run.check_free(*ROLES)
     run.check_secrets(values)
@@ -72,7 +76,7 @@ def train(
                 run.save_settings(lasting | _tuned_since(run, began))
                 unsaved = False
 
-        def attend() -> bool:
+        def should_stop() -> bool:
             remember_settings()
             if board:
                 board.catch_up()
@@ -85,14 +89,25 @@ def train(
         try:
             if link := stack.enter_context(dashboard(run, settings)):
                 display.say(f"dashboard at {link}")
-            plan = _plan(run, settings, values, steps_before)
-            Supervisor(run, plan, display, shutdown).run(attend)
+            backend = LocalBackend(run, _plan(run, settings, values, steps_before))
+            Supervisor(run, backend, display, shutdown).run(should_stop)
         except InputError:
             if is_new and not run.has_experience:
                 stack.close()
                 shutil.rmtree(run.path)
             raise
         remember_settings()
+
+
+def tune(run: Run, changes: Mapping[str, Any]) -> str:
+    """Change settings of the run's learner on this machine, and say what was changed."""
+    if all(run.require().lock(role).holder() is None for role in ("learn", "train")):
+        raise InputError(
+            f"No learner is running in {run}",
+            "Give the settings as flags when you go on with `robolearn train RUN --resume`",
+        )
+    socket = control.learner_socket(run.id)
+    return control.ask_one(socket, "set", json.dumps(changes, default=float), _SECONDS_TO_TUNE)
 
 
 def _tuned_since(run: Run, began: float) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""The server's end of learner.proto: experience out, weights in, all off the answering thread."""
+"""The server's end of learner.proto. In its own thread, it sends steps and receives weights."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from robolearn.data.status import Status
 from robolearn.serve.outbox import Outbox
 from robolearn.serve.relay import WeightReceiver
 from robolearn.wire import codec
-from robolearn.wire.sockets import Redialler
+from robolearn.wire.sockets import ReconnectingDealer
 from robolearn.wire.v1 import learner_pb2 as pb
 from robolearn.wire.v1 import robot_pb2
 from robolearn.wire.weights import Fetcher, PartLost
@@ -29,10 +29,12 @@ log = logging.getLogger(__name__)
 
 _TURN = 0.02  # seconds between looks at the steps to forward
 _LOST_AFTER = 3.0  # seconds of silence
-_FLUSH_PATIENCE = 2.0  # seconds without progress, when shutting down
+_FLUSH_TIMEOUT = 2.0  # seconds without progress, when shutting down
 
 
 class Forward(NamedTuple):
+    """A robot's step on its way to the learner, with what only the server knows about it."""
+
     session: int
     step: robot_pb2.Step
     policy_version: int
@@ -43,14 +45,14 @@ class Forward(NamedTuple):
 class LearnerLink:
     def __init__(
         self,
-        dealer: Redialler,
+        dealer: ReconnectingDealer,
         outbox: Outbox,
-        intake: WeightReceiver,
+        weights: WeightReceiver,
         run_id: str,
         jpeg: int | None,
         earlier: Status,
     ) -> None:
-        self._dealer, self._outbox, self.intake, self._jpeg = dealer, outbox, intake, jpeg
+        self._dealer, self._outbox, self.weights, self._jpeg = dealer, outbox, weights, jpeg
         self.learner = dealer.endpoint  # any thread may replace it
         self._run_id = run_id
         self._source, self._sequence = secrets.randbits(64), 0
@@ -59,11 +61,11 @@ class LearnerLink:
         self._wanted, self._lockstep = outbox.spec, False
         self._opening: tuple[Spec | None, bool] = (None, False)
         self._refusal: tuple[Spec | None, InputError] | None = None
-        self._told: str | None = None
+        self._last_logged: str | None = None
         self._is_changing = False
         self.earlier_steps: int = earlier.get("steps", 0)  # those that did not pass through here
         self.stored_steps: int = earlier.get("stored_steps", 0)
-        self._start_over()
+        self._reset_connection()
 
     @property
     def waiting_for(self) -> str | None:
@@ -77,7 +79,7 @@ class LearnerLink:
     @property
     def is_inline(self) -> bool:
         """Whether real-time answers wait for the learner. They never wait for one that is away."""
-        return self.intake.binds_realtime and self.connected
+        return self.weights.binds_realtime and self.connected
 
     @property
     def unstored(self) -> int:
@@ -95,7 +97,7 @@ class LearnerLink:
             self._outbox.spec, self._is_changing = None, True
         refusal = self._refusal
         if refusal and refusal[0] == spec and self._outbox.spec is None:
-            self._refusal = self._wanted = None  # the next to ask gets a fresh hearing
+            self._refusal = self._wanted = None  # the next robot is proposed afresh
             raise refusal[1]
         self._wanted = spec
         if self._is_changing and self._outbox.spec != spec:
@@ -113,7 +115,7 @@ class LearnerLink:
             self._outbox.spec = self._wanted = replace(spec, simulated=False)
 
     def forward(self, items: list[Forward], urgent: bool) -> None:
-        """Unless `urgent`, the sending thread sleeps on, and leaves the processor to the robot."""
+        """Queue steps. The sending thread is woken only if `urgent`, to spare the processor."""
         self._queue += items
         if urgent:
             self._dealer.wake()
@@ -127,7 +129,7 @@ class LearnerLink:
             while self.unstored and self.connected:
                 if self.unstored < left:
                     left, progress = self.unstored, time.monotonic()
-                if time.monotonic() - progress > _FLUSH_PATIENCE:
+                if time.monotonic() - progress > _FLUSH_TIMEOUT:
                     break
                 self._turn()
         finally:
@@ -143,28 +145,28 @@ class LearnerLink:
         self._collect()
         self._outbox.spill()
         if self.learner != self._dealer.endpoint:
-            self._dealer.dial(self.learner)
-            self._start_over()
+            self._dealer.connect(self.learner)
+            self._reset_connection()
         if self._opening != (self._outbox.spec or self._wanted, self._lockstep):
-            self._start_over()
+            self._reset_connection()
         if self.connected:
             self._send_experience()
             self._fetch()
-        elif self._opening[0] is not None and self._greeting.due():
+        elif self._opening[0] is not None and self._open_timer.due():
             self._open(self._opening[0])
         data = self._dealer.receive(_TURN)
         if data is None and self.has_work:
-            self._mind_silence()
+            self._check_silence()
         while data is not None:
             try:
                 self._handle(codec.parse(pb.FromLearner, data))
             except InputError as error:
-                self._tell(f"ignored what the learner sent: {error}")
+                self._log_once(f"ignored what the learner sent: {error}")
             data = self._dealer.receive(0)
         try:
-            self.intake.turn(self.connected, self._lockstep)
+            self.weights.turn(self.connected, self._lockstep)
         except InputError as error:
-            self._tell(f"ignored what a relay sent: {error}")
+            self._log_once(f"ignored what a relay sent: {error}")
 
     def _collect(self) -> None:
         while self._queue:
@@ -185,11 +187,11 @@ class LearnerLink:
             self._transitions += step.index > 0
             self._queue.popleft()
 
-    def _start_over(self) -> None:
+    def _reset_connection(self) -> None:
         self.connected = False
         self._opening = (self._outbox.spec or self._wanted, self._lockstep)
         self._connection, self._number = secrets.randbits(64), 0
-        self._greeting, self._fetcher = Every(0.1), Fetcher()
+        self._open_timer, self._fetcher = Every(0.1), Fetcher()
         self._outbox.rewind()
 
     def _open(self, spec: Spec) -> None:
@@ -198,7 +200,7 @@ class LearnerLink:
             spec=codec.encode_spec(spec),
             lockstep=self._opening[1],
             sources=self._outbox.sources | {self._source},
-            policy_version=self.intake.version,
+            policy_version=self.weights.version,
             host=socket.gethostname(),
             run_id=self._run_id,
         )
@@ -213,18 +215,18 @@ class LearnerLink:
 
     def _fetch(self) -> None:
         if request := self._fetcher.due():
-            request = 0 if self.intake.is_relayed else request
+            request = 0 if self.weights.is_relayed else request
             self._send(fetch=pb.Fetch(request=request, sent=self._number))
 
     def _send(self, **body: Any) -> bool:
         return self._dealer.send(pb.ToLearner(connection=self._connection, **body))
 
-    def _mind_silence(self) -> None:
+    def _check_silence(self) -> None:
         if self.connected and self._dealer.silence > _LOST_AFTER:
             log.warning("lost the learner; the last policy keeps driving, and steps are kept")
-            self._start_over()
-        if not self.connected and (trouble := self._dealer.mind_silence()):
-            self._tell(trouble)
+            self._reset_connection()
+        if not self.connected and (trouble := self._dealer.check_silence()):
+            self._log_once(trouble)
 
     def _handle(self, message: pb.FromLearner) -> None:
         if message.connection != self._connection:
@@ -235,18 +237,18 @@ class LearnerLink:
             case "weights":
                 self._on_weights(message.weights)
             case "reopen":
-                self._start_over()
+                self._reset_connection()
             case "refusal":
                 error = InputError(message.refusal.cause, message.refusal.remedy)
                 self._refusal = (self._opening[0], error)
                 if self._outbox.spec:  # otherwise the robot hears it, and says so itself
-                    self._tell(f"the learner refuses this server's steps: {error}")
+                    self._log_once(f"the learner refuses this server's steps: {error}")
 
     def _on_ack(self, ack: pb.Ack) -> None:
         if not self.connected and self._opening[0] is not None:
             self.commit(self._opening[0])
             self.connected, self._refusal = True, None
-            self._tell(f"connected to the learner at {self._dealer.endpoint}")
+            self._log_once(f"connected to the learner at {self._dealer.endpoint}")
         self._outbox.acknowledge(ack.stored)
         self.stored_steps = ack.stored_steps
         self.earlier_steps = ack.stored_steps + self._outbox.transitions - self._transitions
@@ -254,11 +256,11 @@ class LearnerLink:
     def _on_weights(self, part: pb.WeightsPart) -> None:
         try:
             if weights := self._fetcher.take(part, self._lockstep):
-                self.intake.take(weights, self._lockstep)
+                self.weights.take(weights, self._lockstep)
         except PartLost:
-            self._start_over()
+            self._reset_connection()
 
-    def _tell(self, news: str) -> None:
-        if news != self._told:
+    def _log_once(self, news: str) -> None:
+        if news != self._last_logged:
             log.info("%s", news)
-        self._told = news
+        self._last_logged = news

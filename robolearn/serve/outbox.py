@@ -15,10 +15,10 @@ from robolearn.wire import codec
 from robolearn.wire.v1 import robot_pb2
 from robolearn.wire.v1.learner_pb2 import Record
 
-GRACE = 0.5  # seconds in memory alone
+_SPILL_AFTER = 0.5  # seconds for which a record is kept only in memory
 _FILE_BYTES = 2**24
 _WINDOW_BYTES = 2**26
-_LEAST_IN_FLIGHT, _MOST_IN_FLIGHT = 32, 900  # records; ZeroMQ queues 1,000
+_MIN_IN_FLIGHT, _MAX_IN_FLIGHT = 32, 900  # records; ZeroMQ queues 1,000
 _SPEC = b"spec"  # starts a file's first entry
 
 
@@ -35,14 +35,14 @@ class _Entry:
 
 
 class Outbox:
-    """For use by one thread. Opening it takes over what an earlier server left behind."""
+    """A queue for one thread. It starts with the records that an earlier server left on disk."""
 
     def __init__(self, folder: Path, max_bytes: int) -> None:
         self._folder, self._max_bytes = folder, max_bytes
         self._in_flight: deque[_Entry] = deque()
         self._unsent: deque[_Entry] = deque()
         self._in_memory: deque[_Entry] = deque()
-        self._acknowledged: deque[float] = deque(maxlen=_MOST_IN_FLIGHT - _LEAST_IN_FLIGHT)
+        self._acknowledged: deque[float] = deque(maxlen=_MAX_IN_FLIGHT - _MIN_IN_FLIGHT)
         self._files = deque(journal.files_in(folder))
         self._writer: journal.Writer | None = None
         self._bytes = self._bytes_in_flight = 0
@@ -62,7 +62,7 @@ class Outbox:
 
     @property
     def is_empty(self) -> bool:
-        """Any thread may ask."""
+        """Unlike the rest, this is safe to read from any thread."""
         return not self._bytes
 
     def add(self, record: Record) -> None:
@@ -87,7 +87,7 @@ class Outbox:
         """
         while self._acknowledged and self._acknowledged[0] < time.monotonic() - 1:
             self._acknowledged.popleft()
-        full = len(self._in_flight) >= _LEAST_IN_FLIGHT + len(self._acknowledged)
+        full = len(self._in_flight) >= _MIN_IN_FLIGHT + len(self._acknowledged)
         if full or self._bytes_in_flight >= _WINDOW_BYTES or not self._unsent:
             return None
         entry = self._unsent[0]
@@ -102,7 +102,7 @@ class Outbox:
         self._bytes_in_flight += self._in_flight[-1].size
 
     def rewind(self) -> None:
-        """Count all that is in flight as lost."""
+        """Treat the records in flight as lost, so that they are sent again."""
         self._unsent.extendleft(reversed(self._in_flight))
         self._in_flight.clear()
         self._bytes_in_flight = 0
@@ -126,7 +126,7 @@ class Outbox:
                 self._close_file()
             self._files.popleft().unlink(missing_ok=True)
 
-    def spill(self, older_than: float = GRACE) -> None:
+    def spill(self, older_than: float = _SPILL_AFTER) -> None:
         """If the oldest record in memory has waited that long, move them all to disk."""
         if not self._in_memory or time.monotonic() - self._in_memory[0].added < older_than:
             return

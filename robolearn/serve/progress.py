@@ -1,14 +1,19 @@
-"""What the server counts as steps go by. Nothing here touches the disk on the answering thread."""
+"""What the server tracks as steps arrive: each robot's session, and the totals of the run.
+
+Nothing here touches the disk on the thread that answers robots.
+"""
 
 from __future__ import annotations
 
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 
+from robolearn.core.interfaces import EncoderPreview, Memory
 from robolearn.core.spec import Spec
-from robolearn.core.step import Source, Step
+from robolearn.core.step import Behaviour, Source, Step
 from robolearn.data.status import Status
 from robolearn.telemetry.diagnostics import RobotDiagnostics
 from robolearn.telemetry.events import EventWriter, last_episodes
@@ -21,12 +26,79 @@ from robolearn.telemetry.metrics import (
     Returns,
     end_reason,
 )
+from robolearn.wire import codec
+from robolearn.wire.v1 import robot_pb2 as pb
+from robolearn.wire.v1.control_pb2 import Glimpse, Outcome
 
 log = logging.getLogger(__name__)
 
+_SILENT_AFTER, _LISTED_FOR = 3.0, 60.0  # seconds
+
+
+@dataclass(eq=False)
+class Session:
+    """The server's state for one connected robot."""
+
+    id: int
+    peer: bytes
+    name: str
+    pid: int  # 0 unless on this machine
+    lockstep: bool
+    heard: float = field(default_factory=time.monotonic)
+    state: str = "connected"
+    last: Step | None = None
+    unseen: list[Step] = field(default_factory=list)  # by the policy
+    memory: Memory | None = None
+    answer: pb.Action | None = None  # to `last`
+    behaviour: Behaviour | None = None
+    decoding: float = 0.0  # seconds that `last` took
+    steps: int = 0
+    missed_deadlines: int = 0
+    last_return: float | None = None
+
+    @property
+    def is_live(self) -> bool:
+        return time.monotonic() - self.heard < _SILENT_AFTER
+
+    @property
+    def is_listed(self) -> bool:
+        """A robot that vanished without a goodbye stays listed, so that the user sees which."""
+        return time.monotonic() - self.heard < _LISTED_FOR
+
+    def count(self, step: Step, completed: Earnings | None) -> None:
+        self.steps += step.is_transition
+        self.missed_deadlines += step.missed_deadlines
+        if completed:
+            self.last_return = completed.reward
+
+    def report(self) -> Status:
+        return {
+            "name": self.name,
+            "session": str(self.id),
+            "pid": self.pid if self.is_live else 0,
+            "process": self.pid,
+            "state": self.state if self.is_live else "silent",
+            "steps": self.steps,
+            "missed_deadlines": self.missed_deadlines,
+            "last_return": self.last_return,
+        }
+
+
+def preview(
+    spec: Spec | None, step: Step | None, cameras: Mapping[str, EncoderPreview] = {}
+) -> Outcome:
+    """Reply to a dashboard that asks for a robot's newest step and the encoder's view of it."""
+    message = Glimpse(
+        spec=codec.encode_spec(spec) if spec else None,
+        step=codec.encode_step(step) if step else None,
+        seen={name: codec.encode_tensor(each.frame) for name, each in cameras.items()},
+        keypoints={name: codec.encode_tensor(each.keypoints) for name, each in cameras.items()},
+    )
+    return Outcome(data=message.SerializeToString())
+
 
 class Progress:
-    """Totals go on from `earlier`, the last report of this run's previous server."""
+    """The run's totals, which continue from `earlier`, the previous server's last report."""
 
     def __init__(self, events: EventWriter, earlier: Status) -> None:
         self._events, self._earlier = events, earlier
@@ -37,7 +109,7 @@ class Progress:
         self._end_reasons = deque[str](earlier.get("end_reasons", []), RECENT_EPISODES)
         self._first_tick: float | None = None
         self._warnings: deque[str] = deque(maxlen=8)
-        self._symptoms = RobotDiagnostics(
+        self._diagnostics = RobotDiagnostics(
             earlier.get("findings", []), earlier.get("largest_reward", 0.0)
         )
         self.warn = self._warnings.append
@@ -57,7 +129,7 @@ class Progress:
                 self._latencies.add(step.latency)
             if step.is_last:
                 self._end_reasons.append(end_reason(step))
-        self._symptoms.add(stream, step, steps_before + 1)
+        self._diagnostics.add(stream, step, steps_before + 1)
         if episode := self._returns.add(stream, step):
             event = {
                 "seconds": round(self._seconds(now), 3),
@@ -74,7 +146,7 @@ class Progress:
         return episode
 
     def note_cut(self, stream: int, last: Step) -> None:
-        """The log has that step already, without its ending."""
+        """Record that an episode was cut after `last`, which was logged without an ending."""
         self._end_reasons.append(reason := end_reason(last))
         self._events.emit("cut", session=str(stream), episode=last.episode, end_reason=reason)
 
@@ -86,7 +158,7 @@ class Progress:
         return self._earlier.get("seconds", 0.0) + now - (self._first_tick or now)
 
     def report(self, spec: Spec | None) -> Status:
-        """Called by the reporting thread, which also logs what `warn` was given."""
+        """Return the totals, and log the queued warnings. Call it from the reporting thread."""
         while self._warnings:
             log.warning("%s", self._warnings.popleft())
         return self._episodes.report() | {
@@ -97,7 +169,7 @@ class Progress:
             "steps_per_second": self._rate.measure(self.transitions),
             "latency_ms": self._latencies.milliseconds(),
             "latency_counts": self._latencies.histogram(),
-            "findings": self._symptoms.findings(spec),
-            "largest_reward": self._symptoms.largest_reward,
+            "findings": self._diagnostics.findings(spec),
+            "largest_reward": self._diagnostics.largest_reward,
             "dropped_events": self._events.dropped,
         }

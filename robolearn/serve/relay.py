@@ -1,6 +1,6 @@
 """Receives the learner's weights, and passes them on to other servers.
 
-They speak the Fetch, Ack and WeightsPart of learner.proto. Both ends are for the uplink's thread.
+Relays use the Fetch, Ack and WeightsPart of learner.proto, in the thread of the `LearnerLink`.
 """
 
 from __future__ import annotations
@@ -15,16 +15,18 @@ from robolearn.core.errors import InputError
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.serve.hot_loading import Loaded, PolicySlot
 from robolearn.wire import codec
-from robolearn.wire.keys import Keys
-from robolearn.wire.sockets import Redialler, Router
+from robolearn.wire.auth import Keys
+from robolearn.wire.sockets import ReconnectingDealer, Router
 from robolearn.wire.v1 import learner_pb2 as pb
 from robolearn.wire.weights import Fetcher, PartLost, Subscription, Weights
 
 _NAME = "the learner's policy"
+_LOST_AFTER = 2.0  # seconds of silence
+_MAX_MESSAGES = 64  # read in one turn
 
 
 class WeightReceiver:
-    """For the uplink's thread. Others may read it, and replace `weights_from`."""
+    """Hot-loads the weights that arrive. Other threads may read it and replace `weights_from`."""
 
     def __init__(
         self, slot: PolicySlot, relay: Relay | None, weights_from: str | None, keys: Keys | None
@@ -51,11 +53,11 @@ class WeightReceiver:
         if has_learner and self._link and (weights := self._link.turn(lockstep)):
             self.take(weights, lockstep)
         if self._relay:
-            self._relay.turn(is_fed=has_learner)
+            self._relay.turn(has_learner)
 
     def take(self, weights: Weights, lockstep: bool) -> None:
         policy = Checkpoint.from_bytes(weights.data, _NAME)
-        if policy.manifest.policy_version < self.version:  # overtaken on the other way
+        if policy.manifest.policy_version < self.version:  # a newer one came by another route
             return
         is_awaited = lockstep or weights.binds_realtime
         build = Loaded.build if is_awaited else self._slot.build_in_a_lull
@@ -70,10 +72,6 @@ class WeightReceiver:
             self._link.close()
 
 
-_LOST_AFTER = 2.0  # seconds of silence
-_MOST_LETTERS = 64  # in a turn
-
-
 @dataclass
 class _Follower(Subscription):
     peer: bytes = b""
@@ -81,26 +79,26 @@ class _Follower(Subscription):
 
 
 class Relay:
-    """Hands on the newest weights that this server has."""
+    """Sends this server's newest weights to the servers that follow it."""
 
     def __init__(self, router: Router) -> None:
         self._router, self._followers = router, dict[int, _Follower]()
         self.newest: tuple[int, Weights] | None = None  # with their version
 
-    def turn(self, is_fed: bool) -> None:
-        """While this server gets no weights itself it keeps silent, and followers go elsewhere."""
+    def turn(self, has_learner: bool) -> None:
+        """Answer the followers. Without a learner, stay silent so that they fetch elsewhere."""
         now = time.monotonic()
-        for _ in range(_MOST_LETTERS):
-            if (letter := self._router.receive(0)) is None:
+        for _ in range(_MAX_MESSAGES):
+            if (envelope := self._router.receive(0)) is None:
                 break
             with suppress(InputError):
-                message = codec.parse(pb.ToLearner, letter.open())
-                if is_fed and message.HasField("fetch"):
+                message = codec.parse(pb.ToLearner, envelope.open())
+                if has_learner and message.HasField("fetch"):
                     follower = self._followers.setdefault(message.connection, _Follower())
-                    follower.peer, follower.heard = letter.peer, now
+                    follower.peer, follower.heard = envelope.peer, now
                     follower.requested = message.fetch.request
                     alive = pb.FromLearner(connection=message.connection, ack=pb.Ack())
-                    self._router.send(letter.peer, alive)
+                    self._router.send(envelope.peer, alive)
         self._followers = {n: f for n, f in self._followers.items() if now - f.heard < _LOST_AFTER}
         for number, follower in self._followers.items():
             if self.newest and follower.takes(self.newest[0]):
@@ -114,11 +112,11 @@ class RelayLink:
     """Fetches weights from another server's relay."""
 
     def __init__(self, endpoint: str, keys: Keys | None) -> None:
-        self._dealer = Redialler("a relay", endpoint, keys)
+        self._dealer = ReconnectingDealer("a relay", endpoint, keys)
         self.close, self.is_alive = self._dealer.close, False
-        self._start_over()
+        self._reset_connection()
 
-    def _start_over(self) -> None:
+    def _reset_connection(self) -> None:
         self._connection, self._fetcher = secrets.randbits(64), Fetcher()
 
     def turn(self, lockstep: bool) -> Weights | None:
@@ -133,9 +131,9 @@ class RelayLink:
                 if is_ours and (weights := self._fetcher.take(message.weights, lockstep)):
                     return weights
             except (InputError, PartLost):
-                self._start_over()
+                self._reset_connection()
         if self.is_alive and self._dealer.silence > _LOST_AFTER:
             self.is_alive = False
-            self._start_over()
-        self._dealer.mind_silence()
+            self._reset_connection()
+        self._dealer.check_silence()
         return None

@@ -246,14 +246,14 @@ def encode_features(features: Features) -> learner_pb2.Features:
 
 
 def decode_record(spec: Spec, record: learner_pb2.Record) -> Step:
-    """A behaviour that makes no sense is left out: the step is still worth having."""
+    """Decode a stored step. An invalid behaviour or invalid features are left out of it."""
     step = decode_step(spec, record.step, _decode_behaviour(spec.action, record.behaviour))
     if not record.HasField("features"):
         return step
     data = record.features.values.data
     values = np.frombuffer(data, "<f4", len(data) // 4)
-    is_sound = np.isfinite(values).all()
-    return replace(step, features=Features(record.features.encoder, values)) if is_sound else step
+    is_finite = np.isfinite(values).all()
+    return replace(step, features=Features(record.features.encoder, values)) if is_finite else step
 
 
 def _decode_behaviour(space: Box | Discrete, drawn: learner_pb2.Behaviour) -> Behaviour | None:

@@ -1,4 +1,4 @@
-"""A bare ZeroMQ echo in a process of its own: the floor for any server's latency."""
+"""A bare ZeroMQ echo server in its own process, as a baseline for the server's latency."""
 
 from __future__ import annotations
 
@@ -8,7 +8,7 @@ from contextlib import suppress
 
 import zmq
 
-_PATIENCE_MS = 120_000  # then the echo ends, in case whoever started it was killed
+_IDLE_TIMEOUT_MS = 120_000  # then the echo ends, in case whoever started it was killed
 
 
 class Echo:
@@ -16,7 +16,7 @@ class Echo:
         self._process = subprocess.Popen([sys.executable, "-P", "-m", __name__, endpoint])
         self._context = zmq.Context()
         self._socket = self._context.socket(zmq.DEALER)
-        self._socket.rcvtimeo = _PATIENCE_MS
+        self._socket.rcvtimeo = _IDLE_TIMEOUT_MS
         self._socket.connect(endpoint)
 
     def bounce(self, data: bytes) -> None:
@@ -31,7 +31,7 @@ class Echo:
 
 def _serve(endpoint: str) -> None:
     with zmq.Context() as context, context.socket(zmq.ROUTER) as socket:
-        socket.rcvtimeo, socket.linger = _PATIENCE_MS, 0
+        socket.rcvtimeo, socket.linger = _IDLE_TIMEOUT_MS, 0
         socket.bind(endpoint)
         with suppress(zmq.Again, KeyboardInterrupt):
             while True:

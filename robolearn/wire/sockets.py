@@ -17,17 +17,23 @@ from typing import NamedTuple, cast
 import zmq
 from google.protobuf.message import Message
 
-from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, SettingsError
 from robolearn.core.files import Lock
 from robolearn.core.spec import MAX_MESSAGE_BYTES
+from robolearn.wire.auth import (
+    KeyAuthenticator,
+    Keys,
+    UserAuthenticator,
+    has_socket_table,
+    trusted_users,
+    untrusted_user_at,
+)
 from robolearn.wire.endpoint import Endpoint, ListenerSettings
-from robolearn.wire.keys import Keys
-from robolearn.wire.users import UserGate, has_socket_table, stranger_at, trusted_users
 
 log = logging.getLogger(__name__)
 
 _LINGER_MS = 500
+_REPORT_AFTER, _RECONNECT_AFTER = 0.5, 5.0  # seconds of silence
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -35,23 +41,23 @@ _HANDSHAKE_FAILED = (
 )
 
 
-class Alarm:
-    """Lets another thread end a socket's wait early."""
+class _WakeupPipe:
+    """A pipe through which another thread ends a socket's wait early."""
 
     def __init__(self) -> None:
         self._reader, self._writer = os.pipe()
         os.set_blocking(self._writer, False)
 
     def __del__(self, close: Callable[[int], None] = os.close) -> None:
-        """Not `weakref.finalize`, whose hook at exit fails if garbage is collected meanwhile."""
+        """`weakref.finalize` will not do: its exit hook fails during a garbage collection."""
         close(self._reader)
         close(self._writer)
 
-    def ring(self) -> None:
-        with suppress(BlockingIOError):  # it is ringing already
+    def write(self) -> None:
+        with suppress(BlockingIOError):  # the pipe is full, so the reader wakes anyway
             os.write(self._writer, b"!")
 
-    def reset(self) -> None:
+    def drain(self) -> None:
         os.read(self._reader, 2**16)
 
     def fileno(self) -> int:
@@ -65,19 +71,23 @@ class _Socket:
         self._socket = self._context.socket(kind)
         self._socket.linger = _LINGER_MS
         self._socket.ipv6 = endpoint.host.startswith("[")
-        # ZeroMQ hangs up in silence above this. A message merely over our limit is refused by name.
+        # ZeroMQ silently disconnects above this size. The margin lets us explain our own limit.
         self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
-        self.alarm = Alarm()
+        self._wakeup = _WakeupPipe()
+
+    def wake(self) -> None:
+        """End the wait in `receive`, from another thread."""
+        self._wakeup.write()
 
     def _receive(self, timeout: float) -> list[bytes] | None:
         """Wait with select, because ZeroMQ's own time-outs are whole milliseconds."""
-        deadline, alarm = time.monotonic() + timeout, self.alarm.fileno()
+        deadline, wakeup = time.monotonic() + timeout, self._wakeup.fileno()
         while not cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
             left = deadline - time.monotonic()
             if left <= 0:
                 return None
-            if alarm in select.select([self._socket.fileno(), alarm], [], [], left)[0]:
-                self.alarm.reset()
+            if wakeup in select.select([self._socket.fileno(), wakeup], [], [], left)[0]:
+                self._wakeup.drain()
                 return None
         return self._socket.recv_multipart()
 
@@ -104,7 +114,7 @@ class Dealer(_Socket):
             socket.curve_secretkey, socket.curve_publickey, socket.curve_serverkey = identity
         self._socket.immediate = True
         self._checks_user = endpoint.is_local and not (secured or insecure)
-        self._is_stranger = self._handshake_failed = False
+        self._is_untrusted = self._handshake_failed = False
         self._monitor = self._socket.get_monitor_socket(_HANDSHAKE_FAILED | zmq.EVENT_CONNECTED)
         self._socket.connect(str(endpoint))
 
@@ -112,7 +122,7 @@ class Dealer(_Socket):
         # In this order: a connection is always reported before it can be written to.
         is_connected = cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLOUT
         self._read_monitor()
-        if self._is_stranger or not is_connected:
+        if self._is_untrusted or not is_connected:
             return False
         try:
             self._socket.send(message.SerializeToString(), zmq.NOBLOCK)
@@ -123,7 +133,7 @@ class Dealer(_Socket):
     def receive(self, timeout: float) -> bytes | None:
         frames = self._receive(timeout)
         self._read_monitor()
-        return None if frames is None or self._is_stranger else frames[0]
+        return None if frames is None or self._is_untrusted else frames[0]
 
     def handshake_failed(self) -> bool:
         """Whether the peer has turned a connection away since the last call."""
@@ -138,18 +148,20 @@ class Dealer(_Socket):
             is_new |= event == zmq.EVENT_CONNECTED
             self._handshake_failed |= event != zmq.EVENT_CONNECTED
         if is_new and self._checks_user:
-            user = stranger_at(self.endpoint)
-            if user is not None and not self._is_stranger:
+            user = untrusted_user_at(self.endpoint)
+            if user is not None and not self._is_untrusted:
                 warning = "%s belongs to the user %d: give both sides --keys or --insecure"
                 log.warning(warning, self.endpoint, user)
-            self._is_stranger = user is not None
+            self._is_untrusted = user is not None
 
     def close(self, flush: bool = True) -> None:
         self._socket.disable_monitor()
         self._context.destroy(None if flush else 0)
 
 
-class Letter(NamedTuple):
+class Envelope(NamedTuple):
+    """A message as a router receives it, with the identity of the peer that sent it."""
+
     peer: bytes
     frames: list[bytes]
 
@@ -182,8 +194,7 @@ class Router(_Socket):
             )
         super().__init__(zmq.ROUTER, endpoint)
         self._lock: Lock | None = None
-        self._gate: _Gate | None = None
-        self._user_gate: UserGate | None = None
+        self._authenticator: KeyAuthenticator | UserAuthenticator | None = None
         self._socket.router_mandatory = True
         self._socket.rcvhwm = 16  # for each peer; the rest waits in the peer's own queue
         self._socket.tcp_keepalive = True
@@ -194,9 +205,9 @@ class Router(_Socket):
                     self._socket.set(zmq.IPC_FILTER_UID, user)
             elif keys is not None:
                 self._socket.curve_secretkey, self._socket.curve_server = keys.secret, True
-                self._gate = _Gate(self._context, keys)
+                self._authenticator = KeyAuthenticator(self._context, keys)
             elif has_socket_table() and not insecure:
-                self._user_gate = UserGate(self._socket)
+                self._authenticator = UserAuthenticator(self._socket)
             self._bind()
         except InputError:
             self.close()
@@ -218,7 +229,9 @@ class Router(_Socket):
 
     @property
     def refused_keys(self) -> int:
-        return self._gate.refused if self._gate else 0
+        return (
+            self._authenticator.refused if isinstance(self._authenticator, KeyAuthenticator) else 0
+        )
 
     def send(self, peer: bytes, message: Message) -> bool:
         try:
@@ -229,13 +242,13 @@ class Router(_Socket):
             return False
         return True
 
-    def receive(self, timeout: float) -> Letter | None:
+    def receive(self, timeout: float) -> Envelope | None:
         frames = self._receive(timeout)
-        return None if frames is None else Letter(frames[0], frames[1:])
+        return None if frames is None else Envelope(frames[0], frames[1:])
 
     def close(self) -> None:
-        if gate := self._gate or self._user_gate:
-            gate.stop()
+        if self._authenticator:
+            self._authenticator.stop()
         super().close()
         if self._lock and self.endpoint.path:
             self.endpoint.path.unlink(missing_ok=True)
@@ -247,36 +260,13 @@ def listen(endpoint: str, settings: ListenerSettings, among_peers: bool = False)
     return Router(Endpoint.parse(endpoint), Keys.at(settings.keys, among_peers), settings.insecure)
 
 
-class _Gate:
-    """Admits only listed keys. Without it, CURVE lets in anyone who knows our public key."""
-
-    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], keys: Keys) -> None:
-        from zmq.auth.thread import ThreadAuthenticator  # imports asyncio, which is slow
-
-        self.refused = 0
-        self._keys = keys
-        self._warning = Every(10)
-        authenticator = ThreadAuthenticator(context)
-        authenticator.start()
-        authenticator.configure_curve_callback("*", self)
-        self.stop = authenticator.stop
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        if self._keys.allows(key):
-            return True
-        self.refused += 1
-        if self._warning.due():
-            log.warning("refused a key that is not in %s", self._keys.folder / "allowed")
-        return False
-
-
 def socket_lock(path: Path) -> Lock:
     """Return the lock that is held for as long as someone listens on `path`."""
     return Lock(path.with_name(path.name + ".lock"))
 
 
 def _claim(path: Path) -> Lock:
-    """Left alone, ZeroMQ would delete a file at `path`, or steal another listener's socket."""
+    """Lock `path`, because ZeroMQ would delete a file there or take another listener's socket."""
     if path.exists() and not path.is_socket():
         raise InputError(f"{path} exists and is not a socket", "Choose another path")
     lock = socket_lock(path)
@@ -297,10 +287,7 @@ def _in_use(endpoint: Endpoint) -> InputError:
     )
 
 
-_WORTH_SAYING, _REDIAL = 0.5, 5.0  # seconds of silence
-
-
-class Redialler:
+class ReconnectingDealer:
     """A dealer that is replaced after a long silence.
 
     ZeroMQ does not reconnect after a refused key or an oversized message, and after a network
@@ -311,12 +298,12 @@ class Redialler:
         self.endpoint = Endpoint.parse(endpoint)
         self._peer, self._keys, self._insecure = peer, keys, insecure
         self._dealer = Dealer(self.endpoint, keys, insecure)
-        self._heard = self._dialled = time.monotonic()
-        self._turned_away = False
+        self._heard = self._connected_at = time.monotonic()
+        self._was_refused = False
 
     def wake(self) -> None:
         """End the wait in `receive`, from another thread."""
-        self._dealer.alarm.ring()
+        self._dealer.wake()
 
     def send(self, message: Message) -> bool:
         return self._dealer.send(message)
@@ -324,27 +311,27 @@ class Redialler:
     def receive(self, timeout: float) -> bytes | None:
         data = self._dealer.receive(timeout)
         if data is not None:
-            self._heard, self._turned_away = time.monotonic(), False
+            self._heard, self._was_refused = time.monotonic(), False
         return data
 
     @property
     def silence(self) -> float:
         return time.monotonic() - self._heard
 
-    def mind_silence(self) -> str | None:
-        """Call while expecting a reply. Redials if it is time; returns what to tell the user."""
-        if self.silence < _WORTH_SAYING:
+    def check_silence(self) -> str | None:
+        """Reconnect if a reply is long overdue, and return what to tell the user, if anything."""
+        if self.silence < _REPORT_AFTER:
             return None
-        self._turned_away |= self._dealer.handshake_failed()
-        if min(self.silence, time.monotonic() - self._dialled) > _REDIAL:
-            self.dial(self.endpoint)
+        self._was_refused |= self._dealer.handshake_failed()
+        if min(self.silence, time.monotonic() - self._connected_at) > _RECONNECT_AFTER:
+            self.connect(self.endpoint)
         hint = ", which turns the connection away: check --keys on both sides"
-        return f"waiting for {self._peer} at {self.endpoint}{hint if self._turned_away else ''}"
+        return f"waiting for {self._peer} at {self.endpoint}{hint if self._was_refused else ''}"
 
-    def dial(self, endpoint: Endpoint) -> None:
+    def connect(self, endpoint: Endpoint) -> None:
         self._dealer.close(flush=False)
         self.endpoint, self._dealer = endpoint, Dealer(endpoint, self._keys, self._insecure)
-        self._dialled = time.monotonic()
+        self._connected_at = time.monotonic()
 
     def close(self) -> None:
         self._dealer.close()

@@ -1,4 +1,4 @@
-"""Weights in learner.proto: how they are asked for, cut into parts and put together again."""
+"""Transfers policy weights as learner.proto describes: requested, split and reassembled."""
 
 from __future__ import annotations
 
@@ -36,13 +36,14 @@ class Weights(NamedTuple):
 
 @dataclass
 class Subscription:
-    """The sender's side: each request is answered once, with a version that is new to the peer."""
+    """The sender's state for one peer. Each request is answered once, with a newer version."""
 
     requested: int = 0
     answered: int = 0
     version: int = -1
 
     def takes(self, version: int) -> bool:
+        """Return whether to send this version now, and if so record it as sent."""
         if self.requested <= self.answered or self.version == version:
             return False
         self.answered, self.version = self.requested, version
@@ -50,11 +51,11 @@ class Subscription:
 
 
 class PartLost(Exception):
-    pass
+    """A part of the weights did not arrive, so the connection must be opened again."""
 
 
 class Fetcher:
-    """The receiver's side, for one connection."""
+    """Requests weights and reassembles their parts, for one connection."""
 
     def __init__(self) -> None:
         self._request, self._heartbeat, self._rest_until = 1, Every(_HEARTBEAT), 0.0

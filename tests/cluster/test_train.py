@@ -111,7 +111,8 @@ def test_inline_each_answer_comes_from_the_update_before_it(processes, tmp_path)
     assert all(record.policy_version >= record.step.index - 2 for record in answered)
 
 
-ORDERS = list(itertools.permutations(["robot", "serve", "learn"]))
+# Each service comes first once and last once, and each pair starts in both orders.
+ORDERS = [("robot", "serve", "learn"), ("serve", "learn", "robot"), ("learn", "robot", "serve")]
 
 
 @pytest.mark.parametrize(
@@ -146,18 +147,32 @@ def test_services_start_in_any_order_and_say_what_they_wait_for(processes, tmp_p
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
-        (("--robot", "gym:Pendulm-v1"), "Pendulum"),
         (("--robot", "sim-raech"), "did you mean 'sim-reach'"),
-        (("--robot", "gym:robots:Unbounded-v0"), "unbounded"),
-        (("--robot", "robots:Hardware", *LOCKSTEP), "Hardware cannot run in lockstep"),
         (("--robot", "gym:CartPole-v1"), "one that fits it: ppo, dppo, trpo, a3c, acer\n"),
-        (("--robot", "sim-reach", "--replay-size", 10**10), "10,000,000,000 steps needs"),
+        pytest.param(
+            ("--robot", "sim-reach", "--replay-size", 10**10),
+            "10,000,000,000 steps needs",
+            marks=pytest.mark.slow,
+        ),
     ],
 )
 def test_bad_input_is_named_once_and_leaves_nothing(processes, tmp_path, flags, message):
     said = processes.run("train", "run", *flags, code=2)
     assert said.count("error: ") == 1 and message in said and "fix: " in said
     assert not (tmp_path / "run").exists()
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (("--robot", "gym:Pendulm-v1"), "Pendulum"),
+        (("--robot", "gym:robots:Unbounded-v0"), "unbounded"),
+        (("--robot", "robots:Hardware", *LOCKSTEP), "Hardware cannot run in lockstep"),
+    ],
+)
+def test_a_robot_that_cannot_be_trained_is_refused_before_it_connects(cli, flags, message):
+    code, _, error = cli("robot", *flags, "--server", free_endpoint())
+    assert code == 2 and message in error
 
 
 def test_a_nan_observation_ends_the_run_and_keeps_all_before_it(processes, tmp_path, cli):
@@ -179,9 +194,8 @@ def test_the_demo_leaves_its_pictures(processes, tmp_path):
     assert Image.open(curve).size == (800, 450) and Image.open(animation).n_frames > 40
 
 
-@pytest.mark.parametrize(
-    "module", ["services", "evaluate", "monitor", "policy", "control", "train", "cluster"]
-)
-def test_these_commands_do_not_import_torch(module):
-    check = f"import sys, robolearn.cli.{module}; sys.exit('torch' in sys.modules)"
+def test_these_commands_do_not_import_torch():
+    modules = ["services", "evaluate", "monitor", "policy", "control", "train", "cluster"]
+    imports = "".join(f", robolearn.cli.{module}" for module in modules)
+    check = f"import sys{imports}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

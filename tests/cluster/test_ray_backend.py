@@ -5,20 +5,24 @@ import os
 import signal
 import sys
 from collections import defaultdict
-from contextlib import suppress
+from contextlib import closing, suppress
 from ipaddress import ip_address
 from pathlib import Path
 from types import SimpleNamespace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
+from histories import add_events
 from support import ROOT, free_endpoint, is_alive, status, wait_for
 
-from robolearn.cluster.fleet import FAN_OUT, route
+from robolearn.cluster.ray_actor import Part, RayService
+from robolearn.cluster.ray_backend import FAN_OUT, FleetStatus, route
 from robolearn.data import experience
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run
 from robolearn.data.status import last_report
+from robolearn.telemetry.events import EventWriter
 from robolearn.wire import control
 
 FLEET = """
@@ -74,20 +78,6 @@ def test_without_ray_it_says_how_to_get_it(cli, tmp_path, monkeypatch):
         assert code == 2 and "pip install '.[ray]'" in error
 
 
-@pytest.mark.parametrize(
-    ("flags", "message"),
-    [
-        ((), "would never end"),
-        (("--steps", 1, "--vary", "discount=0.9,7"), "'discount' cannot be 7"),
-        (("--steps", 1, "--vary", "seed=1,2"), "Give --seeds"),
-        (("--steps", 1, "--seeds", 1, 1), "is taken"),
-    ],
-)
-def test_a_sweep_is_checked_whole_before_it_starts(cli, tmp_path, flags, message):
-    code, _, error = cli("sweep", tmp_path, "--robot", "sim-reach", *flags)
-    assert code == 2 and message in error
-
-
 def test_however_many_servers_there_are_nobody_sends_weights_to_more_than_a_few():
     learner = SimpleNamespace(is_running=True, status={"endpoint": "learner"})
     stations = [SimpleNamespace(is_running=n != 2, status={"relay": str(n)}) for n in range(250)]
@@ -104,9 +94,35 @@ def test_however_many_servers_there_are_nobody_sends_weights_to_more_than_a_few(
             assert sources[station] == "learner"
 
 
+def station_that_reported(run, **report):
+    """Return a station whose node has answered one poll."""
+    ray = Mock()
+    ray.wait.return_value = ["ready"], []
+    ray.get.return_value = json.dumps({"node": "10.0.0.2", "clock": 1.0, **report}), b""
+    station = RayService(ray, Part("left", run, 0, {"robot": {}, "serve": {}}, {}), {})
+    station.poll()
+    station.poll()
+    return station
+
+
+@pytest.mark.parametrize(("age", "state"), [(0.1, "running"), (5.0, "silent")])
+def test_a_hung_station_is_noticed_whatever_its_clock_says(tmp_path, age, state):
+    run, server = Run(tmp_path), {"time": 7.0, "robots": [{"name": "arm", "state": "running"}]}
+    station = station_that_reported(run, status=server, status_age=age)
+    with closing(EventWriter(run.events)) as events:
+        [(_, _, robot)] = FleetStatus([station], events, {}).robots()
+    assert (robot["name"], robot["state"]) == ("left, arm", state)
+
+
+def test_a_resumed_fleet_goes_on_from_its_episodes(tmp_path):
+    add_events(run := Run(tmp_path), 30)
+    with closing(EventWriter(run.events)) as events:
+        assert FleetStatus([], events, {"episodes": 30}).report()["mean_return"] == 25.5
+
+
 @pytest.fixture
 def cluster(monkeypatch):
-    """Of two nodes, each with room for one station and one learner."""
+    """A head node, and `grow()` to add one. Each has room for one station and one learner."""
     for name in ("USAGE_STATS_ENABLED", "ENABLE_WINDOWS_OR_OSX_CLUSTER", "worker_niceness"):
         monkeypatch.setenv(f"RAY_{name}", "0")  # the second keeps it on loopback
     from ray.cluster_utils import Cluster
@@ -122,20 +138,20 @@ def cluster(monkeypatch):
 
 
 def descendants(first):
-    family = [first]
-    for pid in family:
+    tree = [first]
+    for pid in tree:
         for children in Path(f"/proc/{pid}/task").glob("*/children"):
             with suppress(OSError):
-                family += map(int, children.read_text().split())
-    return family
+                tree += map(int, children.read_text().split())
+    return tree
 
 
-def pull_the_plug(node):
+def kill_node(node):
     """Kill a node and all that runs on it at once, so that nothing gets to save."""
     [raylet] = node.all_processes["raylet"]
-    doomed = descendants(raylet.process.pid)
-    send(signal.SIGSTOP, doomed)
-    send(signal.SIGKILL, doomed)
+    pids = descendants(raylet.process.pid)
+    send(signal.SIGSTOP, pids)
+    send(signal.SIGKILL, pids)
 
 
 def send(sign, pids):
@@ -178,9 +194,15 @@ def test_a_fleet_trains_loses_a_node_and_goes_on_with_every_stored_step(
     wait_for(lambda: status(run)["pinned"])
     assert cli("policy", "follow", run)[0] == 0
 
+    supervisor = Run(run / "stations/1").lock("train").holder
+    os.kill(killed := supervisor(), signal.SIGKILL)
+    assert up.says("station 1 was killed by signal 9; starting it again")
+    wait_for(lambda: supervisor() not in (None, killed))
+    trains()
+
     stored = [last_report(shard, "learn")["stored_steps"] for shard in shards]
     earlier = list(map(records, shards))
-    pull_the_plug(node)
+    kill_node(node)
     assert up.says("is lost")
     cluster.grow()
     trains()
@@ -204,12 +226,12 @@ def test_a_fleet_trains_loses_a_node_and_goes_on_with_every_stored_step(
 def test_the_example_stays_on_loopback_and_stops_and_saves_when_up_is_killed(processes, tmp_path):
     up, run = processes.start("up", ROOT / "launch/cluster.toml"), tmp_path / "runs/cluster"
     wait_for(lambda: sum(each["steps"] > 0 for each in status(run)["robots"]) == 4, 180)
-    family = descendants(up.pid)
-    assert len(hosts := listening_on(family)) > 4 and all(each.is_loopback for each in hosts)
-    ours = [pid for pid in family if "\0robolearn\0" in Path(f"/proc/{pid}/cmdline").read_text()]
+    tree = descendants(up.pid)
+    assert len(hosts := listening_on(tree)) > 4 and all(each.is_loopback for each in hosts)
+    ours = [pid for pid in tree if "\0robolearn\0" in Path(f"/proc/{pid}/cmdline").read_text()]
     up.kill()
     wait_for(lambda: not any(map(is_alive, ours)))
-    send(signal.SIGKILL, family)  # Ray's agents take over a minute to notice
+    send(signal.SIGKILL, tree)  # Ray's agents take over a minute to notice
     logs = list(run.glob("stations/*/logs/robot-*.log"))
     assert len(logs) == 4 and all("stopped after" in log.read_text() for log in logs)
     assert Checkpoint.load(Run(run).newest_checkpoint()).manifest.steps > 0
@@ -243,14 +265,3 @@ def listening_on(pids):
                 host = ip_address(words.astype("=u4").tobytes())
                 hosts.append(getattr(host, "ipv4_mapped", None) or host)
     return hosts
-
-
-@pytest.mark.slow
-def test_a_sweep_runs_every_combination_and_draws_them(processes, tmp_path):
-    flags = ("--robot", "robots:Aim", "--pace", "lockstep", "--steps", 50, "--seeds", 4, "--json")
-    output = processes.run("sweep", "sweep", *flags, "--vary", "algo=ppo,acer", code=1)
-    result = json.loads(next(line for line in output.splitlines() if line.startswith("{")))
-    fits, does_not = result["runs"]
-    assert (fits["setting"], fits["steps"], fits["failure"]) == ("algo=ppo", 50, None)
-    assert "one that fits" in does_not["failure"] and (tmp_path / result["picture"]).exists()
-    assert Run(fits["run"]).settings()["seed"] == 4

@@ -1,7 +1,14 @@
-"""Keeps the other users of this machine from links that have no keys.
+"""Decides who may connect: the holders of allowed keys or, without keys, only this user.
 
-Any user can connect to a loopback port, or listen on a free one. Linux lists the owner of each TCP
-socket in /proc. This user and root are trusted.
+Each service has a folder of CURVE keys:
+
+    secret.key       its identity, which never leaves its machine
+    public.key
+    upstream.key     the public key of the service that it connects to
+    allowed/*.key    the public keys of those that may connect to it
+
+A link without keys stays on this machine, where any user can connect to a loopback port or listen
+on a free one. Linux lists the owner of each TCP socket in /proc. This user and root are trusted.
 """
 
 from __future__ import annotations
@@ -9,26 +16,118 @@ from __future__ import annotations
 import ipaddress
 import logging
 import os
+import re
 import socket
 import struct
 import threading
 from collections.abc import Iterator
 from contextlib import closing, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import zmq
 
 from robolearn.core.clock import Every
+from robolearn.core.errors import InputError, SettingsError
+from robolearn.core.files import writing
 from robolearn.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
+_KEY = re.compile(rb"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")  # 32 bytes in Z85
 _TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 _ZAP = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to complete a handshake: its RFC 27
 
 Host = ipaddress.IPv4Address | ipaddress.IPv6Address
 Address = tuple[Host, int]
+
+
+@dataclass(frozen=True)
+class Keys:
+    folder: Path
+    among_peers: bool = False  # for a link to another holder of this same identity
+
+    @classmethod
+    def at(cls, folder: str | None, among_peers: bool = False) -> Keys | None:
+        return cls(Path(folder).expanduser(), among_peers) if folder else None
+
+    @property
+    def secret(self) -> bytes:
+        return _read_key(self.folder / "secret.key")
+
+    @property
+    def public(self) -> bytes:
+        return _read_key(self.folder / "public.key")
+
+    @property
+    def upstream(self) -> bytes:
+        return self.public if self.among_peers else _read_key(self.folder / "upstream.key")
+
+    def allows(self, key: bytes) -> bool:
+        """Read the allowed keys each time, so that adding or deleting a file needs no restart."""
+        if self.among_peers:
+            return key == self.public
+        for path in self.folder.glob("allowed/*.key"):
+            try:
+                if _read_key(path) == key:
+                    return True
+            except InputError:
+                continue  # one damaged entry must not lock the others out
+        return False
+
+    @classmethod
+    def create(cls, folder: Path, upstream: Keys | None = None) -> Keys:
+        """Make a new identity, and have it and `upstream` trust each other."""
+        if folder.exists():
+            raise InputError(
+                f"{folder} already exists", "Keys are never overwritten: pick a new name"
+            )
+        public, secret = zmq.curve_keypair()
+        files = {folder / "secret.key": secret, folder / "public.key": public}
+        if upstream is not None:
+            files[folder / "upstream.key"] = upstream.public
+            files[upstream.folder / "allowed" / f"{folder.name}.key"] = public
+        for path, key in files.items():
+            with writing(path):
+                path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
+                with open(path, "wb", opener=lambda p, flags: os.open(p, flags, 0o600)) as file:
+                    file.write(key + b"\n")
+        return cls(folder)
+
+
+def _read_key(path: Path) -> bytes:
+    remedy = "Give --keys one service's folder as `robolearn keys` made it, such as keys/serve"
+    try:
+        key = path.read_text("utf-8-sig", "replace").strip().encode()
+    except OSError as error:
+        raise SettingsError(f"Cannot read the key {path}: {error.strerror}", remedy) from error
+    if not _KEY.fullmatch(key):
+        raise SettingsError(f"{path} does not hold a key", remedy)
+    return key
+
+
+class KeyAuthenticator:
+    """Admits only listed keys. Without it, CURVE lets in anyone who knows our public key."""
+
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], keys: Keys) -> None:
+        from zmq.auth.thread import ThreadAuthenticator  # imports asyncio, which is slow
+
+        self.refused = 0
+        self._keys = keys
+        self._warning = Every(10)
+        authenticator = ThreadAuthenticator(context)
+        authenticator.start()
+        authenticator.configure_curve_callback("*", self)
+        self.stop = authenticator.stop
+
+    def callback(self, domain: str, key: bytes) -> bool:
+        if self._keys.allows(key):
+            return True
+        self.refused += 1
+        if self._warning.due():
+            log.warning("refused a key that is not in %s", self._keys.folder / "allowed")
+        return False
 
 
 def trusted_users() -> set[int]:
@@ -39,7 +138,7 @@ def has_socket_table() -> bool:
     return _TABLES[0].exists()
 
 
-def stranger_at(endpoint: Endpoint) -> int | None:
+def untrusted_user_at(endpoint: Endpoint) -> int | None:
     """Return the untrusted user who listens at a local endpoint, if one does."""
     owners = set()
     if endpoint.path:
@@ -52,7 +151,7 @@ def stranger_at(endpoint: Endpoint) -> int | None:
     return min(owners - trusted_users(), default=None)
 
 
-class UserGate:
+class UserAuthenticator:
     """Hangs up on other users' connections to a listener, before their handshakes end.
 
     ZeroMQ's request to complete a handshake does not say which connection it is for. So none is
@@ -131,18 +230,18 @@ class _TcpSocket(NamedTuple):
 
 
 def _sockets_on(port: int) -> Iterator[_TcpSocket]:
-    """Yield those that a process has open: Linux lists the others as root's."""
+    """Yield the open sockets on a port. Closed ones are skipped: Linux lists them as root's."""
     suffix = f":{port:04X}"
     for table in filter(Path.exists, _TABLES):
         for line in table.read_text().splitlines():
             if suffix in line:
                 _, own, peer, _, _, _, _, owner, _, inode, *_ = line.split()
                 if own.endswith(suffix) and inode != "0":
-                    yield _TcpSocket(_listed(own)[0], _listed(peer), int(owner))
+                    yield _TcpSocket(_parse_address(own)[0], _parse_address(peer), int(owner))
 
 
-def _listed(text: str) -> Address:
-    """An address is printed as 32-bit words in this machine's byte order."""
+def _parse_address(text: str) -> Address:
+    """Parse an address in /proc, which is written as 32-bit words in this machine's byte order."""
     words, _, port = text.partition(":")
     packed = b"".join(struct.pack("=I", int(words[i : i + 8], 16)) for i in range(0, len(words), 8))
     return _host(packed), int(port, 16)
