@@ -1,4 +1,4 @@
-"""The reaching benchmark with its learner in another network namespace, over a clean and a bad link.
+"""The reaching task with its learner in another network namespace, over a clean and a bad link.
 
     sudo .venv/bin/python benchmarks/network.py [clean] [bad] [--seconds 300]
 

@@ -45,7 +45,7 @@ class Child(Service):
         keeps_output: bool = True,
         needs_heartbeat: bool = False,
     ) -> None:
-        """Start it. Its error output is always logged. With `needs_heartbeat`, call `beat` often."""
+        """Start it. Error output is always logged. With `needs_heartbeat`, call `beat` often."""
         self._needs_heartbeat = needs_heartbeat
         self.role, self._keeps_output = command[0], keeps_output
         self._command, self._settings = command, dict(settings)

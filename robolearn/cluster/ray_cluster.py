@@ -96,7 +96,8 @@ def check_room(ray: Any, needs: Mapping[str, Resources], all_at_once: bool = Tru
         if not any(all(node.get(key, 0) >= n for key, n in wanted.items()) for node in nodes):
             most = {key: max(node.get(key, 0) for node in nodes) for key in wanted}
             raise InputError(
-                f"No node has what {name} needs: {format_resources(wanted)}. The most is {format_resources(most)}",
+                f"No node has what {name} needs: {format_resources(wanted)}. "
+                f"The most is {format_resources(most)}",
                 remedy,
             )
     free = ray.available_resources()
