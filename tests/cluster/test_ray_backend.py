@@ -4,6 +4,7 @@ import json
 import os
 import signal
 import sys
+import time
 from collections import defaultdict
 from contextlib import closing, suppress
 from ipaddress import ip_address
@@ -16,7 +17,7 @@ import pytest
 from histories import add_events
 from support import ROOT, free_endpoint, is_alive, status, wait_for
 
-from robolearn.cluster.ray_actor import Part, RayService
+from robolearn.cluster.ray_actor import NodeActor, Part, RayService
 from robolearn.cluster.ray_backend import FAN_OUT, FleetStatus, route
 from robolearn.data import experience
 from robolearn.data.checkpoint import Checkpoint
@@ -24,6 +25,7 @@ from robolearn.data.run import Run
 from robolearn.data.status import last_report
 from robolearn.telemetry.events import EventWriter
 from robolearn.wire import control
+from robolearn.wire.v1.control_pb2 import Outcome
 
 FLEET = """
 run = "run"
@@ -112,6 +114,17 @@ def test_a_hung_station_is_noticed_whatever_its_clock_says(tmp_path, age, state)
     with closing(EventWriter(run.events)) as events:
         [(_, _, robot)] = FleetStatus([station], events, {}).robots()
     assert (robot["name"], robot["state"]) == ("left, arm", state)
+
+
+@pytest.mark.parametrize(("age", "is_late"), [(0, False), (10, True), (-10, True), (None, True)])
+def test_a_node_refuses_an_arm_that_was_held_up_but_never_a_stop(
+    tmp_path, monkeypatch, age, is_late
+):
+    monkeypatch.setitem(sys.modules, "ray", Mock())
+    actor = NodeActor(json.dumps({"run": str(tmp_path), "tables": {}, "folder": "."}))
+    clock = None if age is None else time.monotonic() - age
+    arm, stop = (Outcome.FromString(actor.tell_robots(verb, clock)) for verb in ("arm", "estop"))
+    assert ("too late" in arm.text, stop.exit_code) == (is_late, 0)
 
 
 def test_a_resumed_fleet_goes_on_from_its_episodes(tmp_path):
