@@ -259,7 +259,7 @@ class RayService(Service):
 
     def new_output(self) -> list[str]:
         lines, self._lines = self._lines, []
-        if (state := self.state) not in (self._shown_state, "failed"):
+        if (state := self.state) not in (self._shown_state, "failed", "not responding"):
             self._shown_state = state
             needs = {name: n for name, n in self.part.resources.items() if n > MIN_CPU}
             wait = "waits for a node" + f" with {format_resources(needs)}" * bool(needs)
