@@ -8,7 +8,6 @@ from contextlib import closing
 from typing import Any
 
 from robolearn.cluster import train as training
-from robolearn.cluster import tune as tuning
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.data.policy_store import resolve
@@ -64,7 +63,7 @@ def evaluate(ref: Place, **settings: Any) -> dict[str, Any]:
 
 def tune(run: Place, **settings: Any) -> None:
     """Change a running learner as `robolearn set` does. A callback may call this."""
-    tuning.tune(Run(os.fspath(run)), settings)
+    training.tune(Run(os.fspath(run)), settings)
 
 
 def _plain(settings: Mapping[str, Any]) -> dict[str, Any]:

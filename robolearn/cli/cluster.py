@@ -6,24 +6,22 @@ import json
 import logging
 import socket
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
 from robolearn.cli.console import hotkeys
 from robolearn.cli.flags import Parser, supervisor_settings
 from robolearn.cli.monitor import summary
-from robolearn.cluster.fleet import check_needs, run_fleet
-from robolearn.cluster.placement import lay_out
 from robolearn.cluster.ray_cluster import connected
 from robolearn.cluster.supervisor import Supervisor
 from robolearn.cluster.sweep import SweepSettings, Trial, plan_trials, run_trials
-from robolearn.cluster.topology import Topology
+from robolearn.cluster.topology import Topology, open_backend
 from robolearn.cluster.train import TrainSettings
 from robolearn.core.errors import RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.core.settings import read_toml
-from robolearn.data.run import ROLES, Run
+from robolearn.data.run import Run
 from robolearn.data.status import Status, read_status
 from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
 from robolearn.telemetry.events import Event
@@ -31,7 +29,6 @@ from robolearn.telemetry.plots import draw_curves
 from robolearn.telemetry.terminal import Display
 
 log = logging.getLogger(__name__)
-Context = AbstractContextManager[None]
 
 
 def up_command(parser: Parser, arguments: list[str]) -> None:
@@ -46,29 +43,15 @@ def up_command(parser: Parser, arguments: list[str]) -> None:
     parsed = parser.parse_args(arguments)
     topology = Topology(str(parsed.file), supervisor_settings() or read_toml(parsed.file))
     watching = DashboardSettings.parse({"dashboard": parsed.dashboard})
-    with closing(Display(parsed.file.name, topology.run.events)) as display:
-        watched = _watched(topology.run, watching, display)
-        if topology.tables["ray"]:
-            _on_ray(topology, display, watched)
-        else:
-            _here(topology, parsed.machine, display, watched)
+    with (
+        closing(Display(parsed.file.name, topology.run.events)) as display,
+        open_backend(topology, parsed.machine) as backend,
+        _watched(topology.run, watching, display),
+        # On Ray the keys go to this process's own socket, which reaches the whole fleet.
+        hotkeys(None if topology.tables["ray"] else lambda: topology.run.id, display.say),
+    ):
+        Supervisor(topology.run, backend, display, Shutdown().on_signals()).run()
     print(summary(read_status(topology.run)))
-
-
-def _here(topology: Topology, machine: str, display: Display, watched: Context) -> None:
-    run, plan = topology.run, topology.plan(machine)
-    run.check_free("train", *(role for role in ROLES[1:] if getattr(plan, role) is not None))
-    with run.claim("train"), watched, hotkeys(lambda: run.id, display.say):
-        Supervisor(run, plan, display, Shutdown().on_signals()).run()
-
-
-def _on_ray(topology: Topology, display: Display, watched: Context) -> None:
-    run, (settings, parts) = topology.run, lay_out(topology)
-    run.check_free(*ROLES)
-    with connected(settings.address) as ray:
-        needs = check_needs(ray, parts)
-        with run.claim("serve"), watched, hotkeys(say=display.say):
-            run_fleet(ray, run, parts, needs, display, Shutdown().on_signals())
 
 
 @contextmanager

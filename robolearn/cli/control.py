@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from robolearn.cli.flags import Parser
-from robolearn.cluster.tune import tune
+from robolearn.cluster.train import tune
 from robolearn.core.errors import InputError
 from robolearn.core.settings import plain_key, read_assignments
 from robolearn.data.run import Run

@@ -13,7 +13,7 @@ from typing import Any
 
 from robolearn.cli.console import hotkeys, table
 from robolearn.cli.flags import Parser
-from robolearn.cluster.child import Child
+from robolearn.cluster.local import Child
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run

@@ -18,7 +18,7 @@ from robolearn.robot.service import run_robot
 from robolearn.robot.settings import RobotSettings
 from robolearn.serve.service import run_server
 from robolearn.serve.settings import ServeSettings
-from robolearn.wire.keys import Keys
+from robolearn.wire.auth import Keys
 
 log = logging.getLogger(__name__)
 

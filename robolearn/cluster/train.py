@@ -123,9 +123,11 @@ def _plan(run: Run, settings: TrainSettings, values: Mapping[str, Any], steps_be
     if settings.targets:  # both the robot and the reward source may want them
         tuning["targets"] = settings.targets
     evaluator = {"follow": True, "pace": "lockstep", "episodes": settings.eval_episodes}
+    networks = {key: values[key] for key in ("encoder", "actor") if key in values}
+    serving = ServingSettings.pick(values) | networks
     return Plan(
         [FleetSettings.pick(values) | {"server": server, "seed": seed}],
-        ServingSettings.pick(values) | {"listen": server, "learner": learner, "seed": seed},
+        serving | {"listen": server, "learner": learner, "seed": seed},
         LearningSettings.pick(values) | tuning | {"listen": learner, "seed": values["seed"]},
-        DriverSettings.pick(values) | evaluator if settings.eval_episodes else None,
+        DriverSettings.pick(values) | networks | evaluator if settings.eval_episodes else None,
     )

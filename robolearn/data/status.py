@@ -112,9 +112,9 @@ def _ask_robots(run: Run) -> dict[int, str]:
     sockets = control.robot_sockets()
     replies = control.ask(sockets, "state", run.id, _REPLY_TIMEOUT)
     return {
-        int(socket.path.stem.removeprefix("robot-")): reply
+        int(socket.path.stem.removeprefix("robot-")): reply.text
         for socket, reply in zip(sockets, replies, strict=True)
-        if socket.path and reply and isinstance(reply, str)
+        if socket.path and reply.text and not reply.exit_code
     }
 
 

@@ -19,7 +19,7 @@ from robolearn.data.experience import ExperienceLog
 from robolearn.learn.prefetch import Prefetcher
 from robolearn.learn.publisher import Publisher
 from robolearn.wire import codec
-from robolearn.wire.sockets import Letter, Router
+from robolearn.wire.sockets import Envelope, Router
 from robolearn.wire.v1 import learner_pb2 as pb
 from robolearn.wire.v1.robot_pb2 import Refusal
 from robolearn.wire.weights import Subscription, Weights
@@ -56,13 +56,13 @@ def await_spec(
 ) -> tuple[Spec, Callable[[InputError], None]] | None:
     """Wait for a server to describe its robot. Return the spec, and a way to turn it down."""
     while not shutdown.requested:
-        letter = router.receive(0.1)
+        envelope = router.receive(0.1)
         try:
-            message = codec.parse(pb.ToLearner, letter.open() if letter else b"")
+            message = codec.parse(pb.ToLearner, envelope.open() if envelope else b"")
         except InputError:
             continue
-        if letter and message.HasField("open"):
-            refuse = _refuser(router, letter, message)
+        if envelope and message.HasField("open"):
+            refuse = _refuser(router, envelope, message)
             try:
                 return _offered(message.open, only_run), refuse
             except InputError as error:
@@ -70,10 +70,12 @@ def await_spec(
     return None
 
 
-def _refuser(router: Router, letter: Letter, message: pb.ToLearner) -> Callable[[InputError], None]:
+def _refuser(
+    router: Router, envelope: Envelope, message: pb.ToLearner
+) -> Callable[[InputError], None]:
     def refuse(error: InputError) -> None:
         refusal = codec.encode_refusal(Refusal.CODE_INCOMPATIBLE, error)
-        router.send(letter.peer, pb.FromLearner(connection=message.connection, refusal=refusal))
+        router.send(envelope.peer, pb.FromLearner(connection=message.connection, refusal=refusal))
 
     return refuse
 
@@ -98,7 +100,7 @@ class Ingest:
         self._connections: dict[int, _Connection] = {}
         self._warning = Every(10)
         self.refused = self.weights_sent = 0
-        publisher.on_publish = router.alarm.ring
+        publisher.on_publish = router.wake
 
     @property
     def has_server(self) -> bool:
@@ -107,39 +109,39 @@ class Ingest:
     def run(self, shutdown: Shutdown) -> None:
         sync = Every(_SYNC_INTERVAL)
         while not shutdown.requested:
-            if letter := self._router.receive(_SYNC_INTERVAL / 2):
-                self._read(letter)
+            if envelope := self._router.receive(_SYNC_INTERVAL / 2):
+                self._read(envelope)
             if sync.due():
                 self._sync()
                 self._log.check_room()
             self._send_weights()
         self._sync()
 
-    def _read(self, letter: Letter) -> None:
+    def _read(self, envelope: Envelope) -> None:
         try:
-            message = codec.parse(pb.ToLearner, letter.open())
+            message = codec.parse(pb.ToLearner, envelope.open())
             if message.HasField("open"):
-                self._on_open(letter, message)
-            elif not self._on_message(letter, message):
+                self._on_open(envelope, message)
+            elif not self._on_message(envelope, message):
                 self._connections.pop(message.connection, None)
-                self._send(letter.peer, message.connection, reopen=pb.Reopen())
+                self._send(envelope.peer, message.connection, reopen=pb.Reopen())
         except InputError as error:
             self.refused += 1
             if self._warning.due():
                 log.warning("refused a message: %s", error.cause[:200])
 
-    def _on_open(self, letter: Letter, message: pb.ToLearner) -> None:
+    def _on_open(self, envelope: Envelope, message: pb.ToLearner) -> None:
         opening = message.open
         try:
             spec = accepting(_offered(opening, self._only_run), *self._accepted)
             if not self._admit(spec, opening):
                 return
         except InputError as error:
-            _refuser(self._router, letter, message)(error)
+            _refuser(self._router, envelope, message)(error)
             raise
-        fresh = _Connection(letter.peer, list(opening.sources), time.monotonic())
+        fresh = _Connection(envelope.peer, list(opening.sources), time.monotonic())
         connection = self._connections.setdefault(message.connection, fresh)
-        connection.peer = letter.peer
+        connection.peer = envelope.peer
         self._sampler.set_lockstep(opening.lockstep)
         self._publisher.number_above(min(opening.policy_version, 2**62))
         self._sync()
@@ -163,10 +165,10 @@ class Ingest:
         self._log.change_spec(spec)
         return True
 
-    def _on_message(self, letter: Letter, message: pb.ToLearner) -> bool:
+    def _on_message(self, envelope: Envelope, message: pb.ToLearner) -> bool:
         """Return False if something of this connection may have been lost on the way."""
         connection = self._connections.get(message.connection)
-        if connection is None or connection.peer != letter.peer:
+        if connection is None or connection.peer != envelope.peer:
             return False
         connection.heard = time.monotonic()
         if message.HasField("fetch"):

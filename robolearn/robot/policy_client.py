@@ -18,8 +18,8 @@ from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Step
 from robolearn.robot.settings import RobotSettings
 from robolearn.wire import codec
-from robolearn.wire.keys import Keys
-from robolearn.wire.sockets import Redialler
+from robolearn.wire.auth import Keys
+from robolearn.wire.sockets import ReconnectingDealer
 from robolearn.wire.v1 import robot_pb2 as pb
 
 log = logging.getLogger(__name__)
@@ -48,7 +48,9 @@ class RemoteClient:
     def __init__(self, spec: Spec, settings: RobotSettings) -> None:
         self._spec, self._jpeg = spec, settings.jpeg
         keys = Keys.at(settings.keys)
-        self._dealer = Redialler("the policy server", settings.server, keys, settings.insecure)
+        self._dealer = ReconnectingDealer(
+            "the policy server", settings.server, keys, settings.insecure
+        )
         self._session = secrets.randbits(64) | 1
         self._hello = pb.Hello(
             protocol_version=codec.PROTOCOL_VERSION,
@@ -75,7 +77,7 @@ class RemoteClient:
             self._hello_timer = Every(0.1)  # Nothing was sent, so try again at once.
         message = self._read(timeout)
         if message is None:
-            if trouble := self._dealer.mind_silence():
+            if trouble := self._dealer.check_silence():
                 self._log_once(trouble)
         elif message.HasField("wait"):
             self._log_once(f"waiting for {message.wait.reason}")
@@ -94,7 +96,7 @@ class RemoteClient:
     def receive(self, timeout: float) -> Array | None:
         if self._hello.lockstep and self._resend.due():
             self._send(step=self._last_step)
-            if trouble := self._dealer.mind_silence():
+            if trouble := self._dealer.check_silence():
                 self._log_once(trouble)
         deadline = time.monotonic() + timeout
         while self.connected and (message := self._read(deadline - time.monotonic())) is not None:

@@ -65,7 +65,7 @@ class Session:
         """A robot that vanished without a goodbye stays listed, so that the user sees which."""
         return time.monotonic() - self.heard < _LISTED_FOR
 
-    def count(self, step: Step, completed: Earnings | None) -> None:
+    def count(self, step: Step, completed: EpisodeStats | None) -> None:
         self.steps += step.is_transition
         self.missed_deadlines += step.missed_deadlines
         if completed:

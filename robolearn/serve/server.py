@@ -19,10 +19,9 @@ from robolearn.core.step import Source, Step
 from robolearn.data.conversion import resized, within
 from robolearn.serve.hot_loading import Loaded, PolicySlot
 from robolearn.serve.learner_link import Forward, LearnerLink
-from robolearn.serve.progress import Progress
-from robolearn.serve.session import Session
+from robolearn.serve.progress import Progress, Session
 from robolearn.wire import codec
-from robolearn.wire.sockets import Letter, Router
+from robolearn.wire.sockets import Envelope, Router
 from robolearn.wire.v1 import robot_pb2 as pb
 
 _TURN = 0.005  # seconds of reading before those who have asked get their answers
@@ -54,7 +53,7 @@ class Server:
         self._warning = Every(10)
         self.sessions: dict[int, Session] = {}
         if uplink:
-            uplink.intake.on_weights = router.alarm.ring
+            uplink.weights.on_weights = router.wake
 
     @property
     def steps(self) -> int:
@@ -76,11 +75,11 @@ class Server:
 
     def turn(self, timeout: float) -> None:
         """Read all that has come, and answer the robots that asked in one batch."""
-        letter = self._router.receive(timeout)
+        envelope = self._router.receive(timeout)
         enough = time.monotonic() + _TURN
-        while letter is not None:
-            self._read(letter)
-            letter = self._router.receive(0) if time.monotonic() < enough else None
+        while envelope is not None:
+            self._read(envelope)
+            envelope = self._router.receive(0) if time.monotonic() < enough else None
         if self._asking and not self._learner_is_behind:
             with self._slot.lock:
                 assert self._slot.current is not None, "no robot is admitted without a policy"
@@ -95,7 +94,7 @@ class Server:
 
     @property
     def _learner_is_behind(self) -> bool:
-        if self._uplink is None or self.steps < self._uplink.intake.valid_until:
+        if self._uplink is None or self.steps < self._uplink.weights.valid_until:
             return False
         return self._uplink.is_inline or any(each.lockstep for each in self._asking.values())
 
@@ -130,25 +129,25 @@ class Server:
     def _send(self, peer: bytes, session: int, **body: Any) -> None:
         self._router.send(peer, pb.ToRobot(session=session, **body))
 
-    def _read(self, letter: Letter) -> None:
+    def _read(self, envelope: Envelope) -> None:
         number, code, now = 0, pb.Refusal.CODE_MALFORMED, time.monotonic()
         try:
-            message = codec.parse(pb.ToServer, letter.open(self._message_limit))
+            message = codec.parse(pb.ToServer, envelope.open(self._message_limit))
             number, kind = message.session, message.WhichOneof("body")
             if not number or kind is None:
                 raise InputError("A message has no session or no body", "See robot.proto")
             if kind == "hello":
                 code = pb.Refusal.CODE_INCOMPATIBLE
-                self._on_hello(letter.peer, number, message.hello)
+                self._on_hello(envelope.peer, number, message.hello)
             elif session := self.sessions.get(number):
-                session.peer, session.heard = letter.peer, now
+                session.peer, session.heard = envelope.peer, now
                 self._on_message(session, message)
             elif kind != "goodbye":
                 code = pb.Refusal.CODE_UNKNOWN_SESSION
                 raise InputError("The server does not know this session", "Say Hello")
         except InputError as error:
             self._progress.refused += 1
-            self._send(letter.peer, number, refusal=codec.encode_refusal(code, error))
+            self._send(envelope.peer, number, refusal=codec.encode_refusal(code, error))
             if code == pb.Refusal.CODE_MALFORMED and self._warning.due():
                 self._progress.warn(f"refused a message: {error.cause[:200]}")
 

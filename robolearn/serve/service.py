@@ -19,16 +19,16 @@ from robolearn.serve.hot_loading import FolderWatch, PolicySlot
 from robolearn.serve.learner_link import LearnerLink
 from robolearn.serve.outbox import Outbox
 from robolearn.serve.pins import Pin, PolicyCommands
-from robolearn.serve.progress import Progress
+from robolearn.serve.progress import Progress, preview
 from robolearn.serve.relay import Relay, WeightReceiver
 from robolearn.serve.server import Server
-from robolearn.serve.session import preview
 from robolearn.serve.settings import ServeSettings
 from robolearn.telemetry.events import EventWriter
 from robolearn.wire import control
+from robolearn.wire.auth import Keys
 from robolearn.wire.endpoint import DEFAULT_LEARNER, Endpoint
-from robolearn.wire.keys import Keys
-from robolearn.wire.sockets import Redialler, listen
+from robolearn.wire.sockets import ReconnectingDealer, listen
+from robolearn.wire.v1.control_pb2 import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -57,13 +57,15 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
             if settings.relay:
                 outlet = stack.enter_context(closing(listen(settings.relay, settings, True)))
                 relay, endpoints["relay"] = Relay(outlet), str(outlet.endpoint)
-            intake = stack.enter_context(
+            weights = stack.enter_context(
                 closing(WeightReceiver(slot, relay, settings.weights_from, peers))
             )
-            dealer = Redialler("the learner", learner, Keys.at(settings.keys), settings.insecure)
+            dealer = ReconnectingDealer(
+                "the learner", learner, Keys.at(settings.keys), settings.insecure
+            )
             stack.callback(dealer.close)
             outbox = Outbox(run.outbox, int(settings.outbox_gb * 1e9))
-            uplink = LearnerLink(dealer, outbox, intake, run.id, settings.jpeg, earlier)
+            uplink = LearnerLink(dealer, outbox, weights, run.id, settings.jpeg, earlier)
         server = Server(router, slot, uplink, progress, run.id, settings.seed, _trained_on(run))
 
         def collect() -> Status:
@@ -109,11 +111,11 @@ def _trained_on(run: Run) -> Spec | None:
 def _route(uplink: LearnerLink, endpoints: str) -> str:
     """Follow a learner or a relay that has moved."""
     learner, _, relay = endpoints.partition(" ")
-    uplink.learner, uplink.intake.weights_from = Endpoint.parse(learner), relay or None
+    uplink.learner, uplink.weights.weights_from = Endpoint.parse(learner), relay or None
     return "routed"
 
 
-def _preview(server: Server, slot: PolicySlot, verb: str, which: str) -> bytes:
+def _preview(server: Server, slot: PolicySlot, verb: str, which: str) -> Outcome:
     slot.await_lull()
     robots, loaded = server.listed_sessions(), slot.current
     if not (loaded and which.isdecimal() and int(which) < len(robots)):
@@ -139,8 +141,10 @@ def _describe(
         ),
         "policy_age": round(time.monotonic() - current.arrived, 2) if current else None,
         "pinned": slot.pinned,
-        "route": f"{uplink.learner} {uplink.intake.weights_from or ''}".strip() if uplink else None,
-        "relayed": bool(uplink and uplink.intake.is_relayed),
+        "route": f"{uplink.learner} {uplink.weights.weights_from or ''}".strip()
+        if uplink
+        else None,
+        "relayed": bool(uplink and uplink.weights.is_relayed),
         "robots": [robot.report() for robot in robots],
         "waiting_for": waiting_for
         or (None if any(robot.is_live for robot in robots) else "a robot"),

@@ -19,7 +19,7 @@ from typing import Annotated, Any, NamedTuple
 import numpy as np
 from pydantic import Field
 
-from robolearn.cluster.child import Child
+from robolearn.cluster.local import Child
 from robolearn.core.clock import Ticker
 from robolearn.core.process import settle
 from robolearn.core.settings import Count, Positive, Seed

@@ -127,7 +127,7 @@ def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdow
         robot = stack.enter_context(closing(Driver.open(settings, trained_on.period, filmed)))
         check_policy(robot.spec, trained_on, f"{path} was trained on another robot")
         logger = stack.enter_context(closing(EpisodeLogger(robot, settings.log, settings.video)))
-        link = stack.enter_context(closing(LocalLink(player.act, logger.add)))
+        link = stack.enter_context(closing(LocalClient(player.act, logger.add)))
         loop = ControlLoop(robot, link, settings, shutdown)
         loop.on_cut = logger.note_cut
         if not settings.follow:  # with --follow, `arm` and `pause` are for the training robot

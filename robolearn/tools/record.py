@@ -30,11 +30,11 @@ from robolearn.robot.loop import Budget, ControlLoop
 from robolearn.robot.service import taking_commands
 from robolearn.robot.settings import DriverSettings
 from robolearn.robot.teleoperators import Teleoperation
-from robolearn.serve.progress import Progress
-from robolearn.serve.session import preview
+from robolearn.serve.progress import Progress, preview
 from robolearn.telemetry.dashboard.server import DashboardSettings
 from robolearn.telemetry.events import EventWriter
 from robolearn.wire import control
+from robolearn.wire.v1.control_pb2 import Outcome
 
 log = logging.getLogger(__name__)
 
@@ -320,5 +320,5 @@ class Recorder:
         robot |= {key: report[key] for key in ("steps", "missed_deadlines")} | {"last_return": None}
         return report | {"robots": [robot], "recording": True}
 
-    def preview(self, *_: str) -> bytes:
+    def preview(self, *_: str) -> Outcome:
         return preview(self._spec, self._newest)

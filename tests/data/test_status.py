@@ -4,13 +4,11 @@ import json
 import os
 import time
 from contextlib import closing, contextmanager
-from types import SimpleNamespace
 
 import pytest
 from histories import SPEC, add_events, cut_run, episode
 from support import status, wait_for
 
-from robolearn.cluster import overview
 from robolearn.core.process import Shutdown
 from robolearn.data import journal
 from robolearn.data.run import Run
@@ -134,22 +132,6 @@ def test_the_learners_findings_stand_until_it_has_updated_for_a_while(run):
             for _ in range(150):
                 write()
             assert status(run.path)["findings"] == expected
-
-
-def test_a_fleet_goes_on_from_its_episodes_and_notices_a_hung_station(run, monkeypatch):
-    class Station(SimpleNamespace):
-        __hash__ = object.__hash__
-
-    add_events(run, 30)
-    part, now = SimpleNamespace(is_learner=False, name="left", shard=0), [0.0]
-    station = Station(part=part, is_done=False, is_running=True, state="running")
-    station.status = SERVING | {"time": 5.0}
-    monkeypatch.setattr(overview, "time", SimpleNamespace(monotonic=lambda: now[0]))
-    with closing(EventWriter(run.events)) as events:
-        fleet = overview.Overview([station], events, {"episodes": 30})
-        for now[0], state in ((1.0, "running"), (5.0, "silent")):
-            assert fleet.robots()[0][2]["state"] == state
-        assert overview.Overview([], events, {}).report()["mean_return"] == 25.5
 
 
 def test_it_says_what_is_still_on_disk(tmp_path, cli):

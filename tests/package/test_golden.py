@@ -16,8 +16,7 @@ from practice import CPU, mean_return, open_robot
 from support import ROOT, status, stored_steps
 
 from robolearn.algos.registry import configure, find_algorithm
-from robolearn.cluster.placement import lay_out
-from robolearn.cluster.topology import Topology
+from robolearn.cluster.topology import Topology, lay_out
 from robolearn.core.spec import Provenance
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.episodes import read_episodes, stored_spec

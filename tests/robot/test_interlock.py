@@ -10,7 +10,7 @@ import robots
 from rigs import FakeClockRig, during
 from support import Terminal, make_checkpoint, wait_for
 
-from robolearn.cluster.child import Child
+from robolearn.cluster.local import Child
 from robolearn.core.errors import RobolearnError
 from robolearn.core.process import SUSPENDED, HeartbeatReceiver, HeartbeatSender
 from robolearn.robot import interlock
@@ -141,7 +141,7 @@ def is_suspended(pid):
 
 def tell(verb):
     [reply] = control.ask(wait_for(control.robot_sockets), verb, "", 20)
-    return reply.partition(": ")[2] if isinstance(reply, str) else None
+    return None if reply.exit_code else reply.text.partition(": ")[2]
 
 
 @pytest.mark.slow

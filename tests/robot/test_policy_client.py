@@ -14,8 +14,8 @@ from robolearn.robot.policy_client import RemoteClient
 from robolearn.robot.service import run_robot
 from robolearn.robot.settings import RobotSettings
 from robolearn.wire import codec, control
+from robolearn.wire.auth import Keys
 from robolearn.wire.endpoint import Endpoint, ListenerSettings
-from robolearn.wire.keys import Keys
 from robolearn.wire.sockets import Dealer, Router, listen
 from robolearn.wire.v1 import robot_pb2 as pb
 
@@ -25,16 +25,16 @@ ANY_PORT = "tcp://127.0.0.1:0"
 def test_late_foreign_and_unusable_answers_are_dropped_and_counted():
     with closing(listen(ANY_PORT, ListenerSettings())) as server:
         client = RemoteClient(Counter.spec, RobotSettings(robot="x", server=str(server.endpoint)))
-        letter = wait_for(lambda: client.connect(0) or server.receive(0))
-        session = codec.parse(pb.ToServer, letter.open()).session
+        envelope = wait_for(lambda: client.connect(0) or server.receive(0))
+        session = codec.parse(pb.ToServer, envelope.open()).session
 
         def answer(episode, index, value, session=session):
             action = pb.Action(
                 episode=episode, index=index, action=codec.encode_tensor(np.float32([value]))
             )
-            server.send(letter.peer, pb.ToRobot(session=session, action=action))
+            server.send(envelope.peer, pb.ToRobot(session=session, action=action))
 
-        server.send(letter.peer, pb.ToRobot(session=session, welcome={}))
+        server.send(envelope.peer, pb.ToRobot(session=session, welcome={}))
         wait_for(lambda: client.connect(0.01) or client.connected)
         client.send(make_step(Counter.spec, episode=2, index=1))
         answer(2, 0, 0.1)  # the step before
@@ -61,14 +61,14 @@ class Server:
 
     def _answer(self):
         while not (self.shutdown.requested or self.is_frozen):
-            if letter := self.router.receive(0.01):
-                message = codec.parse(pb.ToServer, letter.open())
+            if envelope := self.router.receive(0.01):
+                message = codec.parse(pb.ToServer, envelope.open())
                 reply = pb.ToRobot(session=message.session)
                 if message.HasField("idle"):
                     self.states.append(message.idle.reason)
                 elif message.HasField("hello"):
                     reply.welcome.SetInParent()
-                    self.router.send(letter.peer, reply)
+                    self.router.send(envelope.peer, reply)
                 self.is_frozen = self.freezes_at(message)
 
     def close(self):

@@ -54,7 +54,7 @@ class Session:
 
     def tell(self, verb):
         replies = control.ask(control.robot_sockets(), verb, Run(self.run).id, 2)
-        return any(reply and isinstance(reply, str) for reply in replies)
+        return any(reply.text and not reply.exit_code for reply in replies)
 
     def start(self):
         resume = ["--resume"] * self.run.exists()

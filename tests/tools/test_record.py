@@ -50,7 +50,8 @@ def teleoperate(observation, steps):
 
 
 def ask(verb):
-    return control.ask(control.robot_sockets(), verb, "", 5)[0]
+    outcome = control.ask(control.robot_sockets(), verb, "", 5)[0]
+    return control.to_error(outcome) if outcome.exit_code else outcome.text
 
 
 def press(*verbs):
@@ -205,7 +206,7 @@ def test_keys_mark_and_redo_and_the_wait_is_left_out(tmp_path):
 
             def press(verb=verb, axis=axis):
                 control.ask(control.robot_sockets(), "steer", f" {axis}", 2)
-                return isinstance(control.ask(control.robot_sockets(), verb, "", 2)[0], str)
+                return not control.ask(control.robot_sockets(), verb, "", 2)[0].exit_code
 
             episode = wait_for(partial(idle_episode, after=episode))
             wait_for(press)
