@@ -1,6 +1,6 @@
-"""SAC-RAD written for clarity and not for speed: the reference that the tuned update must match.
+"""A plain SAC-RAD, written for clarity: the reference that the optimised update must match.
 
-It borrows the tuned agent's starting weights, and draws random numbers in the same order.
+It copies the optimised agent's initial weights, and draws random numbers in the same order.
 """
 
 import copy
@@ -13,9 +13,9 @@ from robolearn.nets.layout import margins
 
 
 class Camera(nn.Module):
-    def __init__(self, tuned, config):
+    def __init__(self, optimised, config):
         super().__init__()
-        self.convolutions = copy.deepcopy(tuned.convolutions).to(
+        self.convolutions = copy.deepcopy(optimised.convolutions).to(
             memory_format=torch.contiguous_format
         )
         self.blobs, self.batches, self.mean, self.variance = config.keypoints == "blobs", 0, 0, 1
@@ -40,9 +40,9 @@ class Camera(nn.Module):
         return (0.45 * (features - self.mean) / (self.variance + 1e-4) ** 0.5).clamp(-5, 5)
 
 
-def perceptron(tuned, which, layer_norm):
+def mlp(optimised, which, layer_norm):
     layers = []
-    for weight, bias in zip(tuned.weights, tuned.biases, strict=True):
+    for weight, bias in zip(optimised.weights, optimised.biases, strict=True):
         linear = nn.Linear(*weight.shape[1:])
         linear.load_state_dict({"weight": weight[which].T, "bias": bias[which, 0]})
         norm = nn.LayerNorm(weight.shape[2], elementwise_affine=False)
@@ -51,19 +51,19 @@ def perceptron(tuned, which, layer_norm):
 
 
 class PlainSac:
-    def __init__(self, agent, fresh):
+    def __init__(self, agent, new_data):
         self.config = config = agent.policy.settings
-        self.view, self.seen, self.updates = agent.policy.preprocessor, fresh.readings, 0
-        spread = (fresh.rewards.var() + (0.1 * fresh.rewards.mean()) ** 2).sqrt()
+        self.preprocessor, self.seen, self.updates = agent.policy.preprocessor, new_data.readings, 0
+        spread = (new_data.rewards.var() + (0.1 * new_data.rewards.mean()) ** 2).sqrt()
         self.reward_unit = spread if config.scale_rewards else 1
         self.encoder = nn.ModuleList(Camera(each, config) for each in agent.policy.encoder.cameras)
-        self.actor = perceptron(agent.policy.actor.layers, 0, config.layer_norm)
+        self.actor = mlp(agent.policy.actor.layers, 0, config.layer_norm)
         self.critics = nn.ModuleList(
-            perceptron(agent.critics.layers, i, config.layer_norm) for i in (0, 1)
+            mlp(agent.critics.layers, i, config.layer_norm) for i in (0, 1)
         )
-        self.forecast = agent.forecast and perceptron(agent.forecast.layers, 0, layer_norm=True)
-        if self.forecast:
-            self.forecast_optimiser = torch.optim.Adam(self.forecast.parameters())
+        self.dynamics = agent.forecast and mlp(agent.forecast.layers, 0, layer_norm=True)
+        if self.dynamics:
+            self.dynamics_optimiser = torch.optim.Adam(self.dynamics.parameters())
         self.target_encoder, self.target_critics = copy.deepcopy((self.encoder, self.critics))
         self.log_alpha = torch.tensor(config.initial_temperature).log().requires_grad_()
         self.critic_optimiser = torch.optim.AdamW(
@@ -80,7 +80,7 @@ class PlainSac:
     def prepare(self, inputs):
         pictures = []
         for frames, seen, image in zip(
-            inputs.frames, self.seen.frames, self.view.cameras.values(), strict=True
+            inputs.frames, self.seen.frames, self.preprocessor.cameras.values(), strict=True
         ):
             dy, dx = margins(image, self.config.crop)
             tops, lefts = (torch.randint(2 * margin + 1, (len(frames),)) for margin in (dy, dx))
@@ -92,7 +92,7 @@ class PlainSac:
             pictures.append(pixels.permute(0, 1, 4, 2, 3).flatten(1, 2))
         state = (
             (inputs.state - self.seen.state.mean(0)) / (self.seen.state.std(0) + 1e-8)
-            if self.view.state_size
+            if self.preprocessor.state_size
             else inputs.state
         )
         return pictures, state.clamp(-5, 5)
@@ -123,24 +123,24 @@ class PlainSac:
         return action, log_prob.sum(1)
 
     def change(self, features, action):
-        return self.forecast(torch.cat([features.detach(), 4 * action], 1))
+        return self.dynamics(torch.cat([features.detach(), 4 * action], 1))
 
     def values(self, critics, features, action):
-        change = [self.change(features, action)] if self.forecast else []
+        change = [self.change(features, action)] if self.dynamics else []
         return [critic(torch.cat([features, *change, action], 1))[:, 0] for critic in critics]
 
     def update(self, batch):
         config, alpha = self.config, self.log_alpha.exp().item()
-        boldness = (
+        schedule = (
             max(0, 1 - (self.updates / config.bold_updates) ** 2) if config.bold_updates else 0
         )
-        boldness = round(8 * boldness) / 8
-        speed = 1 + 2 * boldness
+        schedule = round(8 * schedule) / 8
+        rate_factor = 1 + 2 * schedule
         for optimiser, rate in (
             (self.critic_optimiser, config.critic_rate),
             (self.actor_optimiser, config.actor_rate),
         ):
-            optimiser.param_groups[0].update(lr=speed * rate, weight_decay=0.3 * boldness)
+            optimiser.param_groups[0].update(lr=rate_factor * rate, weight_decay=0.3 * schedule)
 
         features = self.encode(self.encoder, *self.prepare(batch.before), learning=True)
         if self.updates < config.encoder_delay:
@@ -151,17 +151,17 @@ class PlainSac:
             action, log_prob = self.sample(next_features)
             target_encoder = self.target_encoder if config.encoder_tau < 1 else self.encoder
             values = self.values(self.target_critics, self.encode(target_encoder, *after), action)
-            future = torch.min(*values) - alpha * log_prob
-            target = batch.reward / self.reward_unit + batch.discount * future
+            next_value = torch.min(*values) - alpha * log_prob
+            target = batch.reward / self.reward_unit + batch.discount * next_value
 
         values = self.values(self.critics, features, batch.action)
         losses = {"critic_loss": sum(((value - target) ** 2).mean() for value in values)}
         descend(self.critic_optimiser, losses["critic_loss"])
-        if self.forecast:
+        if self.dynamics:
             error = features.detach() + self.change(features, batch.action) - next_features
             losses["forecast_loss"] = (error**2).mean()
-            self.forecast_optimiser.param_groups[0].update(lr=speed * config.critic_rate)
-            descend(self.forecast_optimiser, losses["forecast_loss"])
+            self.dynamics_optimiser.param_groups[0].update(lr=rate_factor * config.critic_rate)
+            descend(self.dynamics_optimiser, losses["forecast_loss"])
 
         if self.updates % config.actor_every == 0:
             action, log_prob = self.sample(features.detach())
@@ -176,13 +176,13 @@ class PlainSac:
             descend(
                 self.alpha_optimiser, (self.log_alpha.exp() * (-log_prob.detach() - wanted)).mean()
             )
-            average(self.target_critics, self.critics, speed * config.critic_tau)
-            average(self.target_encoder, self.encoder, config.encoder_tau)
+            soft_update(self.target_critics, self.critics, rate_factor * config.critic_tau)
+            soft_update(self.target_encoder, self.encoder, config.encoder_tau)
         self.updates += 1
         return {name: loss.item() for name, loss in losses.items()}
 
     def weights(self):
-        """Return each part's weights under the tuned agent's names, and in its layout."""
+        """Return each part's weights under the optimised agent's names, and in its layout."""
 
         def stacked(prefix, networks):
             return {
@@ -203,8 +203,8 @@ class PlainSac:
             "temperature": {"log_temperature": self.log_alpha},
             "encoder": convolutions("policy.encoder.cameras", self.encoder),
         }
-        if self.forecast:
-            parts["forecast"] = stacked("forecast", [self.forecast])
+        if self.dynamics:
+            parts["forecast"] = stacked("forecast", [self.dynamics])
         if self.config.encoder_tau < 1:
             parts["target encoder"] = convolutions("target_encoder.cameras", self.target_encoder)
         return {part: weights for part, weights in parts.items() if weights}
@@ -217,6 +217,6 @@ def descend(optimiser, loss):
 
 
 @torch.no_grad()
-def average(target, online, tau):
+def soft_update(target, online, tau):
     for slow, fast in zip(target.parameters(), online.parameters(), strict=True):
         slow.copy_(tau * fast + (1 - tau) * slow)

@@ -1,4 +1,8 @@
-"""Rewards for what an episode's last frame looks like, in place of the robot's own."""
+"""Rewards from images: how closely an episode's final frame matches a target image.
+
+The score is a negative pixel distance, or the output of a WGAN-GP discriminator that is trained
+alongside the policy, as in SPIRAL (Ganin et al. 2018). It replaces the robot's own reward.
+"""
 
 from __future__ import annotations
 
@@ -16,41 +20,41 @@ from robolearn.core.spec import Image
 from robolearn.data.batch import Batch, NewData, Rollout
 from robolearn.data.preprocessing import Inputs, Preprocessor
 
-Source = Literal["robot", "discriminator", "distance"]
+RewardKind = Literal["robot", "discriminator", "distance"]
 
-_BATCH = 32
-_GAUGED = 128  # of the newest last frames set the rewards' mean and scale
-_SHOWN = 16
+_BATCH_SIZE = 32
+_NORMALISING_FRAMES = 128  # this many recent final frames set the rewards' mean and scale
+_PICTURED_FRAMES = 16
 
 
 class RewardSettings(Settings):
-    reward: Source = "robot"
-    """Learn from the robot's reward, or from how like a target each episode's last frame is."""
+    reward: RewardKind = "robot"
+    """Learn from the robot's reward, or from a score of each episode's final frame."""
     reward_camera: str | None = None
-    """The camera whose last frame is judged. The default is the first that is not the target."""
+    """The camera whose final frame is scored. The default is the first besides the target's."""
     target_camera: str = "target"
     """The camera that shows each episode's target, if the robot has one."""
     targets: str | None = None
     """A folder of target images."""
     conditioned: bool = True
-    """Judge a frame against its own episode's target, and not against targets in general."""
+    """Score a frame against its own episode's target, and not against targets in general."""
     discriminator_rate: Rate = 1e-3
     """The discriminator's learning rate."""
     discriminator_updates: Annotated[float, Field(ge=0, le=100), LIVE] = 0.03
-    """Updates of the discriminator for each episode."""
+    """The number of discriminator updates for each episode."""
     discriminator_replay: Annotated[int, Field(ge=1, le=2**16)] = 512
-    """How many of the newest last frames it learns from."""
+    """The capacity of the discriminator's replay buffer, in final frames."""
     gradient_penalty: Weight = 20.0
-    """The weight that holds the slope of its score to 1."""
+    """The coefficient of the discriminator's WGAN gradient penalty."""
 
 
 class RewardSource(nn.Module):
-    """Keeps a replay of last frames, and scores such frames with its newest judgement."""
+    """The reward model. It keeps a replay buffer of final frames, and scores batches when used."""
 
-    finals: Tensor  # (size, 2, height, width, channels): the frame, and that episode's target
+    finals: Tensor  # (size, 2, height, width, channels): each final frame, and its target
     episodes: Tensor
-    credit: Tensor
-    gauge: Tensor  # the scores' mean, their deviation, and the largest that has been
+    credit: Tensor  # discriminator updates that are due
+    gauge: Tensor  # the scores' mean and standard deviation, and the largest deviation so far
 
     def __init__(self, preprocessor: Preprocessor, config: RewardSettings) -> None:
         super().__init__()
@@ -75,7 +79,7 @@ class RewardSource(nn.Module):
 
     @torch.no_grad()
     def rewards(self, batch: Batch[Tensor] | Rollout[Tensor]) -> Tensor:
-        """Pay for last frames only, scaled so that recent ones have mean 0 and deviation 1."""
+        """Reward final frames only, scaled so that recent ones have mean 0 and deviation 1."""
         [rows] = batch.ending.nonzero().T
         rewards = torch.zeros_like(batch.reward)
         if len(rows) and self.episodes:
@@ -88,20 +92,21 @@ class RewardSource(nn.Module):
         return rewards
 
     def score(self, pairs: Tensor) -> Tensor:
-        frames, targets = _planes(pairs).unbind(1)
+        frames, targets = _to_float(pairs).unbind(1)
         if self.discriminator is not None:
-            return self._judged(frames, targets)
+            return self._discriminate(frames, targets)
         if self._conditioned:
             return -(frames - targets).square().flatten(1).mean(1)
-        distances = torch.cdist(frames.flatten(1), _planes(self._examples()).flatten(1))
+        distances = torch.cdist(frames.flatten(1), _to_float(self._examples()).flatten(1))
         return -distances.amin(1).square() / frames[0].numel()
 
-    def observe(self, fresh: NewData[Tensor], config: RewardSettings) -> dict[str, Tensor]:
-        [rows] = fresh.ended.nonzero().T
+    def observe(self, new_data: NewData[Tensor], config: RewardSettings) -> dict[str, Tensor]:
+        """Store the final frames among the new steps, and train the discriminator."""
+        [rows] = new_data.ended.nonzero().T
         if not len(rows):
             return {}
         self.episodes += len(rows)
-        kept = self._pairs(fresh.readings, rows[-len(self.finals) :])
+        kept = self._pairs(new_data.readings, rows[-len(self.finals) :])
         self.finals[self._newest(len(kept))] = kept
         metrics = {}
         if self.discriminator is not None:
@@ -109,42 +114,41 @@ class RewardSource(nn.Module):
             self.credit += len(rows) * config.discriminator_updates
             while self.credit >= 1:
                 self.credit -= 1
-                metrics = self._train(config.gradient_penalty)
-        self._gauge()
+                metrics = self._update_discriminator(config.gradient_penalty)
+        self._update_score_statistics()
         return metrics
 
     def picture(self) -> Tensor | None:
-        """Return the newest last frames in a row, above as many targets."""
+        """Return the newest final frames in a row, above as many targets."""
         if not self.episodes:
             return None
-        frames, targets = self.finals[self._newest(_SHOWN)].unbind(1)
+        frames, targets = self.finals[self._newest(_PICTURED_FRAMES)].unbind(1)
         if self.examples is not None:
             targets = self.examples[torch.arange(len(frames)) % len(self.examples)]
         return torch.stack([frames, targets])
 
-    def _train(self, penalty_weight: float) -> dict[str, Tensor]:
-        fake, targets = _planes(_some(self.finals[: int(self.episodes)])).unbind(1)
-        real = targets if self._conditioned else _planes(_some(self._examples()))
-        gap = (self._judged(real, targets) - self._judged(fake, targets)).mean()
-        between = fake.lerp(real, torch.rand_like(fake[:, :1, :1, :1]))
-        penalty = penalty_weight * slope_penalty(lambda x: self._judged(x, targets), between)
+    def _update_discriminator(self, penalty_weight: float) -> dict[str, Tensor]:
+        fake, targets = _to_float(_sample(self.finals[: int(self.episodes)])).unbind(1)
+        real = targets if self._conditioned else _to_float(_sample(self._examples()))
+        gap = (self._discriminate(real, targets) - self._discriminate(fake, targets)).mean()
+        mixed = fake.lerp(real, torch.rand_like(fake[:, :1, :1, :1]))
+        penalty = penalty_weight * gradient_penalty(lambda x: self._discriminate(x, targets), mixed)
         minimise([penalty - gap], self.optimiser)
         return {"wasserstein_distance": gap.detach(), "gradient_penalty": penalty.detach()}
 
     @torch.no_grad()
-    def _gauge(self) -> None:
-        """A discriminator's scores have no natural zero, and wander as it learns."""
-        deviation, mean = torch.std_mean(
-            self.score(self.finals[self._newest(_GAUGED)]), correction=0
-        )
+    def _update_score_statistics(self) -> None:
+        """Track the scores' mean and scale, which drift as the discriminator learns."""
+        scores = self.score(self.finals[self._newest(_NORMALISING_FRAMES)])
+        deviation, mean = torch.std_mean(scores, correction=0)
         peak = torch.maximum(self.gauge[2], deviation)
-        floor = (0.1 * peak).clamp(min=1e-6)  # or a policy that is nearly perfect would chase noise
+        floor = (0.1 * peak).clamp(min=1e-6)  # keeps a near-perfect policy from chasing noise
         self.gauge.copy_(torch.stack([mean, torch.maximum(deviation, floor), peak]))
 
-    def _judged(self, frames: Tensor, targets: Tensor) -> Tensor:
+    def _discriminate(self, frames: Tensor, targets: Tensor) -> Tensor:
         assert self.discriminator is not None
-        seen = torch.cat([frames, targets], 1) if self._conditioned else frames
-        return self.discriminator(seen).flatten(1).sum(1)
+        images = torch.cat([frames, targets], 1) if self._conditioned else frames
+        return self.discriminator(images).flatten(1).sum(1)
 
     def _pairs(self, inputs: Inputs[Tensor], rows: Tensor) -> Tensor:
         cameras = self._camera, self._camera if self._target is None else self._target
@@ -154,20 +158,20 @@ class RewardSource(nn.Module):
         return self.finals[: int(self.episodes), 1] if self.examples is None else self.examples
 
     def _newest(self, count: int) -> Tensor:
-        """Return the slots of up to that many of the newest last frames."""
+        """Return the slots of up to that many of the newest final frames."""
         end, size = int(self.episodes), len(self.finals)
         return torch.arange(end - min(count, end, size), end, device=self.finals.device) % size
 
 
-def slope_penalty(score: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
-    """Return how far the raw score's gradient is from a length of 1 (Gulrajani et al. 2017)."""
+def gradient_penalty(score: Callable[[Tensor], Tensor], points: Tensor) -> Tensor:
+    """Penalise the score's gradient for a norm other than 1 (Gulrajani et al. 2017)."""
     points = points.detach().requires_grad_()
-    [slope] = torch.autograd.grad(score(points).sum(), points, create_graph=True)
-    return (slope.flatten(1).norm(dim=1) - 1).square().mean()
+    [gradient] = torch.autograd.grad(score(points).sum(), points, create_graph=True)
+    return (gradient.flatten(1).norm(dim=1) - 1).square().mean()
 
 
 def _discriminator(channels: int) -> nn.Module:
-    """It has no batch normalisation, which would tie each frame's slope to the others."""
+    """Build it without batch normalisation, which would break the gradient penalty."""
     return nn.Sequential(
         nn.Conv2d(channels, 16, 4, stride=2, padding=2),
         nn.LeakyReLU(0.2),
@@ -182,36 +186,36 @@ def _discriminator(channels: int) -> nn.Module:
 
 
 def _cameras(preprocessor: Preprocessor, config: RewardSettings) -> tuple[int, int | None]:
-    """Return which of the view's cameras is judged, and which shows the target."""
+    """Return the index of the camera that is scored, and of the one that shows the target."""
     names, cameras = list(preprocessor.cameras), preprocessor.cameras
     others = [name for name in names if name != config.target_camera]
-    judged = config.reward_camera or next(iter(others), None)
-    if judged not in others:
+    scored = config.reward_camera or next(iter(others), None)
+    if scored not in others:
         raise InputError(
-            f"--reward {config.reward} judges a camera, and the robot has none named '{judged}'"
-            if judged
-            else f"--reward {config.reward} judges a camera, and the robot has none",
+            f"--reward {config.reward} scores a camera, and the robot has none named '{scored}'"
+            if scored
+            else f"--reward {config.reward} scores a camera, and the robot has none",
             f"Give --reward-camera one of {others}" if others else "Use --reward robot",
         )
     if config.target_camera not in names:
         if config.targets is None:
             raise InputError(
-                f"--reward {config.reward} has nothing to compare the camera '{judged}' with",
+                f"--reward {config.reward} has nothing to compare the camera '{scored}' with",
                 "Give --targets a folder of images, or name a --target-camera of the robot",
             )
-        return names.index(judged), None
-    if cameras[judged] != cameras[config.target_camera]:
+        return names.index(scored), None
+    if cameras[scored] != cameras[config.target_camera]:
         raise InputError(
-            f"The cameras '{judged}' and '{config.target_camera}' differ in shape",
-            "Have the robot show its target at the size and in the colours of what is judged",
+            f"The cameras '{scored}' and '{config.target_camera}' differ in shape",
+            "Have the robot show its target at the size and in the colours of the other camera",
         )
-    return names.index(judged), names.index(config.target_camera)
+    return names.index(scored), names.index(config.target_camera)
 
 
-def _planes(frames: Tensor) -> Tensor:
+def _to_float(frames: Tensor) -> Tensor:
     """Map uint8 (..., height, width, channels) to 0 to 1, channels first."""
     return frames.movedim(-1, -3) / 255
 
 
-def _some(rows: Tensor) -> Tensor:
-    return rows[torch.randint(len(rows), (_BATCH,), device=rows.device)]
+def _sample(rows: Tensor) -> Tensor:
+    return rows[torch.randint(len(rows), (_BATCH_SIZE,), device=rows.device)]

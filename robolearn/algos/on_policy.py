@@ -1,57 +1,64 @@
-"""The parts that the algorithms which learn from rollouts are put together from."""
+"""What the algorithms that learn from rollouts share: a base class, advantages, and losses.
+
+The robot does not wait for the learner, so a rollout may come from a behaviour policy μ that is a
+few updates older than the learner's policy π. V-trace and importance weights correct for this lag.
+"""
 
 from __future__ import annotations
 
 import copy
 import math
-from typing import Annotated, NamedTuple
+from abc import abstractmethod
+from typing import Annotated, ClassVar, NamedTuple
 
 import torch
 from pydantic import Field
 from torch import Tensor, nn
 
 from robolearn.algos.base import Algorithm, AlgorithmSettings, BatchSize, Metrics
-from robolearn.algos.optim import Adam, AllReduce, initialise, minimise
-from robolearn.algos.returns import effective_share, vtrace
+from robolearn.algos.optim import Adam, initialise, minimise
+from robolearn.algos.returns import effective_sample_share, vtrace
 from robolearn.core.settings import Natural, Weight
-from robolearn.data.batch import Rollout
+from robolearn.core.spec import Spec
+from robolearn.data.batch import ReplayedRollout, Rollout, Rollouts
 from robolearn.data.preprocessing import Inputs
+from robolearn.nets.actors import Actor
 from robolearn.nets.distributions import Distribution
 from robolearn.nets.mlp import MlpEnsemble
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import Width
 
-_LARGEST_LOG_RATIO = 20.0
+SegmentSteps = Annotated[int, Field(ge=1, le=1000)]
+TraceDecay = Annotated[float, Field(ge=0, le=1)]
+
+_MAX_LOG_RATIO = 20.0
 
 
 class RolloutSettings(AlgorithmSettings):
     width: Width = 64
     rollout_steps: BatchSize = 2048
-    """New steps, over all robots, for each update."""
+    """The number of new steps in each rollout, counted over all robots."""
     entropy_weight: Weight = 0.0
-    """The bonus for keeping the policy random."""
+    """The entropy coefficient: the weight of the bonus that keeps the policy random."""
     gradient_clip: Weight = 0.5
-    """The longest that a network's gradient may be. 0 is no limit."""
+    """The largest gradient norm of each network. 0 turns gradient clipping off."""
     weight_decay: Weight = 0.0
-    """The L2 penalty on the networks' weights. The log deviation is exempt."""
-
-    def optimiser(self, network: nn.Module, rate: float) -> Adam:
-        return Adam(network.parameters(), rate, clip=self.gradient_clip, l2=self.weight_decay)
+    """The L2 penalty on the networks' weights. The log standard deviation is exempt."""
 
 
 class OnPolicySettings(RolloutSettings):
     max_lag: Natural = 2
-    """Drop steps whose policy is more updates behind the learner's than this."""
-    trace_decay: Annotated[float, Field(ge=0, le=1)] = 0.95
-    """The λ of the advantages: 1 trusts the rewards alone, and 0 the value function."""
+    """Drop steps from a policy that is more than this many updates behind the learner's."""
+    trace_decay: TraceDecay = 0.95
+    """The λ of GAE and V-trace. 1 relies on the rewards alone, and 0 on the value function."""
 
 
 class Critic(nn.Module):
-    """A network beside the policy, which shares only its normaliser."""
+    """A value network with an encoder of its own. It shares only the policy's normaliser."""
 
     def __init__(self, policy: PolicyNetwork, outputs: int = 1) -> None:
         super().__init__()
-        self._normalise = policy.normaliser.forward
+        self._normalise = policy.normaliser.forward  # a submodule would be saved a second time
         self.encoder = copy.deepcopy(policy.encoder)
         self.layers = MlpEnsemble(1, self.encoder.size, outputs, policy.settings)
         initialise(self)
@@ -61,99 +68,144 @@ class Critic(nn.Module):
         return self.layers(features).squeeze(0)
 
 
-class Lesson(NamedTuple):
-    """A rollout's usable steps, as judged by the policy that the update starts from."""
+class RolloutSamples(NamedTuple):
+    """A rollout's usable steps, evaluated by the old policy: the one that an update starts from."""
 
-    seen: Inputs[Tensor]
-    sample: Tensor
-    start: Distribution
-    log_prob: Tensor
-    weight: Tensor  # corrects for lag
-    advantage: Tensor  # normalised
-    target: Tensor  # for the value function
+    observation: Inputs[Tensor]
+    action: Tensor  # as sampled, before clipping
+    old_policy: Distribution
+    old_log_prob: Tensor
+    lag_weight: Tensor  # min(1, old policy / behaviour policy)
+    advantage: Tensor
+    value_target: Tensor
 
-    def rows(self, chosen: Tensor | slice) -> Lesson:
-        seen, rest = self.seen.map(lambda part: part[chosen]), (p[chosen] for p in self[3:])
-        return Lesson(seen, self.sample[chosen], self.start.rows(chosen), *rest)
+    def rows(self, chosen: Tensor) -> RolloutSamples:
+        observation = self.observation.map(lambda part: part[chosen])
+        rest = (part[chosen] for part in self[3:])
+        return RolloutSamples(observation, self.action[chosen], self.old_policy.rows(chosen), *rest)
 
-    def shuffled(self, size: int, pool: AllReduce) -> list[Lesson]:
-        """Split into parts of about `size` steps."""
-        order = torch.randperm(len(self.sample), device=self.sample.device)
-        count = pool.least(max(1, len(order) // size))
-        return [self.rows(part) for part in order.tensor_split(count)]
+    def ratio(self, policy: Distribution) -> Tensor:
+        """Return each action's probability under `policy` over that under the old policy."""
+        return (policy.log_prob(self.action) - self.old_log_prob).clamp(max=_MAX_LOG_RATIO).exp()
 
-    def ratio(self, now: Distribution) -> Tensor:
-        return (now.log_prob(self.sample) - self.log_prob).clamp(max=_LARGEST_LOG_RATIO).exp()
-
-    def surrogate(self, now: Distribution) -> Tensor:
-        return (self.weight * self.ratio(now) * self.advantage).mean()
+    def surrogate(self, policy: Distribution, entropy_weight: float) -> Tensor:
+        """Return the unclipped surrogate objective, with the entropy bonus."""
+        objective = (self.lag_weight * self.ratio(policy) * self.advantage).mean()
+        return objective + entropy_weight * policy.entropy().mean()
 
 
-@torch.no_grad()
-def appraise(
-    agent: Algorithm, critic: Critic, rollout: Rollout[Tensor], trace_decay: float
-) -> tuple[Lesson, Metrics]:
-    start, value = agent.policy(rollout.seen), critic(rollout.seen)[:, 0]
-    log_prob = start.log_prob(rollout.sample)
-    ratio = lag_ratio(log_prob, rollout)
-    target, advantage = vtrace(*earnings(agent, rollout), value, ratio, trace_decay)
-    whole = Lesson(
-        rollout.seen, rollout.sample, start, log_prob, ratio.clamp(max=1), advantage, target
-    )
-    lesson = whole.rows(rollout.drawn)
-    deviation, mean = agent.pool.std_mean(lesson.advantage)
-    lesson = lesson._replace(advantage=(lesson.advantage - mean) / (deviation + 1e-8))
-    return lesson, summary(rollout, ratio, value, start.entropy())
+class RolloutAlgorithm(Algorithm):
+    """An actor and a critic, each with an optimiser. A subclass implements `train_on_rollout`."""
+
+    config: RolloutSettings
+    critic: nn.Module
+    has_actor_optimiser: ClassVar[bool] = True
+
+    def __init__(
+        self,
+        spec: Spec,
+        config: RolloutSettings,
+        device: torch.device,
+        actor: type[Actor] | None = None,
+    ) -> None:
+        super().__init__(spec, config, device, actor)
+        self.build_networks(spec)
+        self.to(device)
+        clip, l2 = config.gradient_clip, config.weight_decay
+        if self.has_actor_optimiser:
+            weights = self.policy.parameters()
+            self.actor_optimiser = Adam(weights, config.actor_rate, clip=clip, l2=l2)
+        self.critic_optimiser = Adam(self.critic.parameters(), config.critic_rate, clip=clip, l2=l2)
+
+    def build_networks(self, spec: Spec) -> None:
+        initialise(self)
+        self.critic = Critic(self.policy)
+
+    @property
+    def needs(self) -> Rollouts:
+        options = {"warmup_steps", "segment_steps", "max_lag", "replay_ratio", "replay_size"}
+        return Rollouts(self.config.rollout_steps, **self.config.model_dump(include=options))
+
+    def learn(self, batch: Rollout[Tensor], plan: None) -> Metrics:
+        if self.has_actor_optimiser:
+            self.actor_optimiser.rate = self.config.actor_pace
+        self.critic_optimiser.rate = self.config.critic_pace
+        self._train_actor_layers(False)
+        metrics = self.train_on_rollout(batch)
+        if not isinstance(batch, ReplayedRollout):
+            self._update_running_statistics(batch.seen)
+        return metrics
+
+    @abstractmethod
+    def train_on_rollout(self, rollout: Rollout[Tensor]) -> Metrics: ...
+
+    def _train_actor_layers(self, mode: bool) -> nn.Module:
+        """Dropout or batch statistics in a user's actor would look like a change of policy.
+
+        The rest of the actor stays in training mode, which cuDNN needs to train a GRU.
+        """
+        return self.policy.actor.get_submodule("layers").train(mode)
+
+    @torch.no_grad()
+    def _update_running_statistics(self, observation: Inputs[Tensor]) -> None:
+        """Update running statistics after the gradient steps, so that ratios start at 1."""
+        if not self.config.freeze_actor:
+            inputs = self.policy.normaliser(observation, augment=False)
+            self._train_actor_layers(True)(self.policy.encoder(*inputs, learning=True))
+        if isinstance(self.critic, Critic) and not self.config.freeze_critic:
+            self.critic(observation, learning=True)
+
+    def rewards_and_discounts(self, rollout: Rollout[Tensor]) -> tuple[Tensor, Tensor]:
+        """Return both for each step. Rewards are scaled so that values are of the order of 1."""
+        config, reward = self.config, rollout.reward
+        if config.scale_rewards and self.reward_source is None:
+            reward = reward * self.reward_scale() * math.sqrt(max(1 - config.discount, 1e-3))
+        return reward, config.discount * rollout.continues
+
+    @torch.no_grad()
+    def compute_advantages(
+        self, rollout: Rollout[Tensor], trace_decay: float
+    ) -> tuple[RolloutSamples, Metrics]:
+        """Compute value targets and normalised advantages with GAE, corrected by V-trace."""
+        policy, value = self.policy(rollout.seen), self.critic(rollout.seen)[:, 0]
+        log_prob = policy.log_prob(rollout.sample)
+        ratio = importance_ratio(log_prob, rollout)
+        target, advantage = vtrace(*self.rewards_and_discounts(rollout), value, ratio, trace_decay)
+        samples = RolloutSamples(
+            rollout.seen, rollout.sample, policy, log_prob, ratio.clamp(max=1), advantage, target
+        ).rows(rollout.drawn)
+        std, mean = self.all_reduce.std_mean(samples.advantage)
+        samples = samples._replace(advantage=(samples.advantage - mean) / (std + 1e-8))
+        return samples, rollout_metrics(rollout, ratio, value, policy.entropy())
+
+    def minibatches(self, samples: RolloutSamples, size: int) -> list[RolloutSamples]:
+        """Shuffle and split into parts of about `size`. Every learner gets as many parts."""
+        order = torch.randperm(len(samples.action), device=samples.action.device)
+        count = self.all_reduce.minimum(max(1, len(order) // size))
+        return [samples.rows(rows) for rows in order.tensor_split(count)]
+
+    def value_loss(self, samples: RolloutSamples) -> Tensor:
+        return (self.critic(samples.observation)[:, 0] - samples.value_target).square().mean()
+
+    def update_critic(self, samples: RolloutSamples, epochs: int, batch_size: int) -> Metrics:
+        for _ in range(epochs):
+            for minibatch in self.minibatches(samples, batch_size):
+                loss = self.value_loss(minibatch)
+                minimise([loss], self.critic_optimiser)
+        return {"critic_loss": loss.detach()}
 
 
-def lag_ratio(log_prob: Tensor, rollout: Rollout[Tensor]) -> Tensor:
-    """Return π/μ, and 0 where no policy drew the action."""
-    log_ratio = (log_prob.detach() - rollout.log_prob).clamp(max=_LARGEST_LOG_RATIO)
+def importance_ratio(log_prob: Tensor, rollout: Rollout[Tensor]) -> Tensor:
+    """Return π/μ for each step, and 0 where no policy sampled the action."""
+    log_ratio = (log_prob.detach() - rollout.log_prob).clamp(max=_MAX_LOG_RATIO)
     return log_ratio.exp() * rollout.drawn
 
 
-def earnings(agent: Algorithm, rollout: Rollout[Tensor]) -> tuple[Tensor, Tensor]:
-    """Return each step's reward and discount. Scaled, a value is a few units at any horizon."""
-    config, reward = agent.config, rollout.reward
-    if config.scale_rewards and agent.reward_source is None:
-        reward = reward * agent.reward_scale() * math.sqrt(max(1 - config.discount, 1e-3))
-    return reward, config.discount * rollout.continues
-
-
-def summary(rollout: Rollout[Tensor], ratio: Tensor, value: Tensor, entropy: Tensor) -> Metrics:
+def rollout_metrics(
+    rollout: Rollout[Tensor], ratio: Tensor, value: Tensor, entropy: Tensor
+) -> Metrics:
     return {
-        "effective_sample_share": effective_share(ratio[rollout.drawn]),
+        "effective_sample_share": effective_sample_share(ratio[rollout.drawn]),
         "value": value.detach()[rollout.moved].mean(),
         "entropy": entropy.detach()[rollout.moved].mean(),
     }
-
-
-def fit_values(critic: Critic, optimiser: Adam, lesson: Lesson, epochs: int, size: int) -> Metrics:
-    for _ in range(epochs):
-        for part in lesson.shuffled(size, optimiser.pool):
-            loss = (critic(part.seen)[:, 0] - part.target).square().mean()
-            minimise([loss], optimiser)
-    return {"critic_loss": loss.detach()}
-
-
-def actor_critic_loss(
-    log_prob: Tensor,
-    ratio: Tensor,
-    advantage: Tensor,
-    value_error: Tensor,
-    entropy: Tensor,
-    value_weight: float,
-    entropy_weight: float,
-) -> Tensor:
-    """Return the loss of each step."""
-    gain = ratio.clamp(max=1) * advantage * log_prob + entropy_weight * entropy
-    return value_weight * value_error.square() - gain
-
-
-@torch.no_grad()
-def rescale_keypoints(agent: Algorithm, critic: Critic | None, seen: Inputs[Tensor]) -> None:
-    """Refresh the encoders' running figures. Only after an update, so that ratios start at 1."""
-    if seen.frames and not agent.config.freeze_actor:
-        agent.policy.encoder(*agent.policy.normaliser(seen, augment=False), learning=True)
-    if seen.frames and critic and not agent.config.freeze_critic:
-        critic(seen, learning=True)

@@ -1,4 +1,4 @@
-"""Finding an algorithm, and settling its settings. Only `find_algorithm` imports torch."""
+"""Look up an algorithm by name and resolve its settings. Importing this needs no torch."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ BUILT_IN = {
     "sac-rad": "robolearn.algos.sac_rad:SacRad",
     "ddpg": "robolearn.algos.ddpg:Ddpg",
     "ppo": "robolearn.algos.ppo:Ppo",
-    "dppo": "robolearn.algos.dppo:Dppo",
+    "dppo": "robolearn.algos.ppo:Dppo",
     "trpo": "robolearn.algos.trpo:Trpo",
     "a3c": "robolearn.algos.a3c:A3c",
     "acer": "robolearn.algos.acer:Acer",
@@ -66,12 +66,16 @@ def configure(
     tuning: Mapping[str, Any],
     resumed: Manifest | None = None,
 ) -> AlgorithmSettings:
-    """Later ones win: the defaults, the recipe, a resumed run's, the preset, the user's own."""
+    """Return the algorithm's settings for this robot.
+
+    Each source overrides those before it: the defaults, the algorithm's recipe, the settings of
+    the `resumed` run, the preset, and the user's own `tuning`.
+    """
     kind = find_algorithm(algorithm)
     if not kind.fits(spec):
         others = ", ".join(name for name in BUILT_IN if find_algorithm(name).fits(spec))
         raise InputError(
-            f"{algorithm} needs {kind.takes}, and this robot has {_described(spec)}",
+            f"{algorithm} needs {kind.takes}, and this robot has {_describe_actions(spec)}",
             f"Give --algo one that fits it: {others}",
         )
     earlier = resumed.settings if resumed and resumed.algorithm == algorithm else {}
@@ -79,7 +83,7 @@ def configure(
     return kind.Config.parse({key: value for layer in layers for key, value in layer.items()})
 
 
-def _described(spec: Spec) -> str:
+def _describe_actions(spec: Spec) -> str:
     [count] = spec.action.shape
     kind = "continuous action" if isinstance(spec.action, Box) else "discrete choice"
     return f"{count} {kind}{'s' * (count > 1)}{'' if spec.cameras else ' and no camera'}"

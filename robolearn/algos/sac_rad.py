@@ -1,8 +1,12 @@
-"""Soft Actor-Critic (Haarnoja et al. 2018) on random crops (RAD, Laskin et al. 2020)."""
+"""Soft Actor-Critic (Haarnoja et al. 2018) with random crops (RAD, Laskin et al. 2020).
+
+It adds n-step TD targets, a behaviour cloning loss on demonstrations and interventions, a
+learning-rate schedule, and a latent dynamics model whose prediction the critics see. `--preset
+paper` gives the published algorithm.
+"""
 
 from __future__ import annotations
 
-import copy
 import math
 from typing import Annotated, Any, NamedTuple
 
@@ -12,7 +16,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from robolearn.algos.base import Algorithm, Metrics, ReplaySettings
-from robolearn.algos.optim import Adam, initialise, minimise, soft_update
+from robolearn.algos.optim import Adam, initialise, minimise, soft_update, target_network
+from robolearn.algos.returns import n_step_td_target
 from robolearn.core.settings import LIVE, Count, Natural, Positive, Rate, Share, Weight
 from robolearn.core.spec import Box, Spec
 from robolearn.data.batch import Batch, Transitions
@@ -21,47 +26,47 @@ from robolearn.nets.distributions import squashed_gaussian
 from robolearn.nets.mlp import Critics, LatentDynamics
 from robolearn.nets.settings import SquashedSettings
 
-# A bold start: quick rates and targets, with weights kept small so that they cannot memorise the
-# first few episodes. That finds a skill early, but is too noisy to perfect it.
-_BOLD_SPEED, _BOLD_DECAY = 3.0, 0.3
-_BOLD_STAGES = 8  # it fades in stages, because each needs a CUDA graph of its own
+# High learning rates and a fast target network find a skill early but cannot refine it, so they
+# decay. Until then, weight decay keeps the networks from memorising the first few episodes.
+_INITIAL_RATE_FACTOR, _INITIAL_WEIGHT_DECAY = 3.0, 0.3
+_SCHEDULE_STAGES = 8  # the decay is stepwise because each rate needs a CUDA graph of its own
 
 
 class SacRadConfig(ReplaySettings, SquashedSettings):
     n_step: Annotated[int, Field(ge=1, le=100)] = 5
-    """How many real rewards a target adds up before it relies on the critics."""
+    """The n of the n-step returns: how many rewards a TD target sums before it bootstraps."""
     recency: Annotated[float, Field(ge=0, le=8)] = 1.0
-    """Draw a step in proportion to its place in the replay to this power. 0 is uniform."""
+    """Sample a step by its place in the replay buffer to this power. 0 is uniform sampling."""
     forecast_width: Annotated[int, Field(ge=0, le=4096)] = 64
-    """Units of a model that tells the critics what an action will change. At 0 there is none."""
+    """Hidden units of the latent dynamics model that informs the critics. At 0 there is none."""
     wary_actor: bool = False
-    """Have the actor follow the lower critic, as targets do, and not the mean of both."""
+    """Train the actor on the minimum of the two critics, as in standard SAC, not on their mean."""
     imitation: Annotated[Weight, LIVE] = 10.0
-    """How strongly the actor is drawn to what a person did. At 0, only the critics lead it."""
+    """The weight of the behaviour cloning loss on demonstrations and interventions."""
     encoder_rate: Rate = 3e-4
     """The encoder's learning rate."""
     encoder_delay: Natural = 4500
-    """Updates before the encoder starts to learn, while the critics have nothing to teach it."""
+    """Keep the encoder frozen for this many updates."""
     temperature_rate: Rate = 1e-3
-    """The learning rate of the temperature's logarithm."""
+    """The learning rate of the entropy temperature (alpha)."""
     initial_temperature: Positive = 0.2
-    """The weight of entropy against reward at the start."""
+    """The initial entropy temperature (alpha): the weight of entropy against reward."""
     target_entropy: Annotated[float, Field(lt=math.log(2))] = -0.75
-    """The entropy for each action that the temperature is tuned to keep. Higher explores more."""
+    """The target entropy for each action dimension. A higher value explores more."""
     critic_tau: Share = 0.03
-    """How far the target critics move towards the critics each time."""
+    """The soft-update coefficient τ of the critics' target networks."""
     encoder_tau: Share = 1.0
-    """The same for the target encoder. At 1 there is none, which saves a third of the encoding."""
+    """The τ of the encoder's target network. At 1 there is none, which saves an encoder pass."""
     bold_updates: Natural = 4500
-    """Start bold, and fade to the rates and critic_tau above over this many updates."""
+    """Learning rates and critic_tau start at three times their value, and decay for this long."""
     actor_every: Count = 1
-    """Update the actor, the temperature and the targets once in this many updates."""
+    """Update the actor, the temperature and the target networks once in this many updates."""
 
 
 class Plan(NamedTuple):
-    boldness: float
-    encoders_turn: bool
-    actors_turn: bool
+    schedule: float  # of the learning rates: it falls from 1 at the start to 0
+    update_encoder: bool
+    update_actor: bool
 
 
 class SacRad(Algorithm):
@@ -79,7 +84,7 @@ class SacRad(Algorithm):
         if not spec.cameras:
             return {"batch_size": 256, "n_step": 3, "target_entropy": -1}
         recipe: dict[str, Any] = {}
-        if spec.state_size == 0:  # only a stack shows speed
+        if spec.state_size == 0:  # without a state, only a frame stack shows velocity
             recipe |= {"frame_stack": 3}
         if device.type == "cuda":
             recipe |= {"image_size": 72, "frame_stack": 3, "channels": 32, "width": 256}
@@ -90,18 +95,19 @@ class SacRad(Algorithm):
         super().__init__(spec, config, device, SquashedActor)
         encoder, actions = self.policy.encoder, self.policy.preprocessor.action_size
         features, width = encoder.size, config.forecast_width
+        # Checkpoints store the latent dynamics model under the name `forecast`.
         self.forecast = LatentDynamics(features, actions, width) if width else None
         self.critics = Critics(2, 2 * features if width else features, actions, config)
         self.log_temperature = nn.Parameter(torch.tensor(math.log(config.initial_temperature)))
         self._target_entropy = config.target_entropy * actions
         initialise(self)
-        self.target_critics = copy.deepcopy(self.critics)
-        self.target_encoder = copy.deepcopy(encoder) if config.encoder_tau < 1 else None
+        self.target_critics = target_network(self.critics)
+        self.target_encoder = target_network(encoder) if config.encoder_tau < 1 else None
         self.to(device)
 
         self.critic_optimiser = Adam(self.critics.parameters(), config.critic_rate)
-        forecast_weights = self.forecast.parameters() if self.forecast else ()
-        self.forecast_optimiser = Adam(forecast_weights, config.critic_rate)
+        dynamics_weights = self.forecast.parameters() if self.forecast else ()
+        self.forecast_optimiser = Adam(dynamics_weights, config.critic_rate)
         self.encoder_optimiser = Adam(encoder.parameters(), config.encoder_rate)
         self.actor_optimiser = Adam(self.policy.actor.parameters(), config.actor_rate)
         self.temperature_optimiser = Adam(
@@ -110,91 +116,91 @@ class SacRad(Algorithm):
 
     @property
     def needs(self) -> Transitions:
-        wanted = self.config.model_dump(include=set(Transitions.__dataclass_fields__))
-        return Transitions(mean_action=True, **wanted)
+        options = self.config.model_dump(include=set(Transitions.__dataclass_fields__))
+        return Transitions(mean_action=True, **options)
 
     def plan(self) -> Plan:
-        config, boldness = self.config, 0.0
+        config, schedule = self.config, 0.0
         if self.updates < config.bold_updates:
-            boldness = 1 - (self.updates / config.bold_updates) ** 2
+            schedule = 1 - (self.updates / config.bold_updates) ** 2
         return Plan(
-            round(boldness * _BOLD_STAGES) / _BOLD_STAGES,
-            encoders_turn=self.updates >= config.encoder_delay and config.shared_encoder_learns,
-            actors_turn=self.updates % config.actor_every == 0,
+            round(schedule * _SCHEDULE_STAGES) / _SCHEDULE_STAGES,
+            update_encoder=self.updates >= config.encoder_delay and config.shared_encoder_learns,
+            update_actor=self.updates % config.actor_every == 0,
         )
 
     def learn(self, batch: Batch[Tensor], plan: Plan) -> Metrics:
-        critic_tau = self._set_rates(plan.boldness)
-        temperature = self.log_temperature.detach().exp()
-        seen = self.policy.normaliser(batch.before, augment=True)
-        with torch.set_grad_enabled(plan.encoders_turn):
-            features = self.policy.encoder(*seen, learning=not self.config.freeze_actor)
-        metrics = self._update_critics(batch, features, temperature)
-        if plan.actors_turn:
-            metrics |= self._update_actor(batch, features.detach(), temperature)
+        critic_tau = self._apply_schedule(plan.schedule)
+        alpha = self.log_temperature.detach().exp()
+        observation = self.policy.normaliser(batch.before, augment=True)
+        with torch.set_grad_enabled(plan.update_encoder):
+            features = self.policy.encoder(*observation, learning=not self.config.freeze_actor)
+        metrics = self._update_critics(batch, features, alpha)
+        if plan.update_actor:
+            metrics |= self._update_actor(batch, features.detach(), alpha)
             soft_update(self.target_critics, self.critics, critic_tau)
             if self.target_encoder is not None:
                 soft_update(self.target_encoder, self.policy.encoder, self.config.encoder_tau)
         return metrics
 
-    def _set_rates(self, boldness: float) -> float:
-        """Return this update's critic_tau."""
-        config, speed = self.config, 1 + (_BOLD_SPEED - 1) * boldness
-        self.actor_optimiser.rate = speed * config.actor_pace
-        self.critic_optimiser.rate = self.forecast_optimiser.rate = speed * config.critic_pace
-        self.encoder_optimiser.rate = config.encoder_rate
-        self.temperature_optimiser.rate = 0 if config.freeze_actor else config.temperature_rate
-        self.critic_optimiser.decay = self.actor_optimiser.decay = boldness * _BOLD_DECAY
-        return min(1.0, speed * config.critic_tau)
-
     def _update_critics(self, batch: Batch[Tensor], features: Tensor, alpha: Tensor) -> Metrics:
-        target, next_features = self._target(batch, alpha)
-        before, losses = features.detach(), {}
+        target, next_features = self._td_target(batch, alpha)
+        detached, losses = features.detach(), {}
         if self.forecast is not None:
-            change = self.forecast(before, batch.action)
-            losses["forecast_loss"] = functional.mse_loss(change, next_features - before)
+            change = self.forecast(detached, batch.action)
+            losses["forecast_loss"] = functional.mse_loss(change, next_features - detached)
             features = torch.cat([features, change.detach()], 1)
-        values = self.critics(features, batch.action)
-        losses["critic_loss"] = (values - target).square().mean(1).sum()
+        q = self.critics(features, batch.action)
+        losses["critic_loss"] = (q - target).square().mean(1).sum()
         optimisers = [self.critic_optimiser, self.forecast_optimiser]
         if features.requires_grad:
             optimisers.append(self.encoder_optimiser)
         minimise(list(losses.values()), *optimisers)
-        return {name: each.detach() for name, each in (losses | {"value": values.mean()}).items()}
+        return {name: value.detach() for name, value in (losses | {"value": q.mean()}).items()}
 
     @torch.no_grad()
-    def _target(self, batch: Batch[Tensor], alpha: Tensor) -> tuple[Tensor, Tensor]:
-        """Return what the critics should say, and the features of the next reading."""
-        seen = self.policy.normaliser(batch.after, augment=True)
-        features = self.policy.encoder(*seen)
-        action, log_prob = self._sample(features)
-        slow = features if self.target_encoder is None else self.target_encoder(*seen)
-        values = self.target_critics(self._with_forecast(slow, action), action)
-        reward = batch.reward * self.reward_scale(size_counts=0.1)
-        return soft_target(reward, batch.discount, values, alpha * log_prob), features
+    def _td_target(self, batch: Batch[Tensor], alpha: Tensor) -> tuple[Tensor, Tensor]:
+        """Compute the n-step TD target. Return it with the features of the next observation."""
+        observation = self.policy.normaliser(batch.after, augment=True)
+        features = target_features = self.policy.encoder(*observation)
+        action, log_prob = self._sample_action(features)
+        if self.target_encoder is not None:
+            target_features = self.target_encoder(*observation)
+        next_q = self.target_critics(self._with_dynamics(target_features, action), action)
+        next_value = next_q.amin(0) - alpha * log_prob
+        n_step_return = batch.reward * self.reward_scale(size_counts=0.1)
+        return n_step_td_target(n_step_return, batch.discount, next_value), features
 
-    def _update_actor(self, batch: Batch[Tensor], features: Tensor, temperature: Tensor) -> Metrics:
-        action, log_prob = self._sample(features)
-        values = self.critics(self._with_forecast(features, action), action)
-        value = values.amin(0) if self.config.wary_actor else values.mean(0)
-        astray = (action - batch.shown).square().mean(1) * batch.is_shown
-        actor_loss = (temperature * log_prob - value + self.config.imitation * astray).mean()
+    def _update_actor(self, batch: Batch[Tensor], features: Tensor, alpha: Tensor) -> Metrics:
+        action, log_prob = self._sample_action(features)
+        q = self.critics(self._with_dynamics(features, action), action)
+        q = q.amin(0) if self.config.wary_actor else q.mean(0)
+        bc_loss = (action - batch.shown).square().mean(1) * batch.is_shown  # behaviour cloning
+        actor_loss = (alpha * log_prob - q + self.config.imitation * bc_loss).mean()
         entropy = -log_prob.detach().mean()
-        temperature_loss = self.log_temperature.exp() * (entropy - self._target_entropy)
-        minimise([actor_loss, temperature_loss], self.actor_optimiser, self.temperature_optimiser)
-        return {"actor_loss": actor_loss.detach(), "entropy": entropy, "temperature": temperature}
+        alpha_loss = self.log_temperature.exp() * (entropy - self._target_entropy)
+        minimise([actor_loss, alpha_loss], self.actor_optimiser, self.temperature_optimiser)
+        return {"actor_loss": actor_loss.detach(), "entropy": entropy, "temperature": alpha}
 
-    def _with_forecast(self, features: Tensor, action: Tensor) -> Tensor:
+    def _apply_schedule(self, schedule: float) -> float:
+        """Set this update's learning rates and weight decay, and return its `critic_tau`."""
+        config, factor = self.config, 1 + (_INITIAL_RATE_FACTOR - 1) * schedule
+        self.actor_optimiser.rate = factor * config.actor_pace
+        self.critic_optimiser.rate = self.forecast_optimiser.rate = factor * config.critic_pace
+        self.encoder_optimiser.rate = config.encoder_rate
+        self.temperature_optimiser.rate = 0 if config.freeze_actor else config.temperature_rate
+        weight_decay = schedule * _INITIAL_WEIGHT_DECAY
+        self.critic_optimiser.weight_decay = self.actor_optimiser.weight_decay = weight_decay
+        return min(1.0, factor * config.critic_tau)
+
+    def _with_dynamics(self, features: Tensor, action: Tensor) -> Tensor:
+        """Append the change in the features that the latent dynamics model predicts."""
         if self.forecast is None:
             return features
         return torch.cat([features, self.forecast(features, action)], 1)
 
-    def _sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def _sample_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a reparameterised sample of the policy, and its log-probability."""
         mean, log_std = self.policy.actor(features)
         sample, log_prob = squashed_gaussian(mean, log_std, torch.randn_like(mean))
         return sample.tanh(), log_prob
-
-
-def soft_target(reward: Tensor, discount: Tensor, values: Tensor, penalty: Tensor) -> Tensor:
-    """The discount is 0 after a true ending only, so a time limit still bootstraps."""
-    return reward + discount * (values.amin(0) - penalty)

@@ -7,122 +7,123 @@ from collections.abc import Callable, Sequence
 import torch
 from pydantic import field_validator
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from robolearn.algos.base import Algorithm, BatchSize, Metrics
-from robolearn.algos.on_policy import (
-    Critic,
-    Lesson,
-    OnPolicySettings,
-    appraise,
-    fit_values,
-    rescale_keypoints,
-)
-from robolearn.algos.optim import conjugate_gradient, initialise
+from robolearn.algos.base import BatchSize, Metrics
+from robolearn.algos.on_policy import OnPolicySettings, RolloutAlgorithm, RolloutSamples
 from robolearn.core.settings import Count, Natural, Rate, Weight
-from robolearn.core.spec import Spec
-from robolearn.data.batch import Rollout, Rollouts
+from robolearn.data.batch import Rollout
 
-Product = Callable[[Tensor], Tensor]
+MatrixProduct = Callable[[Tensor], Tensor]
 
 
 class TrpoConfig(OnPolicySettings):
     max_lag: Natural = 1
     target_kl: Rate = 0.01
-    """How far each update should move the policy, as a KL divergence."""
+    """The size of the trust region: the largest KL divergence by which an update may move."""
     damping: Weight = 0.1
-    """What is added to the diagonal of the Fisher matrix."""
+    """The damping that is added to the diagonal of the Fisher matrix."""
     solver_steps: Count = 10
-    """Iterations of conjugate gradient."""
+    """The number of conjugate-gradient iterations."""
     backtracks: Count = 10
-    """How many lengths of step to try, each half of the last."""
+    """How many step sizes the line search tries, each half of the one before."""
     value_epochs: Count = 10
-    """Passes of the value function over each rollout."""
+    """The number of passes that the value function makes over each rollout."""
     batch_size: BatchSize = 128
-    """Transitions in each gradient step."""
+    """The minibatch size: transitions in each gradient step of the value function."""
 
     @field_validator("actor_rate")
     @classmethod
-    def _left_alone(cls, rate: float) -> float:
+    def _refuse_a_learning_rate(cls, rate: float) -> float:
         if rate != cls.model_fields["actor_rate"].default:
             raise ValueError("TRPO has no use for it: target_kl sets the length of its steps")
         return rate
 
 
-class Trpo(Algorithm):
+class Trpo(RolloutAlgorithm):
     Config = TrpoConfig
     config: TrpoConfig
+    has_actor_optimiser = False
 
-    def __init__(self, spec: Spec, config: TrpoConfig, device: torch.device) -> None:
-        super().__init__(spec, config, device)
-        initialise(self)
-        self.critic = Critic(self.policy)
-        self.to(device)
-        self.critic_optimiser = config.optimiser(self.critic, config.critic_rate)
-
-    @property
-    def needs(self) -> Rollouts:
+    def train_on_rollout(self, rollout: Rollout[Tensor]) -> Metrics:
         config = self.config
-        return Rollouts(config.rollout_steps, config.warmup_steps, max_lag=config.max_lag)
-
-    def learn(self, batch: Rollout[Tensor], plan: None) -> Metrics:
-        config = self.config
-        self.critic_optimiser.rate = config.critic_pace
-        lesson, metrics = appraise(self, self.critic, batch, config.trace_decay)
+        samples, metrics = self.compute_advantages(rollout, config.trace_decay)
         if not config.freeze_actor:
-            metrics |= self._improve_policy(lesson)
-        metrics |= fit_values(
-            self.critic, self.critic_optimiser, lesson, config.value_epochs, config.batch_size
-        )
-        rescale_keypoints(self, self.critic, batch.seen)
-        return metrics
+            with sdpa_kernel(SDPBackend.MATH):  # fused attention has no second derivative
+                metrics |= self._update_actor(samples)
+        return metrics | self.update_critic(samples, config.value_epochs, config.batch_size)
 
-    def _improve_policy(self, lesson: Lesson) -> Metrics:
-        config, weights = self.config, list(self.policy.parameters())
-        gain, kl = self._measure(lesson)
-        slope = _gradient(kl, weights, create_graph=True)
-        step = natural_step(
-            _gradient(gain, weights), lambda vector: _gradient(slope @ vector, weights), config
-        )
+    def _update_actor(self, samples: RolloutSamples) -> Metrics:
+        config = self.config
+        weights = [weight for weight in self.policy.parameters() if weight.requires_grad]
+        objective, kl = self._objective_and_kl(samples)
+        kl_gradient = _flat_gradient(kl, weights, create_graph=True)
 
-        def is_better() -> bool:
+        def fisher_product(vector: Tensor) -> Tensor:
+            return _flat_gradient(kl_gradient @ vector, weights)
+
+        def is_accepted() -> bool:
             nonlocal kl
-            new_gain, kl = self._measure(lesson)
-            return bool(new_gain > gain and kl <= config.target_kl)
+            new_objective, kl = self._objective_and_kl(samples)
+            return bool(new_objective > objective and kl <= config.target_kl)
 
-        share = line_search(weights, step, is_better, config.backtracks)
+        step = natural_gradient_step(_flat_gradient(objective, weights), fisher_product, config)
+        share = line_search(weights, step, is_accepted, config.backtracks)
         return {"kl": kl if share else kl.new_zeros(()), "step_share": kl.new_tensor(share)}
 
-    def _measure(self, lesson: Lesson) -> tuple[Tensor, Tensor]:
-        now = self.policy(lesson.seen)
-        gain = lesson.surrogate(now) + self.config.entropy_weight * now.entropy().mean()
-        return gain, lesson.start.kl(now).mean()
+    def _objective_and_kl(self, samples: RolloutSamples) -> tuple[Tensor, Tensor]:
+        policy = self.policy(samples.observation)
+        objective = samples.surrogate(policy, self.config.entropy_weight)
+        return objective, samples.old_policy.kl(policy).mean()
 
 
-def natural_step(gradient: Tensor, fisher_times: Product, config: TrpoConfig) -> Tensor:
-    """Return the step that gains most at a KL divergence of the target, to second order."""
+def natural_gradient_step(
+    gradient: Tensor, fisher_product: MatrixProduct, config: TrpoConfig
+) -> Tensor:
+    """Return the natural gradient, scaled so that its KL divergence is about `target_kl`."""
     direction = conjugate_gradient(
-        lambda vector: fisher_times(vector) + config.damping * vector, gradient, config.solver_steps
+        lambda v: fisher_product(v) + config.damping * v, gradient, config.solver_steps
     )
-    curvature = (direction @ fisher_times(direction)).clamp(min=1e-12)
+    curvature = (direction @ fisher_product(direction)).clamp(min=1e-12)
     return (2 * config.target_kl / curvature).sqrt() * direction
+
+
+def conjugate_gradient(product: MatrixProduct, target: Tensor, steps: int) -> Tensor:
+    """Solve `product(x) = target` approximately. The matrix must be positive definite."""
+    solution, residual, direction = torch.zeros_like(target), target, target
+    error = first_error = residual @ residual
+    for _ in range(steps):
+        if error <= 1e-10 * first_error:
+            break
+        image = product(direction)
+        step_size = error / (direction @ image)
+        solution, residual = solution + step_size * direction, residual - step_size * image
+        error, last_error = residual @ residual, error
+        direction = residual + error / last_error * direction
+    return solution
 
 
 @torch.no_grad()
 def line_search(
-    weights: Sequence[Tensor], step: Tensor, is_better: Callable[[], bool], tries: int
+    weights: Sequence[Tensor], step: Tensor, is_accepted: Callable[[], bool], tries: int
 ) -> float:
-    """Take the longest share of `step` that is better, and return it. At 0, nothing has changed."""
+    """Halve `step` until it is accepted, and return the share of it that was taken.
+
+    If none is accepted, the weights are restored and the share is 0.
+    """
     starts = [weight.clone() for weight in weights]
     parts = step.split([weight.numel() for weight in weights])
     for share in (0.5**halvings for halvings in range(tries)):
         for weight, start, part in zip(weights, starts, parts, strict=True):
             weight.copy_(start + share * part.view_as(weight))
-        if is_better():
+        if is_accepted():
             return share
     torch._foreach_copy_(list(weights), starts)
     return 0.0
 
 
-def _gradient(value: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
-    parts = torch.autograd.grad(value, weights, retain_graph=True, create_graph=create_graph)
+def _flat_gradient(value: Tensor, weights: Sequence[Tensor], create_graph: bool = False) -> Tensor:
+    parts = torch.autograd.grad(
+        value, weights, retain_graph=True, create_graph=create_graph, materialize_grads=True
+    )
     return torch.cat([part.flatten() for part in parts])

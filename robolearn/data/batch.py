@@ -1,4 +1,4 @@
-"""What an algorithm can ask the learner for, and the batches that it then gets."""
+"""The batches that an algorithm learns from, and the requests with which it asks for them."""
 
 from __future__ import annotations
 
@@ -8,15 +8,18 @@ from typing import Any, Generic
 
 from robolearn.data.preprocessing import A, Inputs
 
-WAITING_ROUNDS = 4  # of rollouts that may wait for the learner
+MAX_QUEUED_ROLLOUTS = 4  # if the learner falls further behind, the oldest is dropped
 
 
 @dataclass(frozen=True)
 class Transitions:
-    """Asks for a `Batch` from the replay, `updates_per_step` times for each step.
+    """An off-policy algorithm's request for `Batch`es of n-step transitions.
 
-    mean_action: give the mean of a transition's continuous actions, in place of the first. That,
-        and not the first alone, is what led to `after`.
+    replay_size: the capacity of the replay buffer.
+    updates_per_step: the update-to-data ratio, which is the number of batches for each robot step.
+    recency: sample a step by its place in the replay buffer to this power. 0 is uniform.
+    mean_action: give the mean of a transition's n continuous actions in place of the first, since
+        all of them led to `after`.
     """
 
     batch_size: int
@@ -31,12 +34,13 @@ class Transitions:
 
 @dataclass(frozen=True)
 class Rollouts:
-    """Asks for a `Rollout` of new steps, whenever the robots have taken `batch_size` together.
+    """An on-policy algorithm's request for a `Rollout` whenever there are `batch_size` new steps.
 
-    segment_steps: a robot's steps count once they fill a segment or end an episode. With None,
-        all count at once.
-    max_lag: leave out steps whose policy was more updates behind than this.
-    replay_ratio: after each, that many rollouts of segments from the last `replay_size` readings.
+    segment_steps: a robot's steps are used once they fill a segment of this length or end an
+        episode. With None, all are used at once.
+    max_lag: leave out steps from a policy that was more than this many updates behind.
+    replay_ratio: follow each new rollout with this many of old segments, which are sampled from
+        the last `replay_size` readings.
     """
 
     batch_size: int
@@ -51,7 +55,7 @@ Needs = Transitions | Rollouts
 
 
 class ArrayGroup(Generic[A]):
-    """Arrays that travel together."""
+    """The base of dataclasses whose fields are all arrays, or all tensors."""
 
     def map(self, convert: Callable[[A], Any]) -> Any:
         parts = vars(self).values()
@@ -66,22 +70,16 @@ class ArrayGroup(Generic[A]):
 
 @dataclass(frozen=True)
 class Batch(ArrayGroup[A]):
-    """Transitions of up to n steps. The target of each is `reward + discount * value(after)`.
+    """Transitions of up to n steps. The n-step TD target is `reward + discount * value(after)`."""
 
-    action: the first of those steps', with its range scaled to ±1, or the choices.
-    ending: the weight in `reward` of an episode's last reward, or 0 if none ends at `after`.
-    shown: that action within ±1, if a person chose it.
-    is_shown: 1 if so, and otherwise 0.
-    """
-
-    before: Inputs[A]
-    action: A
-    reward: A
-    discount: A
-    after: Inputs[A]
-    ending: A
-    shown: A
-    is_shown: A
+    before: Inputs[A]  # the observation
+    action: A  # continuous actions scaled to ±1, or discrete choices
+    reward: A  # the n-step return
+    discount: A  # gamma to the power of n, or 0 if the episode terminated
+    after: Inputs[A]  # the next observation, n steps later
+    ending: A  # the weight in `reward` of the episode's last reward, or 0 if the episode goes on
+    shown: A  # the target of behaviour cloning: the first action, clipped to ±1
+    is_shown: A  # 1 if that came from a demonstration or an intervention, and otherwise 0
 
     @property
     def rows(self: Batch[Any]) -> int:
@@ -90,45 +88,35 @@ class Batch(ArrayGroup[A]):
 
 @dataclass(frozen=True)
 class Rollout(ArrayGroup[A]):
-    """Segments of trajectories, end to end. A row is a reading, and the step taken from there.
+    """Trajectory segments, end to end. Each row is an observation and the step taken from it."""
 
-    moved: false in a segment's last row, which only holds the reading that the segment ended on.
-    action: what was applied; from -1 to 1, or the choices.
-    continues: 0 if the step terminated the task, and otherwise 1.
-    ending: 1 if the step ended an episode in any way, and otherwise 0.
-    drawn: whether a policy drew the action. If so, the rest is that draw's `Behaviour`.
-    """
-
-    seen: Inputs[A]
-    moved: A
-    action: A
+    seen: Inputs[A]  # the observation
+    moved: A  # false in a segment's last row, which holds only the observation to bootstrap from
+    action: A  # the applied action: continuous and scaled to ±1, or discrete choices
     reward: A
-    continues: A
-    ending: A
-    drawn: A
-    sample: A
+    continues: A  # 0 if the step terminated the episode, and otherwise 1
+    ending: A  # 1 if the step terminated or truncated the episode, and otherwise 0
+    drawn: A  # whether a policy sampled the action; only then do the fields below mean anything
+    sample: A  # the action as that behaviour policy sampled it, before clipping
     log_prob: A
     distribution: A
-    memory: A
-    updates: A
+    memory: A  # a recurrent policy's hidden state
+    updates: A  # how many updates the behaviour policy had had
 
     @property
     def rows(self: Rollout[Any]) -> int:
-        """Those that count in a loss."""
+        """The number of rows that count in a loss."""
         return int(self.drawn.sum())
 
 
-class Replayed(Rollout[A]):
-    """A rollout of old segments."""
+class ReplayedRollout(Rollout[A]):
+    """A rollout of old segments from the replay buffer."""
 
 
 @dataclass(frozen=True)
 class NewData(ArrayGroup[A]):
-    """What is new in the replay: readings, each with a stack of one frame, and the rewards.
+    """The newest rows of the replay buffer, from which an algorithm updates running statistics."""
 
-    ended: for each reading, whether it is the last of an episode.
-    """
-
-    readings: Inputs[A]
-    rewards: A
-    ended: A
+    readings: Inputs[A]  # with a frame stack of one
+    rewards: A  # of those readings that are not the first of an episode
+    ended: A  # for each reading, whether it is the last of an episode

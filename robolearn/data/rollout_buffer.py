@@ -1,4 +1,4 @@
-"""Cuts each robot's steps into segments, and joins segments into rollouts."""
+"""The rollout buffer. It cuts each robot's steps into segments, and joins those into rollouts."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from robolearn.data.replay_buffer import ReplayBuffer
 
 @dataclass
 class Segment:
-    """Rows of the replay that follow each other, and how each step between two was drawn."""
+    """Consecutive rows of a trajectory, with the behaviour policy's record of each step."""
 
     rows: list[int]
     behaviours: list[Behaviour | None] = field(default_factory=list)
@@ -25,8 +25,12 @@ class Segment:
         return len(self.behaviours)
 
 
-class SegmentBuffer:
-    """`blank` has the shapes of this run's behaviours. Any other was not drawn by its policy."""
+class RolloutBuffer:
+    """Keeps only row numbers and behaviours. The steps themselves are in the replay buffer.
+
+    `blank` is a behaviour of zeros with the shapes that this run's policy gives. A step whose
+    behaviour has other shapes came from another policy, and is treated as if none had sampled it.
+    """
 
     def __init__(self, replay: ReplayBuffer, length: int | None, blank: Behaviour) -> None:
         self._replay, self._length, self._blank = replay, length, blank
@@ -34,7 +38,7 @@ class SegmentBuffer:
         self._closed: list[Segment] = []
 
     def add(self, stream: int, step: Step, previous: int | None) -> None:
-        """Note the replay's newest row, which continues the row `previous` unless that is None."""
+        """Add the replay buffer's newest row, which continues the row `previous`, if any."""
         if previous is None:
             self._close(stream)
             return
@@ -46,23 +50,29 @@ class SegmentBuffer:
             self._close(stream)
 
     def take(self) -> list[Segment]:
-        """Hand over the segments that are complete. Without a length, that is all of them."""
+        """Remove and return the complete segments. Without a segment length, all are complete."""
         for stream, segment in list(self._open.items()):
-            if self._length is None or not self.is_whole(segment):  # or its robot is gone
+            # An open segment that has been overwritten belongs to a robot that has left.
+            if self._length is None or not self.is_intact(segment):
                 self._close(stream)
         closed, self._closed = self._closed, []
         return closed
 
-    def is_whole(self, segment: Segment) -> bool:
+    def is_intact(self, segment: Segment) -> bool:
         return self._replay.holds(segment.rows[0])
 
-    def join(self, segments: Sequence[Segment], kind: type[Rollout[Array]]) -> Rollout[Array]:
+    def join(
+        self, segments: Sequence[Segment], kind: type[Rollout[Array]]
+    ) -> Rollout[Array] | None:
+        """Make a rollout of those segments that have not been overwritten, if there are any."""
+        if not (segments := list(filter(self.is_intact, segments))):
+            return None
         rows = np.array([row for segment in segments for row in segment.rows])
         moved = np.ones(len(rows), np.bool_)
         moved[np.cumsum([len(segment.rows) for segment in segments]) - 1] = False
         action, reward, terminated, ended = self._replay.outcomes(np.roll(rows, -1))
-        drawn = [each for segment in segments for each in (*segment.behaviours, None)]
-        filled = [each or self._blank for each in drawn]
+        behaviours = [each for segment in segments for each in (*segment.behaviours, None)]
+        filled = [each or self._blank for each in behaviours]
         return kind(
             seen=self._replay.readings(rows),
             moved=moved,
@@ -70,7 +80,7 @@ class SegmentBuffer:
             reward=reward * moved,
             continues=np.asarray(moved & ~terminated, np.float32),
             ending=np.asarray(moved & ended, np.float32),
-            drawn=np.array([each is not None for each in drawn]),
+            drawn=np.array([each is not None for each in behaviours]),
             sample=np.array([each.sample for each in filled]),
             log_prob=np.array([each.log_prob for each in filled], np.float32),
             distribution=np.array([each.distribution for each in filled]),

@@ -1,4 +1,8 @@
-"""Demonstrations and takeovers, which fill half of each batch (RLPD, Ball et al. 2023)."""
+"""Learning from people: demonstrations, and interventions (takeovers) during training.
+
+Together they fill half of each batch, which RLPD (Ball et al. 2023) calls symmetric sampling. The
+actions of episodes that went well are also the targets of SAC's behaviour cloning loss.
+"""
 
 from __future__ import annotations
 
@@ -6,6 +10,7 @@ import logging
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import chain
 
 import numpy as np
 
@@ -20,20 +25,25 @@ from robolearn.data.episodes import is_imitated, read_episodes, stored_spec
 from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.data.run import Run
-from robolearn.learn.capacity import memory_bytes
-from robolearn.learn.transfer import Transfer
+from robolearn.learn.gpu import Transfer
+from robolearn.learn.replay import memory_bytes
 
 log = logging.getLogger(__name__)
 
-_TAKEOVERS_A_PLACE = 8  # steps; without demonstrations, the first few must not fill half a batch
+# Without demonstrations, the first few intervention steps must not fill half of every batch.
+_INTERVENTION_STEPS_PER_ROW = 8
 
 
 class DemonstrationBuffer:
-    """Demonstrations have a replay of their own, for good. Takeovers are rows of the robot's."""
+    """Mixes demonstrations and interventions into batches from the robot's replay buffer.
+
+    Demonstrations have a replay buffer of their own, which is never overwritten. Interventions are
+    rows of the robot's.
+    """
 
     def __init__(self, replay: ReplayBuffer, transfer: Transfer) -> None:
         self._replay, self._transfer = replay, transfer
-        self._takeovers: deque[int] = deque()
+        self._interventions: deque[int] = deque()
         self._demonstrations: ReplayBuffer | None = None
         self._starts = np.zeros(0, np.int64)
 
@@ -44,25 +54,26 @@ class DemonstrationBuffer:
         needs: Needs,
         accepted: Sequence[str] = (),
     ) -> NewData[Array]:
-        """`accepted` names changes that the user calls harmless, besides those of the spec."""
+        """Load the runs' episodes, and return their steps for the algorithm's running statistics.
+
+        `accepted` names differences from this robot that the user has declared harmless.
+        """
         if not isinstance(needs, Transitions):
-            cause = "This algorithm learns from its own rollouts, and not from --demos"
+            cause = "This algorithm learns from its online rollouts, and not from --demos"
             raise InputError(cause, "Give --algo sac-rad or ddpg")
         robot = accepting(preprocessor.spec, *accepted)
         for run in runs:
-            trouble = f"The demonstrations in {run} do not fit this robot"
-            check_experience(robot, stored_spec(run), trouble)
-        most = sum(1 for run in runs for _ in experience.read(run.experience))
-        if most * ReplayBuffer.row_bytes(preprocessor) > memory_bytes() / 2:
-            cause = f"The {most:,} demonstrated steps would take over half of the memory"
+            cause = f"The demonstrations in {run} do not fit this robot"
+            check_experience(robot, stored_spec(run), cause)
+        steps = sum(1 for run in runs for _ in experience.read(run.experience))
+        if steps * ReplayBuffer.row_bytes(preprocessor) > memory_bytes() / 2:
+            cause = f"The {steps:,} demonstrated steps would take over half of the memory"
             raise InputError(cause, "Give fewer --demos, or lower --image-size")
-        replay, clipper, starts = ReplayBuffer(preprocessor, max(1, most)), RewardClipper(), []
-        for episode in (
-            episode for run in runs for episode in read_episodes(run, preprocessor.spec)
-        ):
-            is_copied = is_imitated(episode[-1])
-            for step in episode:  # a failure shows what actions lead to, but is not to be copied
-                added = step if is_copied else replace(step, source=Source.POLICY)
+        replay, clipper, starts = ReplayBuffer(preprocessor, max(1, steps)), RewardClipper(), []
+        for episode in chain.from_iterable(read_episodes(run, preprocessor.spec) for run in runs):
+            imitate = is_imitated(episode[-1])  # a failed episode trains only the critics
+            for step in episode:
+                added = step if imitate else replace(step, source=Source.POLICY)
                 if (previous := replay.add(0, clipper.clip_step(added))) is not None:
                     starts.append(previous)
         if not starts:
@@ -72,34 +83,36 @@ class DemonstrationBuffer:
         log.info("half of each batch is from %d demonstrated steps, and takeovers", len(starts))
         return replay.newest(len(replay))
 
-    def add_takeover(self, row: int) -> None:
-        """Note a row of the robot's replay from which a person went on."""
-        self._takeovers.append(row)
+    def add_intervention(self, row: int) -> None:
+        """Record a row of the robot's replay buffer from which a person took the next step."""
+        self._interventions.append(row)
         self._forget_overwritten()
 
     def sample(self, needs: Transitions, rng: np.random.Generator) -> Batch[Array] | None:
         self._forget_overwritten()
-        shown, taken, places = len(self._starts), len(self._takeovers), needs.batch_size // 2
-        if not shown:
-            places = min(places, taken // _TAKEOVERS_A_PLACE)
-        own = self._replay.sample(replace(needs, batch_size=needs.batch_size - places), rng)
-        if own is None or not places:
-            return own
-        picks, parts = rng.integers(shown + taken, size=places), [own]
-        if self._demonstrations is not None and len(rows := self._starts[picks[picks < shown]]):
+        demos, interventions = len(self._starts), len(self._interventions)
+        count = needs.batch_size // 2
+        if not demos:
+            count = min(count, interventions // _INTERVENTION_STEPS_PER_ROW)
+        online = self._replay.sample(replace(needs, batch_size=needs.batch_size - count), rng)
+        if online is None or not count:
+            return online
+        picks, parts = rng.integers(demos + interventions, size=count), [online]
+        if self._demonstrations is not None and len(rows := self._starts[picks[picks < demos]]):
             parts.append(self._demonstrations.transitions(rows, needs))
-        if steered := [self._takeovers[pick - shown] for pick in picks[picks >= shown]]:
-            parts.append(self._replay.transitions(np.array(steered), needs))
+        if intervened := [self._interventions[pick - demos] for pick in picks[picks >= demos]]:
+            parts.append(self._replay.transitions(np.array(intervened), needs))
         return self._transfer.join(parts)
 
     def _forget_overwritten(self) -> None:
-        while self._takeovers and not self._replay.holds(self._takeovers[0]):
-            self._takeovers.popleft()
+        while self._interventions and not self._replay.holds(self._interventions[0]):
+            self._interventions.popleft()
 
 
 class ImitationGate:
-    """Keeps a person's steps in the robot's replay from being imitated until their episode has
-    turned out well. The critics learn from them at once.
+    """Withholds intervention steps from behaviour cloning until their episode has ended well.
+
+    The critics learn from them at once.
     """
 
     def __init__(self, replay: ReplayBuffer) -> None:
@@ -107,24 +120,23 @@ class ImitationGate:
         self._waiting: dict[int, tuple[Step, deque[int]]] = {}  # each robot's last step, and rows
 
     def add(self, stream: int, step: Step) -> None:
-        """Take note of the step that the replay has just been given."""
+        """Follow the step that has just been added to the replay buffer."""
         before, rows = self._waiting.pop(stream, (None, deque()))
         if not step.follows(before):
             rows.clear()
         if step.source is Source.HUMAN:
             rows.append(self._replay.rows_added - 1)
-            self._replay.set_shown([rows[-1]], False)
+            self._replay.set_imitated([rows[-1]], False)
             if len(rows) == 1:
-                self._forget_vanished()
-        oldest = self._replay.rows_added - len(self._replay)
-        while rows and rows[0] < oldest:
+                self._forget_departed_robots()
+        while rows and rows[0] < self._replay.oldest_row:
             rows.popleft()
         if rows and is_imitated(step):
-            self._replay.set_shown(list(rows), True)
+            self._replay.set_imitated(list(rows), True)
         elif rows and not step.is_last:
             self._waiting[stream] = step, rows
 
-    def _forget_vanished(self) -> None:
-        """A robot that is gone never ends its episode."""
-        oldest = self._replay.rows_added - len(self._replay)
+    def _forget_departed_robots(self) -> None:
+        """Drop overwritten rows, because a robot that has left never ends its episode."""
+        oldest = self._replay.oldest_row
         self._waiting = {key: each for key, each in self._waiting.items() if each[1][-1] >= oldest}

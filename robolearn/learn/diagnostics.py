@@ -1,4 +1,4 @@
-"""Signs in the learner that a run will not learn, each said with what to do about it."""
+"""Diagnostics that warn, with a remedy, when the learner is starved, behind or diverging."""
 
 from __future__ import annotations
 
@@ -12,14 +12,15 @@ from robolearn.learn.trainer import Trainer
 from robolearn.telemetry.diagnostics import Diagnosis
 
 _WINDOW = 20.0  # seconds
-_STARVED = 0.9  # of the time spent waiting
-_LEAST_OWED, _MOST_DROPPED = 500, 0.3
-_LONGEST_HORIZON, _MARGIN = 1000, 10
+_MAX_IDLE_SHARE, _MAX_DROPPED_SHARE = 0.9, 0.3
+_TOLERATED_BACKLOG = 500  # updates
+_MAX_HORIZON = 1000  # steps
+_VALUE_MARGIN = 10  # times the largest plausible return
 
 
 class LearnerDiagnostics:
-    def __init__(self, algorithm: Algorithm, trainer: Trainer, feed: Sampler) -> None:
-        self._algorithm, self._trainer, self._feed = algorithm, trainer, feed
+    def __init__(self, algorithm: Algorithm, trainer: Trainer, sampler: Sampler) -> None:
+        self._algorithm, self._trainer, self._sampler = algorithm, trainer, sampler
         self._first_update = trainer.updates
         self._busy: deque[tuple[float, float]] = deque()
 
@@ -39,7 +40,7 @@ class LearnerDiagnostics:
         while len(self._busy) > 1 and self._busy[1][0] < now - _WINDOW:
             self._busy.popleft()
         then, before = self._busy[0]
-        if now - then < _WINDOW or (idle := 1 - (busy - before) / (now - then)) < _STARVED:
+        if now - then < _WINDOW or (idle := 1 - (busy - before) / (now - then)) < _MAX_IDLE_SHARE:
             return None
         if busy == before:
             return "The learner is starved: no steps are reaching it. See that a robot is armed"
@@ -49,12 +50,12 @@ class LearnerDiagnostics:
         )
 
     def _behind(self) -> str | None:
-        made, owed = self._trainer.updates - self._first_update, self._feed.credit
+        made, due = self._trainer.updates - self._first_update, self._sampler.updates_due
         remedy = "Use a GPU, or lower --batch-size or --image-size"
-        if owed > max(_LEAST_OWED, made):
-            share = made / (made + owed)
+        if due > max(_TOLERATED_BACKLOG, made):
+            share = made / (made + due)
             return f"The learner is far behind: it has made {share:.0%} of its updates. {remedy}"
-        if (dropped := self._feed.report().get("dropped_share", 0)) > _MOST_DROPPED:
+        if (dropped := self._sampler.report().get("dropped_share", 0)) > _MAX_DROPPED_SHARE:
             return f"The learner is far behind: {dropped:.0%} of steps came to nothing. {remedy}"
         return None
 
@@ -65,10 +66,10 @@ class LearnerDiagnostics:
             return f"Values are diverging: the learner has gone back to a checkpoint. {remedy}"
         if value is None:
             return None
-        size = float(algorithm.rewards.mean.abs() + algorithm.rewards.variance.sqrt())
-        size *= max(1.0, float(algorithm.reward_scale()))
-        horizon = 1 / max(1 - algorithm.config.discount, 1 / _LONGEST_HORIZON)
-        if abs(float(value)) <= _MARGIN * horizon * max(1.0, size):
+        reward_size = float(algorithm.rewards.mean.abs() + algorithm.rewards.variance.sqrt())
+        reward_size *= max(1.0, float(algorithm.reward_scale()))
+        horizon = 1 / max(1 - algorithm.config.discount, 1 / _MAX_HORIZON)
+        if abs(float(value)) <= _VALUE_MARGIN * horizon * max(1.0, reward_size):
             return None
         return (
             f"Values are diverging: the critics expect {float(value):.3g}, far more than the "

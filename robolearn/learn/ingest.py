@@ -1,4 +1,4 @@
-"""The learner's end of learner.proto: store each record once, acknowledge it, hand out weights."""
+"""The learner's end of learner.proto. It stores and acknowledges steps, and sends out weights."""
 
 from __future__ import annotations
 
@@ -39,10 +39,11 @@ class _Connection:
     weights: Subscription = field(default_factory=Subscription)
 
 
-def _offered(opening: pb.Open, only_run: str | None) -> Spec:
+def _read_spec(opening: pb.Open, only_run: str | None) -> Spec:
+    """Return the spec of a server's robot, unless the server belongs to another local run."""
     codec.check_version(opening.protocol_version)
-    is_neighbour = opening.host == socket.gethostname()
-    if only_run and is_neighbour and opening.run_id != only_run:
+    is_local = opening.host == socket.gethostname()
+    if only_run and is_local and opening.run_id != only_run:
         raise InputError(
             "The learner at that address belongs to another run on this machine",
             "Give `serve` and `learn` the same RUN, and each run a --listen and --learner of its "
@@ -54,7 +55,7 @@ def _offered(opening: pb.Open, only_run: str | None) -> Spec:
 def await_spec(
     router: Router, only_run: str | None, shutdown: Shutdown
 ) -> tuple[Spec, Callable[[InputError], None]] | None:
-    """Wait for a server to describe its robot. Return the spec, and a way to turn it down."""
+    """Wait for a server to describe its robot. Return the spec, and a function that refuses it."""
     while not shutdown.requested:
         letter = router.receive(0.1)
         try:
@@ -64,7 +65,7 @@ def await_spec(
         if letter and message.HasField("open"):
             refuse = _refuser(router, letter, message)
             try:
-                return _offered(message.open, only_run), refuse
+                return _read_spec(message.open, only_run), refuse
             except InputError as error:
                 refuse(error)
     return None
@@ -79,7 +80,11 @@ def _refuser(router: Router, letter: Letter, message: pb.ToLearner) -> Callable[
 
 
 class Ingest:
-    """`spec` is the run's. `welcome` returns it as a robot continues it, or None for not yet."""
+    """The thread that talks to policy servers. It logs each step once, and passes it on.
+
+    `spec` is the run's. When a robot connects, `welcome` is given its spec. It returns the run's
+    updated spec, or None if the learner must first be rebuilt for that robot.
+    """
 
     def __init__(
         self,
@@ -89,11 +94,11 @@ class Ingest:
         spec: Spec,
         experience: ExperienceLog,
         publisher: Publisher,
-        sampler: Prefetcher,
+        prefetcher: Prefetcher,
         welcome: Callable[[Spec], Spec | None],
     ) -> None:
         self._router, self._spec, self._log, self._publisher = router, spec, experience, publisher
-        self._sampler, self._only_run, self._welcome = sampler, only_run, welcome
+        self._prefetcher, self._only_run, self._welcome = prefetcher, only_run, welcome
         self._accepted = accepted
         self._connections: dict[int, _Connection] = {}
         self._warning = Every(10)
@@ -131,22 +136,22 @@ class Ingest:
     def _on_open(self, letter: Letter, message: pb.ToLearner) -> None:
         opening = message.open
         try:
-            spec = accepting(_offered(opening, self._only_run), *self._accepted)
-            if not self._admit(spec, opening):
+            spec = accepting(_read_spec(opening, self._only_run), *self._accepted)
+            if not self._accept_robot(spec, opening):
                 return
         except InputError as error:
             _refuser(self._router, letter, message)(error)
             raise
-        fresh = _Connection(letter.peer, list(opening.sources), time.monotonic())
-        connection = self._connections.setdefault(message.connection, fresh)
+        new = _Connection(letter.peer, list(opening.sources), time.monotonic())
+        connection = self._connections.setdefault(message.connection, new)
         connection.peer = letter.peer
-        self._sampler.set_lockstep(opening.lockstep)
+        self._prefetcher.set_lockstep(opening.lockstep)
         self._publisher.number_above(min(opening.policy_version, 2**62))
         self._sync()
         self._acknowledge(message.connection, connection)
 
-    def _admit(self, spec: Spec, opening: pb.Open) -> bool:
-        """A server that is alone may bring a changed robot. Any other joins those that are here."""
+    def _accept_robot(self, spec: Spec, opening: pb.Open) -> bool:
+        """Check a server's robot. It may differ from the last only if no other is connected."""
         recently = time.monotonic() - _SILENT_AFTER
         live = (each for each in self._connections.values() if each.heard > recently)
         if any(set(each.sources).isdisjoint(opening.sources) for each in live):
@@ -158,13 +163,13 @@ class Ingest:
         if (welcomed := self._welcome(spec)) is None:
             return False
         if spec != self._log.spec:
-            self._connections.clear()  # so that any that wakes is asked for its spec again
+            self._connections.clear()  # a silent server that returns must send its spec again
         self._spec = welcomed
         self._log.change_spec(spec)
         return True
 
     def _on_message(self, letter: Letter, message: pb.ToLearner) -> bool:
-        """Return False if something of this connection may have been lost on the way."""
+        """Return False if a message may have been lost, so that the server must reopen."""
         connection = self._connections.get(message.connection)
         if connection is None or connection.peer != letter.peer:
             return False
@@ -189,7 +194,7 @@ class Ingest:
             self._log.written.sequences[record.source] = record.sequence  # or it is sent for ever
             raise
         self._log.append(record, data)
-        self._sampler.deliver(record.session, resized(step, self._spec))
+        self._prefetcher.deliver(record.session, resized(step, self._spec))
 
     def _sync(self) -> None:
         recently = time.monotonic() - _FORGET_AFTER
@@ -208,8 +213,8 @@ class Ingest:
         newest = self._publisher.newest
         for number, connection in self._connections.items():
             if connection.weights.takes(newest.version):
-                term = self._sampler.term(newest.policy.manifest.steps)
-                for part in Weights(newest.data, *term).parts():
+                validity = self._prefetcher.policy_validity(newest.policy.manifest.steps)
+                for part in Weights(newest.data, *validity).parts():
                     self._send(connection.peer, number, weights=part)
                 self.weights_sent += 1
 

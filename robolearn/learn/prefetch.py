@@ -1,9 +1,10 @@
-"""Owns the feed, and fills the tensor queue at the pace that the algorithm allows."""
+"""The prefetching thread. It adds steps to the sampler, and queues batches for the update loop."""
 
 from __future__ import annotations
 
 import queue
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import NamedTuple, TypeVar
 
@@ -13,27 +14,27 @@ from robolearn.core.outliers import RewardClipper
 from robolearn.core.process import Shutdown
 from robolearn.core.step import Step
 from robolearn.data.batch import ArrayGroup, NewData
+from robolearn.learn.gpu import Transfer
 from robolearn.learn.samplers import Sampler
 from robolearn.learn.settings import Schedule
-from robolearn.learn.transfer import Transfer
 from robolearn.telemetry.metrics import Returns
 
-_TENSOR_QUEUE = 2
-_INBOX_BYTES = 2**28
+_TENSOR_QUEUE_SIZE = 2
+_INBOX_STEPS, _INBOX_BYTES = 4096, 2**28
 
 
 @dataclass(frozen=True)
 class StepMarker:
-    """Goes through the tensor queue after the batches that the first `steps` steps have earned."""
+    """Marks the end of a round in the tensor queue, after the batches that were due by then."""
 
     steps: int
-    fresh: NewData[Tensor]  # since the last one
-    score: float | None
+    new_data: NewData[Tensor]  # since the previous marker
+    score: float | None  # the mean return of recent episodes
 
 
 class PolicyValidity(NamedTuple):
-    valid_until: int
-    binds_realtime: bool
+    valid_until: int  # a step count
+    binds_realtime: bool  # whether a real-time robot must wait for the next policy too
 
 
 Work = ArrayGroup[Tensor] | StepMarker
@@ -41,50 +42,50 @@ T = TypeVar("T")
 
 
 class Prefetcher:
-    """Usually steps join the feed as they come.
+    """Owns the sampler, and fills the bounded tensor queue with the batches that are due.
 
-    In lockstep, and on the inline schedule, robot and learner take turns: a step joins only when
-    the last one's batches are drawn, and the server waits for each round's policy. That makes a
-    seeded run repeatable.
+    Usually steps are added as they arrive. In lockstep, and on the inline schedule, it is
+    synchronous: a step is added only after the previous step's batches are sampled, and the server
+    waits for each round's policy. That makes a seeded run repeatable.
     """
 
     def __init__(
-        self, feed: Sampler, transfer: Transfer, step_bytes: int, schedule: Schedule = "free"
+        self, sampler: Sampler, transfer: Transfer, step_bytes: int, schedule: Schedule = "free"
     ) -> None:
-        self.feed, self._transfer, self._inline = feed, transfer, schedule == "inline"
-        self._inbox: queue.Queue[tuple[int, Step]] = queue.Queue(
-            min(4096, _INBOX_BYTES // step_bytes)
-        )
-        self._milestone_steps = self._milestone_rows = 0
-        self._stopped = self._drawing = False
-        self.takes_turns = self._inline
-        self.tensor_queue: queue.Queue[Work] = queue.Queue(_TENSOR_QUEUE)
+        self.sampler, self._transfer, self._inline = sampler, transfer, schedule == "inline"
+        inbox_size = min(_INBOX_STEPS, _INBOX_BYTES // step_bytes)
+        self._inbox: queue.Queue[tuple[int, Step]] = queue.Queue(inbox_size)
+        self._round_start_steps = self._round_start_rows = 0
+        self._stopped = self._sampling = False
+        self.is_synchronous = self._inline
+        self.tensor_queue: queue.Queue[Work] = queue.Queue(_TENSOR_QUEUE_SIZE)
         self.returns, self._clipper = Returns(), RewardClipper()
         self.steps = 0
 
     @property
     def is_idle(self) -> bool:
-        """Whether every batch that the steps taken in so far have earned has been trained on."""
-        return not (self.feed.owes or self._drawing or self.tensor_queue.unfinished_tasks)
+        """Whether every batch that is due has been trained on."""
+        # The order follows a batch's way, so that one which moves on meanwhile is still seen.
+        busy = self.sampler.is_batch_due or self._sampling or self.tensor_queue.unfinished_tasks
+        return not busy
 
     def set_lockstep(self, lockstep: bool) -> None:
-        if lockstep and not self.takes_turns:
-            self.feed.credit = 0.0  # or the simulator would wait for all that was left unspent
-        self.takes_turns = lockstep or self._inline
+        if lockstep and not self.is_synchronous:
+            self.sampler.updates_due = 0.0  # or the simulator would wait for the whole backlog
+        self.is_synchronous = lockstep or self._inline
 
-    def term(self, steps: int) -> PolicyValidity:
+    def policy_validity(self, steps: int) -> PolicyValidity:
         """Return how long the server may act with a policy that has learned from `steps` steps."""
-        # Inline, each answer waits for the update that the step before it earned.
-        return PolicyValidity(
-            self.feed.round_end(steps) + self._inline, binds_realtime=self._inline
-        )
+        # On the inline schedule, each action waits for the update of the step before it.
+        valid_until = self.sampler.round_end(steps) + self._inline
+        return PolicyValidity(valid_until, binds_realtime=self._inline)
 
     def deliver(self, stream: int, step: Step) -> None:
-        """Called by the ingest thread, which waits here if the sampler falls far behind."""
+        """Accept a step from the ingest thread, which waits here if the inbox is full."""
         _put(self._inbox, (stream, step), lambda: self._stopped)
 
     def take(self, timeout: float) -> Work | None:
-        """Called by the update loop, which calls the queue's `task_done` for what it gets."""
+        """Give the update loop its next work. It must call the queue's `task_done` afterwards."""
         try:
             return self.tensor_queue.get(timeout=timeout)
         except queue.Empty:
@@ -95,65 +96,62 @@ class Prefetcher:
             while not shutdown.requested:
                 if work := self._next_work():
                     _put(self.tensor_queue, work, lambda: shutdown.requested)
-                self._drawing = False
+                self._sampling = False
         finally:
             self._stopped = True
 
     def _next_work(self) -> Work | None:
-        if not (self.takes_turns and self.feed.owes):
-            if milestone := self.finished_round():
-                return milestone
-            self._take_in(wait=not self.feed.owes)
-        if not self.feed.owes:
+        if not (self.is_synchronous and self.sampler.is_batch_due):
+            if marker := self.finished_round():
+                return marker
+            self._read_inbox(wait=not self.sampler.is_batch_due)
+        if not self.sampler.is_batch_due:
             return None
-        self._drawing = True
-        batch = self.feed.draw()
+        self._sampling = True
+        batch = self.sampler.draw()
         return self._transfer.send(batch) if batch else None
 
-    def _take_in(self, wait: bool) -> None:
-        try:
-            for _ in range(1 if self.takes_turns else self._inbox.qsize() or 1):
+    def _read_inbox(self, wait: bool) -> None:
+        with suppress(queue.Empty):
+            for _ in range(1 if self.is_synchronous else self._inbox.qsize() or 1):
                 self.add(*self._inbox.get(wait, 0.05))
                 wait = False
-        except queue.Empty:
-            pass
 
     def add(self, stream: int, step: Step) -> None:
         step = self._clipper.clip_step(step)
-        self.feed.add(stream, step, self.steps + step.is_transition)
+        self.sampler.add(stream, step, self.steps + step.is_transition)
         self.returns.add(stream, step)
         self.steps += step.is_transition
 
     def finished_round(self) -> StepMarker | None:
-        is_over = self.steps >= self.feed.round_end(self._milestone_steps)
-        return self.milestone() if is_over else None
+        """End the round if it has all of its steps."""
+        is_over = self.steps >= self.sampler.round_end(self._round_start_steps)
+        return self.end_round() if is_over else None
 
-    def milestone(self) -> StepMarker | None:
-        """Close the round here, if it has any steps."""
-        rows = self.feed.replay.rows_added - self._milestone_rows
+    def end_round(self) -> StepMarker | None:
+        """End the round now, unless it is empty."""
+        rows = self.sampler.replay.rows_added - self._round_start_rows
         if not rows:
             return None
         self.skip_round()
-        fresh = self._transfer.send(self.feed.replay.newest(rows))
-        return StepMarker(self.steps, fresh, self.returns.recent_mean)
+        new_data = self._transfer.send(self.sampler.replay.newest(rows))
+        return StepMarker(self.steps, new_data, self.returns.recent_mean)
 
     def skip_round(self) -> None:
-        self._milestone_steps, self._milestone_rows = self.steps, self.feed.replay.rows_added
+        """Start a new round without showing the current one's steps to the algorithm."""
+        self._round_start_steps, self._round_start_rows = self.steps, self.sampler.replay.rows_added
 
     def remainder(self) -> Iterator[StepMarker]:
-        """Once the threads have ended: yield the milestones that bring the run to its last step."""
+        """After the threads have ended, yield the markers that bring the run to its last step."""
         yield from (work for work in self.tensor_queue.queue if isinstance(work, StepMarker))
         for stream, step in self._inbox.queue:
             self.add(stream, step)
-        if milestone := self.milestone():
-            yield milestone
+        if marker := self.end_round():
+            yield marker
 
 
-def _put(into: queue.Queue[T], item: T, give_up: Callable[[], bool]) -> bool:
+def _put(into: queue.Queue[T], item: T, give_up: Callable[[], bool]) -> None:
     while not give_up():
-        try:
+        with suppress(queue.Full):
             into.put(item, timeout=0.05)
-        except queue.Full:
-            continue
-        return True
-    return False
+            return

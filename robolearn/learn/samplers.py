@@ -1,9 +1,14 @@
-"""Turns steps into the batches that an algorithm needs: one feed for each kind of need."""
+"""Samplers turn steps into batches: transitions for off-policy algorithms, or else rollouts.
+
+Steps are counted in rounds. After each round the algorithm updates its running statistics and, in
+lockstep, the server gets the new policy.
+"""
 
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections import deque
+from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
@@ -14,57 +19,55 @@ from robolearn.algos.base import Algorithm
 from robolearn.core.spec import Array
 from robolearn.core.step import Behaviour, Source, Step
 from robolearn.data.batch import (
-    WAITING_ROUNDS,
+    MAX_QUEUED_ROLLOUTS,
     ArrayGroup,
     Batch,
-    Replayed,
+    ReplayedRollout,
     Rollout,
     Rollouts,
     Transitions,
 )
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.data.rollout_buffer import Segment, SegmentBuffer
+from robolearn.data.rollout_buffer import RolloutBuffer, Segment
 from robolearn.learn.demonstrations import DemonstrationBuffer, ImitationGate
 from robolearn.learn.settings import Schedule
 
-ROUND = 20  # steps, for transitions
-_LEAST_SHARE = 0.25  # of a rollout that must be usable for an update
+_ROUND_STEPS = 20  # for off-policy algorithms; an on-policy round is one rollout
+_MIN_USABLE_SHARE = 0.25  # a rollout with fewer usable steps is dropped whole
 
 
 class Sampler(ABC):
-    """After each round of steps the normaliser is refreshed and, in lockstep, the policy."""
-
-    credit = 0.0  # draws from the replay that have been earned
+    updates_due = 0.0  # batches from the replay buffer that the update-to-data ratio still allows
 
     def __init__(self, replay: ReplayBuffer, rng: np.random.Generator) -> None:
         self.replay, self._rng = replay, rng
 
     @property
-    def owes(self) -> bool:
-        return self.credit >= 1
+    def is_batch_due(self) -> bool:
+        return self.updates_due >= 1
 
     @abstractmethod
-    def ask(self, needs: Any) -> None:
-        """Go by these needs from now on."""
+    def set_needs(self, needs: Any) -> None:
+        """Follow the algorithm's new needs, after `robolearn set` has changed its settings."""
 
     @abstractmethod
     def round_end(self, steps: int) -> int:
-        """Return the run's count of steps at the end of the round that begins at `steps`."""
+        """Return the run's step count at the end of the round that begins at `steps`."""
 
     @abstractmethod
     def add(self, stream: int, step: Step, steps: int) -> None:
-        """Take in a step that brings the run's count to `steps`."""
+        """Store a step of the robot `stream`, which brings the run's step count to `steps`."""
 
     @abstractmethod
     def draw(self) -> ArrayGroup[Array] | None:
-        """Return the next batch that is owed."""
+        """Return the next batch that is due."""
 
-    def settle(self, updates: int) -> None:
-        """After old steps were read back: owe nothing that those `updates` have learned from."""
-        self.credit = 0.0
+    def resume(self, updates: int) -> None:
+        """After old steps were read back, cancel the batches that `updates` have already used."""
+        self.updates_due = 0.0
 
-    def admit(self, batch: Any, updates: int) -> ArrayGroup[Tensor] | None:
-        """Called by the update loop, last thing. Return what may still be trained on."""
+    def drop_stale(self, batch: Any, updates: int) -> ArrayGroup[Tensor] | None:
+        """Return what can still be trained on. The update loop calls this just before it trains."""
         return batch
 
     def report(self) -> dict[str, float]:
@@ -72,7 +75,10 @@ class Sampler(ABC):
 
 
 class TransitionSampler(Sampler):
-    """Each step past the warm-up earns `updates_per_step` batches. Unspent ones carry over."""
+    """Samples the replay buffer at the update-to-data ratio, `updates_per_step`.
+
+    Batches that the learner has had no time for stay due.
+    """
 
     def __init__(
         self,
@@ -80,53 +86,53 @@ class TransitionSampler(Sampler):
         rng: np.random.Generator,
         needs: Transitions,
         schedule: Schedule,
-        lessons: DemonstrationBuffer | None = None,
+        demonstrations: DemonstrationBuffer | None = None,
     ) -> None:
         super().__init__(replay, rng)
-        self._schedule, self._lessons = schedule, lessons
-        self._needs, self._imitation = needs, ImitationGate(replay)
-        self.ask(needs)
+        self._schedule, self._demonstrations = schedule, demonstrations
+        self._needs, self._imitation_gate = needs, ImitationGate(replay)
+        self.set_needs(needs)
 
-    def ask(self, needs: Transitions) -> None:
+    def set_needs(self, needs: Transitions) -> None:
         if needs.updates_per_step < self._needs.updates_per_step:
-            self.credit = min(self.credit, 1)  # or a lower cap would not bite until all is spent
+            self.updates_due = min(self.updates_due, 1)  # so that a lower ratio applies at once
         self._needs = needs if self._schedule == "free" else replace(needs, updates_per_step=1)
 
     def round_end(self, steps: int) -> int:
-        return steps + (1 if self._schedule == "inline" else ROUND)
+        return steps + (1 if self._schedule == "inline" else _ROUND_STEPS)
 
     def add(self, stream: int, step: Step, steps: int) -> None:
         previous = self.replay.add(stream, step)
-        self._imitation.add(stream, step)
-        if self._lessons is not None and previous is not None and step.source is Source.HUMAN:
-            self._lessons.add_takeover(previous)
+        self._imitation_gate.add(stream, step)
+        if self._demonstrations and previous is not None and step.source is Source.HUMAN:
+            self._demonstrations.add_intervention(previous)
         if step.is_transition and steps > self._needs.warmup_steps:
-            self.credit = round(self.credit + self._needs.updates_per_step, 9)
+            self.updates_due = round(self.updates_due + self._needs.updates_per_step, 9)
 
     def draw(self) -> Batch[Array] | None:
-        batch = (self._lessons or self.replay).sample(self._needs, self._rng)
-        self.credit = 0.0 if batch is None else self.credit - 1
+        batch = (self._demonstrations or self.replay).sample(self._needs, self._rng)
+        self.updates_due = 0.0 if batch is None else self.updates_due - 1
         return batch
 
 
 class RolloutSampler(Sampler):
-    """The trajectory queue: each round's segments wait here, and the oldest go if too many do."""
+    """Queues each round's segments as a rollout, and drops the oldest if too many are waiting."""
 
     def __init__(
         self, replay: ReplayBuffer, rng: np.random.Generator, needs: Rollouts, blank: Behaviour
     ) -> None:
         super().__init__(replay, rng)
-        self._needs, self._cutter = needs, SegmentBuffer(replay, needs.segment_steps, blank)
-        self._waiting: deque[list[Segment]] = deque()
-        self._past: deque[Segment] = deque()
-        self._offered = self._overflowed = self._refused = 0  # steps
+        self._needs, self._buffer = needs, RolloutBuffer(replay, needs.segment_steps, blank)
+        self._queue: deque[list[Segment]] = deque()
+        self._replayable: deque[Segment] = deque()
+        self._queued_steps = self._overflowed_steps = self._stale_steps = 0
         self._lag = 0.0
 
     @property
-    def owes(self) -> bool:
-        return bool(self._waiting) or self.credit >= 1
+    def is_batch_due(self) -> bool:
+        return bool(self._queue) or self.updates_due >= 1
 
-    def ask(self, needs: Rollouts) -> None:
+    def set_needs(self, needs: Rollouts) -> None:
         self._needs = needs
 
     def round_end(self, steps: int) -> int:
@@ -135,70 +141,62 @@ class RolloutSampler(Sampler):
         return warmup if steps < warmup else steps + size - (steps - warmup) % size
 
     def add(self, stream: int, step: Step, steps: int) -> None:
-        self._cutter.add(stream, step, self.replay.add(stream, step))
+        self._buffer.add(stream, step, self.replay.add(stream, step))
         if not (step.is_transition and steps == self.round_end(steps - 1)):
             return
-        segments = self._take()
-        if segments and steps > self._needs.warmup_steps:
-            self._waiting.append(segments)
-            self._offered += _steps(segments)
-            if len(self._waiting) > WAITING_ROUNDS:
-                self._overflowed += _steps(self._waiting.popleft())
-
-    def _take(self) -> list[Segment]:
-        segments = self._cutter.take()
+        segments = self._buffer.take()
         if self._needs.replay_size:
-            self._past += segments
-            while self._past and not self._cutter.is_whole(self._past[0]):
-                self._past.popleft()
-        return segments
+            self._replayable += segments
+            while self._replayable and not self._buffer.is_intact(self._replayable[0]):
+                self._replayable.popleft()
+        if segments and steps > self._needs.warmup_steps:
+            self._queue.append(segments)
+            self._queued_steps += _count_steps(segments)
+            if len(self._queue) > MAX_QUEUED_ROLLOUTS:
+                self._overflowed_steps += _count_steps(self._queue.popleft())
 
     def draw(self) -> Rollout[Array] | None:
-        if self.credit >= 1:
-            self.credit -= 1
-            return self._join(self._remembered(), Replayed)
-        self.credit += self._needs.replay_ratio
-        segments = self._waiting.popleft()
-        self._overflowed += _steps([each for each in segments if not self._cutter.is_whole(each)])
-        return self._join(segments, Rollout)
+        if self.updates_due >= 1:
+            self.updates_due -= 1
+            return self._buffer.join(self._sample_old_segments(), ReplayedRollout)
+        self.updates_due += self._needs.replay_ratio
+        segments = self._queue.popleft()
+        self._overflowed_steps += _count_steps(s for s in segments if not self._buffer.is_intact(s))
+        return self._buffer.join(segments, Rollout)
 
-    def _remembered(self) -> list[Segment]:
+    def _sample_old_segments(self) -> list[Segment]:
         chosen, steps = [], 0
-        while self._past and steps < self._needs.batch_size:
-            chosen.append(self._past[int(self._rng.integers(len(self._past)))])
+        while self._replayable and steps < self._needs.batch_size:
+            chosen.append(self._replayable[int(self._rng.integers(len(self._replayable)))])
             steps += chosen[-1].steps
         return chosen
 
-    def _join(self, segments: list[Segment], kind: type[Rollout[Array]]) -> Rollout[Array] | None:
-        whole = list(filter(self._cutter.is_whole, segments))
-        return self._cutter.join(whole, kind) if whole else None
-
-    def settle(self, updates: int) -> None:
-        """What the saved weights drew, or later ones, cannot have been learned from yet."""
+    def resume(self, updates: int) -> None:
+        """Keep only rollouts from the restored policy or a later one. Older ones have been used."""
 
         def is_new(segments: list[Segment]) -> bool:
-            drawn = (each for segment in segments for each in segment.behaviours if each)
-            return any(each.updates >= updates for each in drawn)
+            behaviours = (each for segment in segments for each in segment.behaviours if each)
+            return any(behaviour.updates >= updates for behaviour in behaviours)
 
-        self._waiting = deque(filter(is_new, self._waiting))
-        self._offered, self._overflowed = sum(map(_steps, self._waiting)), 0
+        self._queue = deque(filter(is_new, self._queue))
+        self._queued_steps, self._overflowed_steps = sum(map(_count_steps, self._queue)), 0
 
-    def admit(self, batch: Rollout[Tensor], updates: int) -> Rollout[Tensor] | None:
-        if isinstance(batch, Replayed):
+    def drop_stale(self, batch: Rollout[Tensor], updates: int) -> Rollout[Tensor] | None:
+        if isinstance(batch, ReplayedRollout):
             return batch
-        lags, limit = (updates - batch.updates).clamp(min=0), self._needs.max_lag
+        lags, max_lag = (updates - batch.updates).clamp(min=0), self._needs.max_lag
         if batch.drawn.any():
             self._lag = float(lags[batch.drawn].float().mean())
-        if limit is not None:
-            batch = replace(batch, drawn=batch.drawn & (lags <= limit))
+        if max_lag is not None:
+            batch = replace(batch, drawn=batch.drawn & (lags <= max_lag))
         steps, usable = int(batch.moved.sum()), int(batch.drawn.sum())
-        if usable < max(2, _LEAST_SHARE * steps):
+        if usable < max(2, _MIN_USABLE_SHARE * steps):
             usable = 0
-        self._refused += steps - usable
+        self._stale_steps += steps - usable
         return batch if usable else None
 
     def report(self) -> dict[str, float]:
-        dropped = (self._overflowed + self._refused) / max(1, self._offered)
+        dropped = (self._overflowed_steps + self._stale_steps) / max(1, self._queued_steps)
         return {"lag": round(self._lag, 3), "dropped_share": round(dropped, 4)}
 
 
@@ -207,12 +205,12 @@ def make_sampler(
     replay: ReplayBuffer,
     rng: np.random.Generator,
     schedule: Schedule = "free",
-    lessons: DemonstrationBuffer | None = None,
+    demonstrations: DemonstrationBuffer | None = None,
 ) -> Sampler:
     if isinstance(needs := algorithm.needs, Transitions):
-        return TransitionSampler(replay, rng, needs, schedule, lessons)
+        return TransitionSampler(replay, rng, needs, schedule, demonstrations)
     return RolloutSampler(replay, rng, needs, algorithm.policy.actor.blank_behaviour())
 
 
-def _steps(segments: list[Segment]) -> int:
+def _count_steps(segments: Iterable[Segment]) -> int:
     return sum(segment.steps for segment in segments)

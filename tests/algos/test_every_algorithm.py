@@ -1,58 +1,30 @@
-"""What every algorithm is held to."""
+"""What every algorithm must do."""
 
 import copy
 import json
 import os
-from functools import cache
 
 import numpy as np
 import pytest
 import torch
-from practice import CPU, Practice, mean_return, open_robot, play
+from learners import CUDA, ON_GPU, ON_POLICY, TINY, evaluation_return, practise, trained
+from practice import CPU, open_robot, play
 from support import status, wait_for
-from test_devices import CUDA, ON_GPU
+from torch import nn
 
 from robolearn.algos.registry import BUILT_IN, configure, find_algorithm
 from robolearn.core.errors import InputError
+from robolearn.data.batch import Rollout
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
+from robolearn.nets import network
 from robolearn.nets.network import load_tensors
 from robolearn.nets.policy import NumpyPolicy
 from robolearn.telemetry.events import Tail
 
-SMALL = {"warmup_steps": 100, "width": 32, "discount": 0.3}
-REPLAYING = SMALL | {"batch_size": 32, "updates_per_step": 0.5, "actor_rate": 3e-3}
-ROUNDS = SMALL | {"rollout_steps": 100, "actor_rate": 3e-3}
-DRAWING = ROUNDS | {"rollout_steps": 20, "warmup_steps": 40, "discount": 0.99}
-DRAWING |= {"discriminator_updates": 0.2}
-# For each algorithm: a task that it learns to a return above -1, in so many steps, and how.
-TINY = {
-    "sac-rad": ("Aim", 500, REPLAYING | {"n_step": 1}),
-    "ddpg": ("Aim", 500, REPLAYING),
-    "ppo": ("Aim", 1200, ROUNDS),
-    "dppo": ("Aim", 1200, ROUNDS | {"target_kl": 0.05, "policy_steps": 10}),
-    "trpo": ("Aim", 1200, SMALL | {"rollout_steps": 100, "target_kl": 0.05}),
-    "a3c": ("Aim", 4000, ROUNDS | {"rollout_steps": 40, "actor_rate": 1.5e-3}),
-    "acer": ("Pick", 1200, ROUNDS | {"rollout_steps": 40}),
-    "spiral": ("Stamp", 1200, DRAWING),
-}
-ON_POLICY = ["ppo", "dppo", "trpo", "a3c"]
 each_algorithm = pytest.mark.parametrize("algo", BUILT_IN)
 slow = pytest.mark.slow
-
-
-def practise(algo, robot=None, steps=None, **more):
-    usual_robot, usual_steps, tuning = TINY[algo]
-    practice = Practice(algo, f"robots:{robot or usual_robot}", **tuning | more)
-    return practice.train(steps or usual_steps)
-
-
-trained = cache(practise)
-
-
-def earns(practice):
-    return mean_return(practice.robot, practice.policy())
 
 
 def actions(practice, policy, rng=None):
@@ -61,21 +33,21 @@ def actions(practice, policy, rng=None):
 
 @each_algorithm
 def test_it_learns_a_tiny_task(algo):
-    assert earns(trained(algo)) > -1
+    assert evaluation_return(trained(algo)) > -1
 
 
 @slow
 @pytest.mark.parametrize("robot", ["Pick", "PickTwo"])
 @pytest.mark.parametrize("algo", ON_POLICY)
 def test_it_learns_choices(algo, robot):
-    assert earns(practise(algo, robot, 2 * TINY[algo][1])) > -1
+    assert evaluation_return(practise(algo, robot, 2 * TINY[algo][1])) > -1
 
 
 @slow
 @pytest.mark.parametrize("algo", [*ON_POLICY, "acer", "spiral"])
 def test_it_learns_with_weights_held_two_versions_back(algo):
     practice = practise(algo, steps=2 * TINY[algo][1], lag=2)
-    assert earns(practice) > -1 and practice.feed.report()["lag"] >= 1
+    assert evaluation_return(practice) > -1 and practice.sampler.report()["lag"] >= 1
     assert practice.metrics["effective_sample_share"] <= 1
 
 
@@ -85,7 +57,7 @@ def test_it_learns_from_pixels(algo):
     robot = "Dot" if algo == "ddpg" else "SeenPick"
     gentler = {"actor_rate": 1e-3} if algo == "dppo" else {}
     practice = practise(algo, robot, 2 * TINY[algo][1], frame_stack=1, channels=8, **gentler)
-    assert earns(practice) > -1.5
+    assert evaluation_return(practice) > -1.5
 
 
 @each_algorithm
@@ -105,15 +77,15 @@ def test_it_acts_the_same_after_saving_and_loading(tmp_path, algo, seed):
 def test_a_checkpoint_is_all_it_takes_to_go_on(algo):
     practice = trained(algo)
     saved = Checkpoint.from_bytes(bytes(practice.checkpoint().to_bytes()), "saved")
-    heir = find_algorithm(algo)(practice.robot.spec, practice.agent.config, CPU)
-    load_tensors(heir, dict(saved.tensors))
-    heir.updates, original = saved.manifest.updates, copy.deepcopy(practice.agent)
-    for agent in (original, heir):
+    resumed = find_algorithm(algo)(practice.robot.spec, practice.agent.config, CPU)
+    load_tensors(resumed, dict(saved.tensors))
+    resumed.updates, original = saved.manifest.updates, copy.deepcopy(practice.agent)
+    for agent in (original, resumed):
         torch.manual_seed(1)
         agent.update(practice.batch)
-    torch.testing.assert_close(heir.state_dict(), original.state_dict(), rtol=0, atol=0)
+    torch.testing.assert_close(resumed.state_dict(), original.state_dict(), rtol=0, atol=0)
     assert any(
-        (heir.state_dict()[name].numpy() != old).any() for name, old in saved.tensors.items()
+        (resumed.state_dict()[name].numpy() != old).any() for name, old in saved.tensors.items()
     )
 
 
@@ -124,7 +96,7 @@ def test_either_network_freezes_while_the_other_learns(algo, frozen):
     agent = copy.deepcopy(practice.agent)
     agent.config = agent.config.model_copy(update={f"freeze_{frozen}": True})
     before = copy.deepcopy(agent.state_dict())
-    agent.observe(practice.send(practice.feed.replay.newest(20)))
+    agent.observe(practice.send(practice.sampler.replay.newest(20)))
     agent.update(practice.batch)
     changed = {name for name, now in agent.state_dict().items() if not now.equal(before[name])}
     actor = "policy." if frozen == "actor" else "policy.actor."
@@ -132,11 +104,57 @@ def test_either_network_freezes_while_the_other_learns(algo, frozen):
     assert any(name.startswith(("critic.", "critics.")) for name in changed) == (frozen == "actor")
 
 
+class UnusualEncoder(nn.Module):
+    """Has the layers and buffers that a user's encoder may have and no built-in one does."""
+
+    size = 8
+
+    def __init__(self, preprocessor, settings):
+        super().__init__()
+        self.embed = nn.Linear(preprocessor.state_size + 4 * len(preprocessor.cameras), 8)
+        self.attention = nn.TransformerEncoderLayer(4, 2, 8, dropout=0.1, batch_first=True)
+        self.norm, self.unused = nn.BatchNorm1d(8), nn.Linear(2, 2)
+        self.frozen = nn.Linear(8, 8).requires_grad_(False)
+        self.register_buffer("order", torch.arange(8).flip(0))
+        nn.init.constant_(self.embed.bias, 0.25)
+
+    def initialise(self):
+        raise AssertionError("a user's method is not robolearn's to call")
+
+    def forward(self, pictures, state, learning=False):
+        self.train(learning)
+        pixels = [picture.pixels.flatten(1)[:, :4] / 255 for picture in pictures]
+        tokens = self.embed(torch.cat([*pixels, state], 1)).unflatten(1, (2, 4))
+        return self.norm(self.frozen(self.attention(tokens).flatten(1)))[:, self.order]
+
+
+@each_algorithm
+def test_it_trains_an_encoder_with_unusual_layers(monkeypatch, algo):
+    practice = trained(algo)
+    monkeypatch.setattr(network, "Encoder", UnusualEncoder)
+    config = practice.agent.config.model_copy(update={"encoder_delay": 0, "encoder_tau": 0.5})
+    agent = find_algorithm(algo)(practice.robot.spec, config, CPU)
+    copies = [module for module in agent.modules() if isinstance(module, UnusualEncoder)]
+    assert all((each.embed.bias == 0.25).all() for each in copies)
+    before = copy.deepcopy(agent.policy.encoder.state_dict())
+    agent.observe(practice.send(practice.sampler.replay.newest(100)))
+    batch = practice.batch
+    if isinstance(batch, Rollout):  # as new, since replayed ones leave running statistics alone
+        batch = Rollout(**vars(batch))
+    for _ in range(2):
+        assert all(value.isfinite() for value in agent.update(batch).values())
+    after = agent.policy.encoder.state_dict()
+    changed = {name for name, old in before.items() if not old.equal(after[name])}
+    assert {"embed.weight", "attention.linear1.weight", "norm.running_mean"} <= changed
+    assert not any(name.startswith(("frozen", "order")) for name in changed)
+    assert all(each.norm.num_batches_tracked > 0 for each in copies)
+
+
 @each_algorithm
 def test_the_state_is_normalised_by_every_reading_once(algo):
     practice = practise(algo, steps=200)
     state = practice.agent.policy.normaliser.state
-    seen = practice.feed.replay.readings(np.arange(int(state.moments.count))).state
+    seen = practice.sampler.replay.readings(np.arange(int(state.moments.count))).state
     assert len(seen) > practice.steps - 100
     assert state.mean.numpy() == pytest.approx(seen.mean(0, np.float64), rel=1e-5)
 
@@ -158,7 +176,7 @@ def test_one_that_does_not_fit_names_those_that_do(algo, robot, fitting):
 @each_algorithm
 @pytest.mark.parametrize("device", [pytest.param(CUDA, marks=ON_GPU)], ids=str)
 def test_it_learns_on_a_gpu(algo, device):
-    assert earns(practise(algo, device=device)) > -1
+    assert evaluation_return(practise(algo, device=device)) > -1
 
 
 @slow

@@ -7,10 +7,11 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
+from learners import evaluation_return, practise
 from practice import CPU, open_robot
-from test_every_algorithm import earns, practise
 
 from robolearn import Image
+from robolearn.algos.image_reward import gradient_penalty
 from robolearn.algos.registry import configure, find_algorithm
 from robolearn.core.errors import InputError
 from robolearn.data.images import read_images
@@ -32,11 +33,14 @@ MAPS = {"keypoints": "maps", "channels": 4, "crop": 0, "discount": 0.9}
 )
 def test_any_algorithm_learns_from_a_reward_source(algo, robot, steps, reward):
     assert (
-        earns(practise(algo, robot, steps, reward=reward, discriminator_updates=0.1, **MAPS)) > -0.7
+        evaluation_return(
+            practise(algo, robot, steps, reward=reward, discriminator_updates=0.1, **MAPS)
+        )
+        > -0.7
     )
 
 
-def test_only_last_frames_are_paid_and_the_robots_reward_is_ignored():
+def test_only_final_frames_are_rewarded_and_the_robots_reward_is_ignored():
     practice = practise("spiral", steps=220, reward="distance")
     source, batch = practice.agent.reward_source, practice.batch
     rewards = source.rewards(replace(batch, reward=batch.reward + 100))
@@ -51,7 +55,7 @@ def test_the_discriminator_prefers_targets_and_scores_with_its_present_weights()
     assert source.episodes == 150 and source.optimiser.step_0 == 30 and len(source.finals) == 50
     assert source.score(source.finals[:, [1, 1]]).mean() > source.score(source.finals).mean()
     before = source.rewards(practice.batch)
-    source._train(20)
+    source._update_discriminator(20)
     assert not source.rewards(practice.batch).equal(before)
 
 
@@ -118,7 +122,7 @@ def test_a_folder_of_images_is_read_whatever_their_kind(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_robot_with_no_target_camera_is_judged_against_a_folder(processes, tmp_path):
+def test_a_robot_with_no_target_camera_is_scored_against_a_folder(processes, tmp_path):
     flags = ("--robot", "robots:SeenPick", "--pace", "lockstep", "--steps", 600, "--algo", "spiral")
     processes.run("train", "run", *flags, "--targets", save_bars(tmp_path / "my targets"))
     run = Run(tmp_path / "run")
@@ -126,3 +130,9 @@ def test_a_robot_with_no_target_camera_is_judged_against_a_folder(processes, tmp
     sheet = np.asarray(PIL.Image.open(run.images / last["file"]))
     assert sheet.shape == (2 * 2 * 14, 2 * 16 * 20, 3)
     assert sheet[40, 4].max() < 5 and sheet[40, 30].min() > 250 and sheet[4, 4, 0] == 90
+
+
+def test_the_gradient_penalty():
+    assert (
+        20 * gradient_penalty(lambda x: x @ torch.tensor([3.0, 4]), torch.rand(5, 2)).item() == 320
+    )

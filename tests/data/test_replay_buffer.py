@@ -44,7 +44,7 @@ def by_start(batch):
     return {int(start): tuple(map(float, rest)) for start, *rest in rows}
 
 
-def test_the_three_step_return():
+def test_the_n_step_return():
     reward, discount, _ = by_start(sample(filled(*episode([1, 2, 3, 4])), n_step=3))[0]
     assert reward + discount * 8 == 3.75
 
@@ -143,11 +143,11 @@ def test_all_stamps_of_a_sample_agree_while_the_ring_wraps(seed, stack, n_step, 
 
 
 def test_each_frame_is_stored_once():
-    view = Preprocessor(Reach.spec, image_size=120, frame_stack=3, action_history=0)
+    preprocessor = Preprocessor(Reach.spec, image_size=120, frame_stack=3, action_history=0)
     tracemalloc.start()
-    replay = ReplayBuffer(view, 101_000)  # 100,000 steps, and each episode's first reading
+    replay = ReplayBuffer(preprocessor, 101_000)  # 100,000 steps, and each episode's first reading
     allocated = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert len(replay) == 0
     assert 101_000 * 160 * 90 * 3 < allocated < 4.5e9
-    assert allocated == pytest.approx(101_000 * ReplayBuffer.row_bytes(view), rel=1e-4)
+    assert allocated == pytest.approx(101_000 * ReplayBuffer.row_bytes(preprocessor), rel=1e-4)

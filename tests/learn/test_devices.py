@@ -1,4 +1,4 @@
-"""What only a GPU or bfloat16 needs. All runs on the CPU too, with a trace for a CUDA graph."""
+"""Devices, precision, copies and CUDA graphs. On the CPU, a trace stands in for the graph."""
 
 import copy
 import itertools
@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import torch
 from agents import BOTH, CPU, agent_for, fresh, random_batch, tensors
+from learners import CUDA, ON_GPU
 from practice import Practice
 from support import make_step, status
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -20,14 +21,17 @@ from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.policy_store import resolve
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn import device as devices
-from robolearn.learn import device as precision
-from robolearn.learn.cuda_graphs import CudaRecorder, GraphedUpdates
-from robolearn.learn.transfer import DeviceFrames, Download, Transfer, side_streams
+from robolearn.learn.gpu import (
+    CudaRecorder,
+    DeviceFrames,
+    Download,
+    GraphedUpdates,
+    Transfer,
+    side_streams,
+)
 
-CUDA = torch.device("cuda", 0)
 STAGED = {"bold_updates": 5, "encoder_delay": 6}
 DECAYING_DDPG = {"algo": "ddpg", "rate_decay": 0.5, "critic_steps": 2}
-ON_GPU = [pytest.mark.cuda, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 each_device = pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=ON_GPU)], ids=str)
 gpu_only = pytest.mark.parametrize("device", [pytest.param(CUDA, marks=ON_GPU)], ids=str)
 
@@ -66,7 +70,7 @@ def losses(agent, update, device, count):
 
 
 @pytest.fixture
-def no_chance(monkeypatch):
+def fixed_noise(monkeypatch):
     """Devices draw different random numbers. With crop=0, these are the only ones that count."""
     monkeypatch.setattr(torch, "randn_like", lambda mean: torch.full_like(mean, 0.3))
 
@@ -130,7 +134,7 @@ def stream_pool(monkeypatch):
 
 def test_no_copy_is_ever_put_on_the_stream_that_is_captured(stream_pool):
     device, copying, capturing = torch.device("cuda", 1), set(), set()
-    Transfer(device).aside()
+    Transfer(device).upload_stream()
     copying.add(stream_pool())
     for _ in range(40):
         Download({}, device)
@@ -140,10 +144,10 @@ def test_no_copy_is_ever_put_on_the_stream_that_is_captured(stream_pool):
     assert copying.isdisjoint(capturing)
 
 
-def test_the_samplers_thread_makes_the_learners_gpu_its_own(stream_pool):
+def test_the_prefetching_thread_makes_the_learners_gpu_its_own(stream_pool):
     transfer = Transfer(torch.device("cuda", 1))
-    with ThreadPoolExecutor(1) as sampler:
-        sampler.submit(transfer.aside).result()
+    with ThreadPoolExecutor(1) as prefetcher:
+        prefetcher.submit(transfer.upload_stream).result()
     torch.cuda.set_device.assert_called_once_with(transfer.device)
 
 
@@ -174,8 +178,8 @@ def test_graphs_are_recorded_while_another_thread_copies(device):
         while not done:
             assert transfer.send(batch).reward.tolist() == batch.reward.tolist()
 
-    with ThreadPoolExecutor(1) as sampler:
-        copying = sampler.submit(copy_all_along)
+    with ThreadPoolExecutor(1) as prefetcher:
+        copying = prefetcher.submit(copy_all_along)
         try:
             for _ in range(33):
                 update = graphed(agent, device)
@@ -213,7 +217,7 @@ def test_a_seeded_lockstep_run_repeats_bit_for_bit(processes, tmp_path, device, 
     ("preset", "tuning"),
     [pytest.param("paper", {}, marks=pytest.mark.slow), (None, STAGED), (None, DECAYING_DDPG)],
 )
-def test_a_recorded_update_is_the_eager_one_on_the_cpu(no_chance, device, preset, tuning):
+def test_a_recorded_update_is_the_eager_one_on_the_cpu(fixed_noise, device, preset, tuning):
     eager = agent_for(BOTH, preset, crop=0, **tuning)
     agent = agent_for(BOTH, preset, device, crop=0, **tuning)
     update = graphed(agent, device)
@@ -260,12 +264,20 @@ def test_no_shape_or_step_depends_on_a_value(preset):
 @each_device
 def test_frames_on_the_device_give_the_same_batches(device):
     agent, transfer = agent_for(BOTH, frame_stack=3), Transfer(device)
-    view, batches = agent.policy.preprocessor, []
-    for replay in (ReplayBuffer(view, 30), ReplayBuffer(view, 30, partial(DeviceFrames, transfer))):
+    preprocessor, batches = agent.policy.preprocessor, []
+    for replay in (
+        ReplayBuffer(preprocessor, 30),
+        ReplayBuffer(preprocessor, 30, partial(DeviceFrames, transfer)),
+    ):
         for index in range(50):
             replay.add(0, make_step(BOTH, 1, index, fill=index))
         batches.append(transfer.send(replay.sample(agent.needs, np.random.default_rng(0))).parts)
     torch.testing.assert_close(*batches, rtol=0, atol=0)
+
+
+def test_batches_reach_a_device_that_has_no_streams():
+    batch = Transfer(torch.device("meta")).send(random_batch(agent_for(BOTH), 0))
+    assert {part.device.type for part in batch.parts} == {"meta"}
 
 
 @each_device
@@ -278,11 +290,11 @@ def test_a_download_is_of_the_moment_that_it_began(device):
 
 @each_device
 @pytest.mark.parametrize("preset", ["paper", None])
-def test_bfloat16_is_near_float32(no_chance, device, preset):
+def test_bfloat16_is_near_float32(fixed_noise, device, preset):
     found = []
     for wanted in ("float32", "bfloat16"):
         agent = agent_for(BOTH, preset, device, crop=0)
-        precision.settle_precision(agent, device, wanted)
+        devices.settle_precision(agent, device, wanted)
         found.append(losses(agent, agent.update, device, 3))
     assert found[1] == pytest.approx(found[0], rel=0.03) and found[1] != found[0]
 
@@ -298,11 +310,11 @@ def test_bfloat16_is_near_float32(no_chance, device, preset):
 )
 def test_bfloat16_is_chosen_only_for_a_clear_gain(monkeypatch, has_it, plain, reduced, chosen):
     clock = itertools.accumulate(itertools.cycle([0, plain, 0, reduced]))
-    monkeypatch.setattr(precision.time, "thread_time", lambda: next(clock))
-    monkeypatch.setattr(precision, "cpu_has_bfloat16", lambda: has_it)
+    monkeypatch.setattr(devices.time, "thread_time", lambda: next(clock))
+    monkeypatch.setattr(devices, "cpu_has_bfloat16", lambda: has_it)
     agent = agent_for(BOTH)
     state = copy.deepcopy(agent.state_dict())
-    assert precision.settle_precision(agent, CPU, "auto") == chosen
+    assert devices.settle_precision(agent, CPU, "auto") == chosen
     assert agent.critics.layers.precision == getattr(torch, chosen)
     torch.testing.assert_close(agent.state_dict(), state, rtol=0, atol=0)
 

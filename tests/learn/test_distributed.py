@@ -8,15 +8,15 @@ from unittest.mock import MagicMock
 import pytest
 import torch
 from agents import ACTION, BOTH, CPU, STATE, agent_for, fresh, tensors
+from learners import CUDA, ON_GPU
 from practice import Practice
 from support import make_checkpoint, wait_for
-from test_devices import CUDA, ON_GPU
 
 from robolearn import Spec
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.learn import distributed
 from robolearn.learn.distributed import DataParallel, MemberLost, ProcessGroup, _pack, _unpack
-from robolearn.learn.transfer import Transfer
+from robolearn.learn.gpu import Transfer
 
 SPEC = Spec({"q": STATE}, ACTION, 0.1)
 
@@ -71,6 +71,22 @@ def test_and_with_both_rollouts(tmp_path, algo):
     assert_updates_as_one(tmp_path, practice(0, 40).train(20).agent, batches)
 
 
+def test_running_statistics_are_averaged_and_constants_stay_exact(tmp_path):
+    def run(group):
+        agent, group.share = agent_for(BOTH), (0.3, 0.7)[group.rank]
+        agent.critics.norm = norm = torch.nn.BatchNorm1d(1, momentum=1)
+        agent.critics.register_buffer("constant", torch.arange(100) / 7)
+        blobs = agent.policy.encoder.cameras[0].standardise
+        with distributed.averaging_changes(distributed.running_statistics(agent), group):
+            norm(torch.full((2, 1), 10.0 * group.rank))
+            blobs.mean += group.rank
+        assert agent.critics.constant.equal(torch.arange(100) / 7)
+        return norm.running_mean.item(), blobs.mean[0].item()
+
+    first, second = each_of(formed(tmp_path), run)
+    assert first == second == pytest.approx((7, 0.7))
+
+
 def test_a_group_notices_a_loss_and_forms_again(tmp_path):
     groups = formed(tmp_path, 3)
     assert each_of(groups, lambda g: g.gather(b"x" * g.rank)) == [[b"", b"x", b"xx"]] * 3
@@ -82,12 +98,12 @@ def test_a_group_notices_a_loss_and_forms_again(tmp_path):
                 group.gather(b"anyone?")
             group.leave()
         wait_for(group.try_to_form)
-        return group.least(5 - group.rank)
+        return group.minimum(5 - group.rank)
 
     assert each_of(groups, carry_on) == [3, 3, 3]
 
 
-def test_tickets_that_dead_learners_left_form_no_group(tmp_path):
+def test_tokens_that_dead_learners_left_form_no_group(tmp_path):
     formed(tmp_path)
     late = ProcessGroup(tmp_path, 0, 2, "127.0.0.1", CPU)
     assert not any(late.try_to_form() for _ in range(5))
@@ -146,11 +162,11 @@ def test_a_group_that_cannot_connect_gives_up_unless_its_members_change(tmp_path
 
 
 def test_a_learner_with_other_networks_than_the_first_is_told_which_setting():
-    group, leaders = MagicMock(is_formed=False, rank=1), make_checkpoint(BOTH, image_size=72)
-    group.gather.return_value = [bytes(leaders.to_bytes()), b""]
-    team = DataParallel(group, agent_for(BOTH, width=16, channels=4), MagicMock(), MagicMock())
+    group, first = MagicMock(is_formed=False, rank=1), make_checkpoint(BOTH, image_size=72)
+    group.gather.return_value = [bytes(first.to_bytes()), b""]
+    learner = DataParallel(group, agent_for(BOTH, width=16, channels=4), MagicMock(), MagicMock())
     with pytest.raises(InputError, match=r"image_size = 72, and this one 48.*--device"):
-        team.turn()
+        learner.step()
 
 
 def test_a_batch_with_cameras_can_be_lent():

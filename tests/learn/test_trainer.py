@@ -5,51 +5,19 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
+from learners import LearnerRig
 from robots import Counter
 from support import make_step, wait_for
 
-from robolearn.algos.sac_rad import SacRad, SacRadConfig
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
-from robolearn.data.checkpoint import Checkpoint, Manifest
+from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.data.run import Run
-from robolearn.learn import capacity
-from robolearn.learn.prefetch import Prefetcher
-from robolearn.learn.samplers import make_sampler
-from robolearn.learn.settings import LearnSettings
-from robolearn.learn.trainer import Trainer
-from robolearn.learn.transfer import Transfer
+from robolearn.learn import replay
 from robolearn.telemetry.events import EventWriter, Tail
 
-CPU, SPEC = torch.device("cpu"), Counter.spec
-
-
-class Rig:
-    def __init__(self, folder, schedule="free", **tuning):
-        config = SacRadConfig(width=8, batch_size=4, warmup_steps=10, **tuning)
-        self.run, self.agent = Run(folder), SacRad(SPEC, config, CPU)
-        self.replay, self.events = (
-            ReplayBuffer(self.agent.policy.preprocessor, 1000),
-            EventWriter(self.run.events),
-        )
-        self.rng = np.random.default_rng(0)
-        feed = make_sampler(self.agent, self.replay, self.rng, schedule)
-        self.sampler = Prefetcher(feed, Transfer(CPU), 100, schedule)
-        manifest = Manifest(SPEC, "sac-rad", {}, self.agent.policy.describe())
-        self.trainer = Trainer(self.run, LearnSettings(), self.agent, manifest, self.events)
-        self.trainer.publish()
-
-    def update(self, reward=1.0):
-        for index in range(5):
-            self.replay.add(0, make_step(SPEC, self.replay.rows_added // 5, index))
-        batch = self.replay.sample(self.agent.needs, self.rng)
-        batch.reward[:] = reward
-        self.trainer.do(Transfer(CPU).send(batch))
-
-    @property
-    def published(self):
-        return Checkpoint.from_bytes(self.trainer.publisher.newest.data, "published")
+SPEC = Counter.spec
 
 
 @pytest.mark.parametrize("lockstep", [False, True])
@@ -57,16 +25,16 @@ class Rig:
     ("schedule", "ratio", "updates"),
     [("free", 0.1, 5), ("free", 3, 150), ("paired", 3, 50), ("inline", 3, 50)],
 )
-def test_updates_stop_at_the_cap(tmp_path, lockstep, schedule, ratio, updates):
-    rig, shutdown = Rig(tmp_path, schedule, updates_per_step=ratio), Shutdown()
-    rig.sampler.set_lockstep(lockstep)
+def test_updates_stop_at_the_update_to_data_ratio(tmp_path, lockstep, schedule, ratio, updates):
+    rig, shutdown = LearnerRig(tmp_path, schedule, updates_per_step=ratio), Shutdown()
+    rig.prefetcher.set_lockstep(lockstep)
     threads = [
-        shutdown.spawn(rig.sampler.run, shutdown),
-        shutdown.spawn(rig.trainer.run, rig.sampler, shutdown),
+        shutdown.spawn(rig.prefetcher.run, shutdown),
+        shutdown.spawn(rig.trainer.run, rig.prefetcher, shutdown),
     ]
     for index in range(61):
-        rig.sampler.deliver(0, make_step(SPEC, index=index))
-    wait_for(lambda: rig.sampler.steps == 60 and rig.sampler.is_idle)
+        rig.prefetcher.deliver(0, make_step(SPEC, index=index))
+    wait_for(lambda: rig.prefetcher.steps == 60 and rig.prefetcher.is_idle)
     wait_for(lambda: rig.published.manifest.updates == updates)
     shutdown.request()
     for thread in threads:
@@ -75,7 +43,7 @@ def test_updates_stop_at_the_cap(tmp_path, lockstep, schedule, ratio, updates):
 
 
 def test_a_published_policy_never_changes_and_holds_only_the_policy(tmp_path):
-    rig = Rig(tmp_path)
+    rig = LearnerRig(tmp_path)
     first = rig.trainer.publisher.newest
     before = {name: tensor.copy() for name, tensor in first.policy.tensors.items()}
     rig.update()
@@ -86,14 +54,14 @@ def test_a_published_policy_never_changes_and_holds_only_the_policy(tmp_path):
 
 
 def test_a_restarted_learner_numbers_on_from_what_the_server_has_seen(tmp_path):
-    rig = Rig(tmp_path)
+    rig = LearnerRig(tmp_path)
     for seen, version in ((0, 0), (40, 41), (41, 41)):
         rig.trainer.publisher.number_above(seen)
         assert rig.published.manifest.policy_version == version
 
 
 def test_a_diverged_learner_goes_back_instead_of_publishing_and_in_the_end_gives_up(tmp_path):
-    rig = Rig(tmp_path)
+    rig = LearnerRig(tmp_path)
     rig.update()
     rig.trainer.finish()
     good = Checkpoint.load(rig.run.newest_checkpoint())
@@ -109,7 +77,7 @@ def test_a_diverged_learner_goes_back_instead_of_publishing_and_in_the_end_gives
 
 
 def test_a_metric_named_after_a_tensor_does_not_take_its_place(tmp_path):
-    rig = Rig(tmp_path)
+    rig = LearnerRig(tmp_path)
     state = {name: tensor.numpy() for name, tensor in rig.agent.state_dict().items()}
     rig.agent.learn = lambda batch, plan: {name: torch.tensor(7.0) for name in state}
     rig.update()
@@ -136,13 +104,13 @@ def test_the_output_queue_drops_instead_of_blocking(tmp_path):
 
 
 def test_a_default_replay_shrinks_to_fit_and_a_chosen_one_is_refused(tmp_path, monkeypatch):
-    agent = Rig(tmp_path).agent
+    agent = LearnerRig(tmp_path).agent
     arguments = (Run(tmp_path), agent.policy.preprocessor, agent.needs)
     monkeypatch.setattr(
-        capacity, "memory_bytes", lambda: 4000 * ReplayBuffer.row_bytes(agent.policy.preprocessor)
+        replay, "memory_bytes", lambda: 4000 * ReplayBuffer.row_bytes(agent.policy.preprocessor)
     )
-    assert capacity.fit_replay(*arguments, log_bytes=10**9, chosen=False) == 3000
+    assert replay.fit_replay(*arguments, log_bytes=10**9, chosen=False) == 3000
     with pytest.raises(InputError, match=r"100,000 steps.*of memory"):
-        capacity.fit_replay(*arguments, log_bytes=10**9, chosen=True)
+        replay.fit_replay(*arguments, log_bytes=10**9, chosen=True)
     with pytest.raises(InputError, match="--log-gb"):
-        capacity.fit_replay(*arguments, log_bytes=1000, chosen=False)
+        replay.fit_replay(*arguments, log_bytes=1000, chosen=False)

@@ -11,10 +11,10 @@ from support import make_checkpoint, make_step
 
 from robolearn import Box, Discrete, Image, Spec
 from robolearn.core.step import Behaviour
-from robolearn.data.batch import Replayed, Rollouts
+from robolearn.data.batch import ReplayedRollout, Rollouts
 from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.learn.capacity import rows_needed
+from robolearn.learn.replay import rows_needed
 from robolearn.learn.samplers import RolloutSampler
 from robolearn.serve.hot_loading import Loaded, PolicySlot
 from robolearn.wire import codec
@@ -28,11 +28,11 @@ class Rig:
     def __init__(self, size=None, stack=1, **needs):
         needs = Rollouts(**needs)
         replay = ReplayBuffer(Preprocessor(SPEC, 10, stack, 0), size or rows_needed(needs))
-        self.feed, self.steps = RolloutSampler(replay, np.random.default_rng(0), needs, BLANK), 0
+        self.sampler, self.steps = RolloutSampler(replay, np.random.default_rng(0), needs, BLANK), 0
 
     def add(self, step, robot=0):
         self.steps += step.is_transition
-        self.feed.add(robot, step, self.steps)
+        self.sampler.add(robot, step, self.steps)
 
     def episode(self, number, steps, updates=0, **ending):
         for index in range(steps + 1):
@@ -44,12 +44,14 @@ class Rig:
 
     def drain(self):
         drawn = []
-        while self.feed.owes:
-            drawn.append(self.feed.draw())
+        while self.sampler.is_batch_due:
+            drawn.append(self.sampler.draw())
         return list(filter(None, drawn))
 
-    def admitted(self, updates):
-        return [self.feed.admit(each.map(torch.from_numpy), updates) for each in self.drain()]
+    def usable(self, updates):
+        return [
+            self.sampler.drop_stale(each.map(torch.from_numpy), updates) for each in self.drain()
+        ]
 
 
 @given(
@@ -99,7 +101,7 @@ def test_a_lost_step_cuts_the_segment():
 
 def test_the_warm_up_is_a_round_of_its_own_that_is_not_trained_on():
     rig = Rig(batch_size=10, warmup_steps=4)
-    assert [rig.feed.round_end(steps) for steps in (0, 3, 4, 13, 14)] == [4, 4, 14, 14, 24]
+    assert [rig.sampler.round_end(steps) for steps in (0, 3, 4, 13, 14)] == [4, 4, 14, 14, 24]
     rig.episode(1, 14)
     assert [batch.seen.state[0, 0] for batch in rig.drain()] == [4]
 
@@ -108,18 +110,18 @@ def test_stale_steps_are_dropped_and_reported():
     rig = Rig(batch_size=10, max_lag=2)
     rig.episode(1, 4, updates=2)
     rig.episode(2, 6, updates=3)
-    [batch] = rig.admitted(updates=5)
+    [batch] = rig.usable(updates=5)
     assert batch.updates[batch.drawn].tolist() == [3] * 6
-    assert rig.feed.report() == {"lag": 2.4, "dropped_share": 0.4}
+    assert rig.sampler.report() == {"lag": 2.4, "dropped_share": 0.4}
     rig.episode(3, 10, updates=1)
-    assert rig.admitted(updates=5) == [None] and rig.feed.report()["dropped_share"] == 0.7
+    assert rig.usable(updates=5) == [None] and rig.sampler.report()["dropped_share"] == 0.7
 
 
 def test_the_queue_keeps_the_newest_rounds_and_counts_the_rest():
     rig = Rig(batch_size=10)
     rig.episode(1, 100)
-    assert [batch.seen.state[0, 0] for batch in rig.admitted(0)] == [60, 70, 80, 90]
-    assert rig.feed.report()["dropped_share"] == 0.6
+    assert [batch.seen.state[0, 0] for batch in rig.usable(0)] == [60, 70, 80, 90]
+    assert rig.sampler.report()["dropped_share"] == 0.6
 
 
 def test_replayed_segments_are_never_overwritten_ones():
@@ -127,7 +129,7 @@ def test_replayed_segments_are_never_overwritten_ones():
     replayed = []
     for index in range(201):
         rig.add(make_step(SPEC, 1, index, fill=index))
-        replayed += [(index, each) for each in rig.drain() if isinstance(each, Replayed)]
+        replayed += [(index, each) for each in rig.drain() if isinstance(each, ReplayedRollout)]
     assert len(replayed) == 60
     for index, batch in replayed[15:]:
         stamps = batch.seen.state[:, 0]
@@ -139,7 +141,7 @@ def test_after_a_resume_only_what_was_not_learned_from_is_new():
     rig = Rig(batch_size=10)
     for number, (steps, updates) in enumerate([(10, 6), (10, 7), (4, 7)]):
         rig.episode(number, steps, updates)
-    rig.feed.settle(updates=7)
+    rig.sampler.resume(updates=7)
     rig.episode(9, 6, updates=7)
     assert [batch.updates[batch.drawn].tolist() for batch in rig.drain()] == [[7] * 10] * 2
 

@@ -9,15 +9,9 @@ from plain_sac import PlainSac
 from robolearn import Image, Spec
 from robolearn.algos.image_reward import RewardSettings
 from robolearn.algos.registry import configure
-from robolearn.algos.sac_rad import SacRad, SacRadConfig, soft_target
+from robolearn.algos.sac_rad import SacRad, SacRadConfig
 from robolearn.nets.encoder import Keypoints
 from robolearn.robot.sim.reach import Reach
-
-
-@pytest.mark.parametrize(("discount", "expected"), [(0.99, 3.079), (0.0, 1.0)])
-def test_the_target(discount, expected):
-    target = soft_target(1.0, discount, torch.tensor([[2.0], [3.0]]), 0.1 * -1)
-    assert target.item() == pytest.approx(expected)
 
 
 def test_terminal_rewards_are_learned():
@@ -39,7 +33,7 @@ def test_terminal_rewards_are_learned():
     ],
     ids=["paper", "default", "pixels", "state", "paper-state"],
 )
-def test_the_tuned_update_is_the_plain_one(spec, preset, tuning):
+def test_the_optimised_update_matches_the_reference_implementation(spec, preset, tuning):
     agent = agent_for(spec, preset, **tuning)
     seen = fresh(agent)
     agent.observe(seen)
