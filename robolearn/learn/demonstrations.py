@@ -59,7 +59,7 @@ class DemonstrationBuffer:
         `accepted` names differences from this robot that the user has declared harmless.
         """
         if not isinstance(needs, Transitions):
-            cause = "This algorithm learns from its online rollouts, and not from --demos"
+            cause = "This algorithm learns from its own rollouts, and not from --demos"
             raise InputError(cause, "Give --algo sac-rad or ddpg")
         robot = accepting(preprocessor.spec, *accepted)
         for run in runs:

@@ -311,7 +311,7 @@ class DataParallel:
 def running_statistics(algorithm: Algorithm) -> list[Tensor]:
     """Return the networks' buffers that a batch can change, such as those of batch normalisation.
 
-    The normaliser and the reward statistics are left out, because they see the same data everywhere.
+    The normaliser and the reward statistics are left out, as they get the same data everywhere.
     """
     policy, networks = algorithm.policy, nn.ModuleList()
     for module in (policy.encoder, policy.actor, *algorithm.children()):
