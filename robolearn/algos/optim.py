@@ -40,7 +40,7 @@ class Adam(nn.Module):
     """
 
     rate: float | Tensor
-    weight_decay = 0.0  # decoupled, as in AdamW
+    decay = 0.0  # decoupled weight decay, as in AdamW
     all_reduce = AllReduce()
 
     def __init__(
@@ -80,7 +80,7 @@ class Adam(nn.Module):
             beta1=self._betas[0],
             beta2=self._betas[1],
             eps=1e-8,
-            weight_decay=self.weight_decay,
+            weight_decay=self.decay,
             decoupled_weight_decay=True,
             amsgrad=False,
             maximize=False,

@@ -189,8 +189,7 @@ class SacRad(Algorithm):
         self.critic_optimiser.rate = self.forecast_optimiser.rate = factor * config.critic_pace
         self.encoder_optimiser.rate = config.encoder_rate
         self.temperature_optimiser.rate = 0 if config.freeze_actor else config.temperature_rate
-        weight_decay = schedule * _INITIAL_WEIGHT_DECAY
-        self.critic_optimiser.weight_decay = self.actor_optimiser.weight_decay = weight_decay
+        self.critic_optimiser.decay = self.actor_optimiser.decay = schedule * _INITIAL_WEIGHT_DECAY
         return min(1.0, factor * config.critic_tau)
 
     def _with_dynamics(self, features: Tensor, action: Tensor) -> Tensor:

@@ -8,7 +8,7 @@ from __future__ import annotations
 import json
 import logging
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal, Protocol
 
 from pydantic import AfterValidator, BeforeValidator, Field
 
@@ -20,8 +20,8 @@ from robolearn.core.settings import LIVE, Count, Natural, Positive, Seed, Settin
 from robolearn.wire.endpoint import DEFAULT_LEARNER, ListenerSettings
 
 if TYPE_CHECKING:
+    from robolearn.algos.base import AlgorithmSettings
     from robolearn.data.run import Run
-    from robolearn.learn.trainer import Trainer
     from robolearn.telemetry.events import EventWriter
 
 log = logging.getLogger(__name__)
@@ -98,10 +98,19 @@ def with_algorithm(model: type[ComputeSettings], values: Mapping[str, Any]) -> A
     return type(model.__name__, (find_algorithm(algorithm).Config, model), {})
 
 
+class Tunable(Protocol):
+    """What `Tuner` needs of the trainer."""
+
+    config: AlgorithmSettings
+
+    @property
+    def updates(self) -> int: ...
+
+
 class Tuner:
     """Handles `robolearn set`. It applies all of a command's changes or none, and saves them."""
 
-    def __init__(self, run: Run, trainer: Trainer, events: EventWriter) -> None:
+    def __init__(self, run: Run, trainer: Tunable, events: EventWriter) -> None:
         self._run, self._trainer, self._events = run, trainer, events
         self.tuned: dict[str, Any] = {}
 
