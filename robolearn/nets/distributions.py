@@ -1,4 +1,8 @@
-"""Distributions over whole actions: every figure is summed over the action's parts."""
+"""Action distributions. Every figure is summed over the dimensions of an action.
+
+`Gaussian` and `Choices` are plain tuples of their parameters, so that an actor that returns one
+can be exported to ONNX. Arguments are never validated, since that would wait for the GPU.
+"""
 
 from __future__ import annotations
 
@@ -7,9 +11,8 @@ from typing import NamedTuple, Protocol, Self
 
 import torch
 from torch import Tensor
+from torch.distributions import Categorical, Normal, kl_divergence
 from torch.nn import functional
-
-_LOG_TWO_PI = math.log(2 * math.pi)
 
 
 class Distribution(Protocol):
@@ -20,54 +23,63 @@ class Distribution(Protocol):
 
 
 class Gaussian(NamedTuple):
+    """A diagonal Gaussian. Both parameters are (batch, actions)."""
+
     mean: Tensor
     log_std: Tensor
 
+    def normal(self) -> Normal:
+        return Normal(self.mean, self.log_std.exp(), validate_args=False)
+
     def log_prob(self, sample: Tensor) -> Tensor:
-        noise = (sample - self.mean) / self.log_std.exp()
-        return -(0.5 * (noise.square() + _LOG_TWO_PI) + self.log_std).sum(1)
+        return self.normal().log_prob(sample).sum(1)
 
     def entropy(self) -> Tensor:
-        return (self.log_std + 0.5 * (1 + _LOG_TWO_PI)).sum(1)
+        return self.normal().entropy().sum(1)
 
     def kl(self, other: Gaussian) -> Tensor:
-        """KL(self ‖ other)."""
-        log_ratio = self.log_std - other.log_std
-        distance = (self.mean - other.mean) / other.log_std.exp()
-        return (0.5 * ((2 * log_ratio).exp() + distance.square() - 1) - log_ratio).sum(1)
+        """Return KL(self ‖ other)."""
+        return kl_divergence(self.normal(), other.normal()).sum(1)
 
     def rows(self, chosen: Tensor | slice) -> Gaussian:
         return Gaussian(self.mean[chosen], self.log_std[chosen])
 
 
 class Choices(NamedTuple):
-    """Categorical heads, each as (batch, options) of log-probabilities."""
+    """A multi-categorical distribution. Each head is (batch, options) of log-probabilities."""
 
     heads: tuple[Tensor, ...]
 
+    def categoricals(self) -> list[Categorical]:
+        return [Categorical(logits=head, validate_args=False) for head in self.heads]
+
     def log_prob(self, sample: Tensor) -> Tensor:
-        pairs = zip(self.heads, sample.split(1, 1), strict=True)
-        return torch.cat([head.gather(1, choice) for head, choice in pairs], 1).sum(1)
+        pairs = zip(self.categoricals(), sample.unbind(1), strict=True)
+        return torch.stack([head.log_prob(choice) for head, choice in pairs], 1).sum(1)
 
     def entropies(self) -> Tensor:
-        """Return each head's, as (batch, heads)."""
-        return torch.stack([-(head.exp() * head).sum(1) for head in self.heads], 1)
+        """Return the entropy of each head, as (batch, heads)."""
+        return torch.stack([head.entropy() for head in self.categoricals()], 1)
 
     def entropy(self) -> Tensor:
         return self.entropies().sum(1)
 
     def kl(self, other: Choices) -> Tensor:
-        """KL(self ‖ other)."""
-        mine, theirs = torch.cat(self.heads, 1), torch.cat(other.heads, 1)
-        return (mine.exp() * (mine - theirs)).sum(1)
+        """Return KL(self ‖ other). torch's own is infinite once a probability underflows to 0."""
+        log_p, log_q = torch.cat(self.heads, 1), torch.cat(other.heads, 1)
+        return (log_p.exp() * (log_p - log_q)).sum(1)
 
     def rows(self, chosen: Tensor | slice) -> Choices:
         return Choices(tuple(head[chosen] for head in self.heads))
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the sample u for standard normal `noise`, and the log-density of tanh(u)."""
+    """Return the sample u for standard normal `noise`, and the log-probability of tanh(u).
+
+    This runs twice in each SAC update. Working from the noise takes about half the time of
+    `Normal.log_prob(u)`, and stays exact when the standard deviation is tiny.
+    """
     sample = torch.addcmul(mean, noise, log_std.exp())
-    gaussian = -0.5 * (noise.square() + _LOG_TWO_PI) - log_std
-    squash = 2 * (math.log(2) - sample - functional.softplus(-2 * sample))  # log(1 - tanh²), stable
-    return sample, (gaussian - squash).sum(1)
+    log_prob = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
+    log_det = 2 * (math.log(2) - sample - functional.softplus(-2 * sample))  # log(1 - tanh²)
+    return sample, (log_prob - log_det).sum(1)
