@@ -1,4 +1,4 @@
-"""A run goes on truthfully after its robot, its reward or its disk has changed."""
+"""A run resumes correctly after its robot, its reward or its disk has changed."""
 
 import json
 import shutil
@@ -40,10 +40,12 @@ def test_a_run_outlasts_a_new_camera_size_a_new_colour_and_a_damaged_log(process
     assert saved.tensors["rewards.mean"] == pytest.approx(np.mean(rewards), abs=0.01)
 
     assert cli("data", "drop", run, 1, 7)[0] == 0
+    learner = processes.start("learn", run, "--listen", free_endpoint())
+    assert learner.says("with 100 of the 120 stored steps")
+    learner.interrupt()
+
     refused = processes.run("train", run, "--resume", "--env-arg", "zoom=3", *once, code=2)
     assert "--env-arg zoom is 3" in refused and "--accept-changes reward" in refused
-
-    assert "with 100 of the 120 stored steps" in refused
 
     path = journal.files_in(run.experience)[-1]
     data, third = path.read_bytes(), path.stat().st_size // 3
