@@ -1,4 +1,4 @@
-"""Training in lockstep in one thread: the real policy, feed and algorithm, with no sockets."""
+"""Training in lockstep in one thread: the real policy, sampler and algorithm, with no sockets."""
 
 from dataclasses import replace
 
@@ -9,9 +9,9 @@ from robolearn.algos.registry import configure, find_algorithm
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.learn.capacity import rows_needed
+from robolearn.learn.gpu import Transfer
+from robolearn.learn.replay import rows_needed
 from robolearn.learn.samplers import make_sampler
-from robolearn.learn.transfer import Transfer
 from robolearn.policy.loading import load_policy
 from robolearn.robot.driver import Driver
 from robolearn.robot.settings import DriverSettings
@@ -52,10 +52,10 @@ class Practice:
         config = configure(algo, self.robot.spec, device, None, tuning)
         self.agent = find_algorithm(algo)(self.robot.spec, config, device)
         replay = ReplayBuffer(self.agent.policy.preprocessor, rows_needed(self.agent.needs))
-        self.feed, self.send = make_sampler(self.agent, replay, self.rng), Transfer(device).send
+        self.sampler, self.send = make_sampler(self.agent, replay, self.rng), Transfer(device).send
         self.policies = [self.policy()] * (lag + 1)
         self.steps = self.episodes = self._rows = 0
-        self._round_end, self._seed, self.metrics = self.feed.round_end(0), seed, {}
+        self._round_end, self._seed, self.metrics = self.sampler.round_end(0), seed, {}
 
     def checkpoint(self, whole=True):
         agent = self.agent
@@ -78,15 +78,15 @@ class Practice:
 
     def _learn(self, step):
         self.steps += step.is_transition
-        self.feed.add(0, step, self.steps)
-        while self.feed.owes:
-            drawn = self.feed.draw()
-            if drawn and (batch := self.feed.admit(self.send(drawn), self.agent.updates)):
+        self.sampler.add(0, step, self.steps)
+        while self.sampler.is_batch_due:
+            drawn = self.sampler.draw()
+            if drawn and (batch := self.sampler.drop_stale(self.send(drawn), self.agent.updates)):
                 self.batch = batch
                 self.metrics |= self.agent.update(batch)
         if self.steps >= self._round_end:
-            replay = self.feed.replay
+            replay = self.sampler.replay
             fresh = self.send(replay.newest(replay.rows_added - self._rows))
             self.metrics |= self.agent.observe(fresh)
-            self._rows, self._round_end = replay.rows_added, self.feed.round_end(self.steps)
+            self._rows, self._round_end = replay.rows_added, self.sampler.round_end(self.steps)
             self.policies = [*self.policies[1:], self.policy()]

@@ -28,11 +28,11 @@ ReplaySize = Annotated[int, Field(ge=100)]
 
 class AlgorithmSettings(RewardSettings, PolicySettings):
     warmup_steps: Natural = 200
-    """Steps of random actions before the first update."""
+    """The number of warm-up (seed) steps, with random actions, before the first update."""
     discount: Share = 0.98
-    """The weight of a reward one step later."""
+    """The discount factor (gamma): the weight of a reward one step later."""
     scale_rewards: bool = True
-    """Divide rewards by their spread so far, so that their units do not matter."""
+    """Normalise rewards by their running standard deviation, so that their units do not matter."""
     actor_rate: Rate = 1e-3
     """The actor's learning rate. TRPO has none."""
     critic_rate: Rate = 1e-3
@@ -60,11 +60,11 @@ class ReplaySettings(AlgorithmSettings):
     """Of the algorithms that learn from `Transitions`."""
 
     updates_per_step: Rate = 1.0
-    """The cap on updates for each step in real time, and their exact number in lockstep."""
+    """The update-to-data ratio (UTD). It is an upper limit in real time, and exact in lockstep."""
     replay_size: ReplaySize = 100_000
-    """How many of the newest readings are trained on. The default shrinks if it does not fit."""
+    """The capacity of the replay buffer, in readings. The default shrinks if it does not fit."""
     batch_size: BatchSize = 64
-    """Transitions in each gradient step."""
+    """The minibatch size: transitions in each gradient step."""
 
 
 class Algorithm(nn.Module, ABC):
@@ -79,9 +79,9 @@ class Algorithm(nn.Module, ABC):
     # recorded once for each plan, and from there on replayed without Python.
     recordable: ClassVar[bool] = False
     # Whether several learners stay in step if they call `learn` together on different batches.
-    # Whatever steers it, besides gradients, must then come from `pool`.
+    # Whatever steers it, besides gradients, must then come from `all_reduce`.
     shares_updates: ClassVar[bool] = False
-    pool = AllReduce()
+    all_reduce = AllReduce()
     updates: int = 0
 
     def __init__(
@@ -95,8 +95,10 @@ class Algorithm(nn.Module, ABC):
         super().__init__()
         self.config, self.policy = config, PolicyNetwork(spec, config, actor)
         self.rewards = Moments(1)
-        is_judged = config.reward != "robot"
-        self.reward_source = RewardSource(self.policy.preprocessor, config) if is_judged else None
+        has_reward_model = config.reward != "robot"
+        self.reward_source = (
+            RewardSource(self.policy.preprocessor, config) if has_reward_model else None
+        )
 
     @staticmethod
     def fits(spec: Spec) -> bool:
@@ -111,11 +113,11 @@ class Algorithm(nn.Module, ABC):
     @abstractmethod
     def needs(self) -> Needs: ...
 
-    def join(self, pool: AllReduce) -> None:
-        self.pool = pool
+    def join(self, all_reduce: AllReduce) -> None:
+        self.all_reduce = all_reduce
         for part in self.modules():
             if isinstance(part, Adam):
-                part.pool = pool
+                part.all_reduce = all_reduce
 
     def plan(self) -> Hashable:
         """Return all that the next update depends on besides tensors, such as whose turn it is."""
@@ -132,16 +134,16 @@ class Algorithm(nn.Module, ABC):
         self.updates += 1
         return metrics
 
-    def observe(self, fresh: NewData[Tensor]) -> Metrics:
+    def observe(self, new_data: NewData[Tensor]) -> Metrics:
         """See each new step once, for running statistics."""
         if not self.config.freeze_actor:
             # Colours freeze when training starts. A target grows in the frame as the robot
             # improves, and would be dimmed for no longer being rare.
-            self.policy.normaliser.add(fresh.readings, colours=self.updates == 0)
+            self.policy.normaliser.add(new_data.readings, colours=self.updates == 0)
         if self.reward_source is not None:
-            return self.reward_source.observe(fresh, self.config)
-        if len(fresh.rewards):
-            self.rewards.add(fresh.rewards[:, None])
+            return self.reward_source.observe(new_data, self.config)
+        if len(new_data.rewards):
+            self.rewards.add(new_data.rewards[:, None])
         return {}
 
     def rescale_rewards(self, rewards: Tensor) -> None:

@@ -24,7 +24,7 @@ from robolearn.data.batch import ReplayedRollout, Rollout, Rollouts
 from robolearn.data.preprocessing import Inputs
 from robolearn.nets.actors import Actor
 from robolearn.nets.distributions import Distribution
-from robolearn.nets.mlp import MlpEnsemble
+from robolearn.nets.mlp import make_network
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import Width
 
@@ -60,7 +60,7 @@ class Critic(nn.Module):
         super().__init__()
         self._normalise = policy.normaliser.forward  # a submodule would be saved a second time
         self.encoder = copy.deepcopy(policy.encoder)
-        self.layers = MlpEnsemble(1, self.encoder.size, outputs, policy.settings)
+        self.layers = make_network("critic", 1, self.encoder.size, outputs, policy.settings)
         initialise(self)
 
     def forward(self, inputs: Inputs[Tensor], learning: bool = False) -> Tensor:

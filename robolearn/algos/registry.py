@@ -27,6 +27,7 @@ BUILT_IN = {
     "acer": "robolearn.algos.acer:Acer",
     "spiral": "robolearn.algos.spiral:Spiral",
 }
+_IMPORTED = ("encoder", "actor", "critic")
 
 
 def find_algorithm(name: str) -> type[Algorithm]:
@@ -69,7 +70,8 @@ def configure(
     """Return the algorithm's settings for this robot.
 
     Each source overrides those before it: the defaults, the algorithm's recipe, the settings of
-    the `resumed` run, the preset, and the user's own `tuning`.
+    the `resumed` run, the preset, and the user's own `tuning`. A checkpoint cannot name code to
+    import, so its networks must be in `tuning` again.
     """
     kind = find_algorithm(algorithm)
     if not kind.fits(spec):
@@ -79,6 +81,7 @@ def configure(
             f"Give --algo one that fits it: {others}",
         )
     earlier = resumed.settings if resumed and resumed.algorithm == algorithm else {}
+    earlier = {key: value for key, value in earlier.items() if key not in _IMPORTED}
     layers = (kind.recipe(spec, device), earlier, read_preset(preset, algorithm), tuning)
     return kind.Config.parse({key: value for layer in layers for key, value in layer.items()})
 

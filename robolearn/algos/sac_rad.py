@@ -11,7 +11,7 @@ import math
 from typing import Annotated, Any, NamedTuple
 
 import torch
-from pydantic import Field
+from pydantic import Field, model_validator
 from torch import Tensor, nn
 from torch.nn import functional
 
@@ -46,7 +46,7 @@ class SacRadConfig(ReplaySettings, SquashedSettings):
     encoder_rate: Rate = 3e-4
     """The encoder's learning rate."""
     encoder_delay: Natural = 4500
-    """Keep the encoder frozen for this many updates."""
+    """Keep the encoder frozen for this many updates. With your own encoder it is 0."""
     temperature_rate: Rate = 1e-3
     """The learning rate of the entropy temperature (alpha)."""
     initial_temperature: Positive = 0.2
@@ -61,6 +61,13 @@ class SacRadConfig(ReplaySettings, SquashedSettings):
     """Learning rates and critic_tau start at three times their value, and decay for this long."""
     actor_every: Count = 1
     """Update the actor, the temperature and the target networks once in this many updates."""
+
+    @model_validator(mode="before")
+    @classmethod
+    def _train_other_encoders_at_once(cls, values: dict[str, Any]) -> dict[str, Any]:
+        """Only the keypoint encoder gives useful features before it is trained."""
+        is_keypoints = values.get("encoder", "keypoints") == "keypoints"
+        return values if is_keypoints else {"encoder_delay": 0} | values
 
 
 class Plan(NamedTuple):

@@ -144,9 +144,9 @@ class Ingest:
         except InputError as error:
             _refuser(self._router, envelope, message)(error)
             raise
-        new = _Connection(letter.peer, list(opening.sources), time.monotonic())
+        new = _Connection(envelope.peer, list(opening.sources), time.monotonic())
         connection = self._connections.setdefault(message.connection, new)
-        connection.peer = letter.peer
+        connection.peer = envelope.peer
         self._prefetcher.set_lockstep(opening.lockstep)
         self._publisher.number_above(min(opening.policy_version, 2**62))
         self._sync()
@@ -170,7 +170,7 @@ class Ingest:
         self._log.change_spec(spec)
         return True
 
-    def _on_message(self, letter: Letter, message: pb.ToLearner) -> bool:
+    def _on_message(self, envelope: Envelope, message: pb.ToLearner) -> bool:
         """Return False if a message may have been lost, so that the server must reopen."""
         connection = self._connections.get(message.connection)
         if connection is None or connection.peer != envelope.peer:

@@ -26,19 +26,17 @@ from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.images import read_images
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
-from robolearn.learn.capacity import fit_replay, make_replay
 from robolearn.learn.demonstrations import DemonstrationBuffer
 from robolearn.learn.device import choose_device, prepare_process, settle_precision, tune_allocator
 from robolearn.learn.diagnostics import LearnerDiagnostics
 from robolearn.learn.distributed import DataParallel, ProcessGroup
+from robolearn.learn.gpu import Transfer
 from robolearn.learn.ingest import Ingest, await_spec
 from robolearn.learn.prefetch import Prefetcher
-from robolearn.learn.resume import last_whole_checkpoint, refill_replay
+from robolearn.learn.replay import fit_replay, make_replay, refill_replay
 from robolearn.learn.samplers import make_sampler
-from robolearn.learn.settings import LearnSettings
-from robolearn.learn.trainer import Trainer, restore
-from robolearn.learn.transfer import Transfer
-from robolearn.learn.tuning import Tuner
+from robolearn.learn.settings import LearnSettings, Tuner
+from robolearn.learn.trainer import Trainer, last_whole_checkpoint, restore
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.metrics import Rate
 from robolearn.wire import control
@@ -170,22 +168,24 @@ class Learner:
         rng = np.random.default_rng([seed, self._log.safe.steps])
         transfer = Transfer(device)
         replay, step_bytes = make_replay(preprocessor, size, transfer), spec.observation_bytes
-        lessons = DemonstrationBuffer(replay, transfer)
+        demonstrations = DemonstrationBuffer(replay, transfer)
         if settings.demos:
             demos = list(map(Run, settings.demos))
-            fresh = lessons.read_demonstrations(demos, preprocessor, needs, settings.accept_changes)
+            new_data = demonstrations.read_demonstrations(
+                demos, preprocessor, needs, settings.accept_changes
+            )
             if not checkpoint:
-                algorithm.observe(transfer.send(fresh))
-        feed = make_sampler(algorithm, replay, rng, settings.schedule, lessons)
-        self._sampler = Prefetcher(feed, transfer, step_bytes, settings.schedule)
+                algorithm.observe(transfer.send(new_data))
+        sampler = make_sampler(algorithm, replay, rng, settings.schedule, demonstrations)
+        self._prefetcher = Prefetcher(sampler, transfer, step_bytes, settings.schedule)
         self._trainer = Trainer(run, settings, algorithm, manifest, events)
-        self._team = None
+        self._data_parallel = None
         if settings.team_size > 1:
             group = _group(settings, router.endpoint, device)
-            self._team = DataParallel(group, algorithm, self._trainer, self._sampler)
+            self._data_parallel = DataParallel(group, algorithm, self._trainer, self._prefetcher)
         self._tuner = Tuner(run, self._trainer, events)
-        refilled = refill_replay(run, spec, self._sampler, self._trainer, size, manifest.steps)
-        self._sampler.steps = self._log.safe.steps
+        refilled = refill_replay(run, spec, self._prefetcher, self._trainer, size, manifest.steps)
+        self._prefetcher.steps = self._log.safe.steps
         self._close_round()
         if saved and can_recompute(saved.spec.provenance.reward, spec.provenance.reward):
             algorithm.rescale_rewards(torch.from_numpy(replay.rewards()).to(device))
@@ -203,7 +203,7 @@ class Learner:
             "training %s on %s in %s; warm-up %d steps",
             *(settings.algo, device, precision, needs.warmup_steps),
         )
-        self._checkup = LearnerDiagnostics(algorithm, self._trainer, feed)
+        self._diagnostics = LearnerDiagnostics(algorithm, self._trainer, sampler)
         publisher, only_run = self._trainer.publisher, _only_run(run, settings)
         self._ingest = Ingest(
             router,
@@ -212,7 +212,7 @@ class Learner:
             spec,
             self._log,
             publisher,
-            self._sampler,
+            self._prefetcher,
             self._welcome,
         )
 
@@ -237,20 +237,24 @@ class Learner:
 
         threads.spawn(follow_shutdown)
         ingest = threads.spawn(self._ingest.run, threads)
-        sampler = threads.spawn(self._sampler.run, threads)
+        prefetcher = threads.spawn(self._prefetcher.run, threads)
         try:
             with control.listening(control.learner_socket(self._run.id), self._tuner, threads):
-                self._trainer.run(self._sampler, threads, self._team.turn if self._team else None)
+                self._trainer.run(
+                    self._prefetcher,
+                    threads,
+                    self._data_parallel.step if self._data_parallel else None,
+                )
         finally:
             threads.request()
-            if self._team:
-                self._team.leave()
+            if self._data_parallel:
+                self._data_parallel.leave()
             ingest.join()
-            sampler.join()
+            prefetcher.join()
             self._log.close()
-        for milestone in self._sampler.remainder():
-            self._trainer.do(milestone)
-        self._sampler.steps = self._log.safe.steps
+        for marker in self._prefetcher.remainder():
+            self._trainer.do(marker)
+        self._prefetcher.steps = self._log.safe.steps
         self._close_round()
         self._trainer.finish()
         log.info("saved %s", self._run.newest_checkpoint())
@@ -259,14 +263,14 @@ class Learner:
         return None if shutdown.requested else self._changed
 
     def _close_round(self) -> None:
-        if milestone := self._sampler.milestone():
-            self._trainer.do(milestone)
-        self._sampler.skip_round()
-        self._trainer.reach(self._sampler.steps, self._sampler.returns.recent_mean)
+        if marker := self._prefetcher.end_round():
+            self._trainer.do(marker)
+        self._prefetcher.skip_round()
+        self._trainer.reach(self._prefetcher.steps, self._prefetcher.returns.recent_mean)
 
     def report(self) -> Status:
-        waiting_for = self._team.waiting_for if self._team else None
-        caught_up = self._sampler.steps == self._log.written.steps and self._sampler.is_idle
+        waiting_for = self._data_parallel.waiting_for if self._data_parallel else None
+        caught_up = self._prefetcher.steps == self._log.written.steps and self._prefetcher.is_idle
         if self._measure_disk.due():
             self._on_disk = experience.on_disk(self._run.experience, self._log.safe.steps)
         return {
@@ -276,9 +280,9 @@ class Learner:
             "log_bytes": self._on_disk.bytes,
             "updates": self._trainer.updates,
             "updates_per_second": self._rate.measure(self._trainer.updates),
-            "mean_return": self._sampler.returns.recent_mean,
-            **self._sampler.feed.report(),
-            "findings": self._checkup.findings(),
+            "mean_return": self._prefetcher.returns.recent_mean,
+            **self._prefetcher.sampler.report(),
+            "findings": self._diagnostics.findings(),
             "tuned": self._tuner.tuned,
             "caught_up": caught_up,
             "waiting_for": waiting_for or (None if self._ingest.has_server else "a policy server"),

@@ -14,17 +14,16 @@ from torch import Tensor
 
 from robolearn.algos.base import Algorithm, AlgorithmSettings, Metrics
 from robolearn.core.clock import Every
-from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.errors import InputError, NewerFormatError, RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.data.batch import ArrayGroup
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
-from robolearn.learn.cuda_graphs import updater
+from robolearn.learn.gpu import Download, updater
 from robolearn.learn.prefetch import Prefetcher, StepMarker, Work
 from robolearn.learn.publisher import Publisher
 from robolearn.learn.samplers import Sampler
 from robolearn.learn.settings import LearnSettings
-from robolearn.learn.transfer import Download
 from robolearn.nets.inference import Packager, without_pretrained
 from robolearn.nets.network import load_tensors
 from robolearn.policy.loading import build_policy
@@ -85,17 +84,20 @@ class Trainer:
         return self._algorithm.updates
 
     def run(
-        self, sampler: Prefetcher, shutdown: Shutdown, team_turn: Callable[[], None] | None = None
+        self,
+        prefetcher: Prefetcher,
+        shutdown: Shutdown,
+        distributed_step: Callable[[], None] | None = None,
     ) -> None:
         publish = Every(_PUBLISH_INTERVAL)
         save = Every(self._settings.checkpoint_seconds, at_once=False)
         while not shutdown.requested:
-            if team_turn:
-                team_turn()
+            if distributed_step:
+                distributed_step()
             else:
-                self._turn(sampler)
+                self._turn(prefetcher)
             published = self.publisher.newest.policy.manifest
-            may_publish = not (sampler.takes_turns or self._publishing)
+            may_publish = not (prefetcher.is_synchronous or self._publishing)
             if may_publish and self._changed_since(published) and publish.due():
                 self._publishing = self._snapshot_policy()
             if self._publishing and self._publishing.download.has_arrived:
@@ -105,33 +107,33 @@ class Trainer:
             if self._saving and self._saving.done():
                 self._saving.result()
 
-    def _turn(self, sampler: Prefetcher) -> None:
-        work = sampler.take(0.005 if self._publishing else 0.05)
+    def _turn(self, prefetcher: Prefetcher) -> None:
+        work = prefetcher.take(0.005 if self._publishing else 0.05)
         if (config := self.config) is not self._algorithm.config:
-            self.retune(config, sampler.feed)
+            self.retune(config, prefetcher.sampler)
         if work is None:
             return
         if isinstance(work, StepMarker):
             self.do(work)
-            if sampler.takes_turns:
+            if prefetcher.is_synchronous:
                 self.publish()
-        elif batch := sampler.feed.admit(work, self.updates):
-            self.train_on(batch, sampler.feed)
-        sampler.tensor_queue.task_done()
+        elif batch := prefetcher.sampler.drop_stale(work, self.updates):
+            self.train_on(batch, prefetcher.sampler)
+        prefetcher.tensor_queue.task_done()
 
-    def train_on(self, batch: ArrayGroup[Tensor], feed: Sampler) -> None:
+    def train_on(self, batch: ArrayGroup[Tensor], sampler: Sampler) -> None:
         began = time.monotonic()
         self.do(batch)
         self.busy_seconds += time.monotonic() - began
         if self._report.due():
             counts = {"steps": self._manifest.steps, "updates": self.updates}
-            self._events.emit("update", **counts, **feed.report(), **self.metrics)
+            self._events.emit("update", **counts, **sampler.report(), **self.metrics)
 
-    def retune(self, config: AlgorithmSettings, feed: Sampler) -> None:
+    def retune(self, config: AlgorithmSettings, sampler: Sampler) -> None:
         self._algorithm.config = config
         self._manifest = replace(self._manifest, settings=config.model_dump(mode="json"))
         self._update = self._updater()  # graphs hold the old rates
-        feed.ask(self._algorithm.needs)
+        sampler.set_needs(self._algorithm.needs)
 
     def _updater(self) -> Callable[[Any], Metrics]:
         is_alone = self._settings.team_size == 1  # a graph cannot hold a meeting
@@ -149,7 +151,7 @@ class Trainer:
 
     def do(self, work: Work) -> None:
         if isinstance(work, StepMarker):
-            self.metrics = self.metrics | self._algorithm.observe(work.fresh)
+            self.metrics = self.metrics | self._algorithm.observe(work.new_data)
             self.reach(work.steps, work.score)
         else:
             self.metrics = self.metrics | self._update(work)
@@ -252,3 +254,26 @@ def restore(algorithm: Algorithm, checkpoint: Checkpoint) -> None:
 
 def _whole_state(algorithm: Algorithm) -> dict[str, Tensor]:
     return algorithm.state_dict() | {_RANDOM_STATE: torch.get_rng_state()}
+
+
+def last_whole_checkpoint(run: Run) -> Checkpoint | None:
+    """Load the newest checkpoint. If it is damaged take an older one, but never random weights."""
+    failures = []
+    for path in reversed(run.checkpoints().values()):
+        try:
+            checkpoint = Checkpoint.load(path)
+        except NewerFormatError:
+            raise
+        except InputError as error:
+            failures.append((path, error))
+            continue
+        for damaged, failure in failures:
+            damaged.rename(damaged.with_suffix(".damaged"))
+            log.warning("%s; set it aside and went back to %s", failure.cause, path.name)
+        return checkpoint
+    if failures:
+        raise InputError(
+            f"The run has no checkpoint that is whole: {failures[0][1].cause}",
+            "Put a good copy back, or delete the checkpoints to learn anew from its experience",
+        )
+    return None

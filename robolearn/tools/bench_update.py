@@ -18,10 +18,9 @@ from robolearn.core.spec import Box, Image, Spec
 from robolearn.core.step import Step
 from robolearn.data.batch import Transitions
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.learn.capacity import make_replay
-from robolearn.learn.cuda_graphs import GraphedUpdates, updater
 from robolearn.learn.device import choose_device, prepare_process, settle_precision, tune_allocator
-from robolearn.learn.transfer import Transfer
+from robolearn.learn.gpu import GraphedUpdates, Transfer, updater
+from robolearn.learn.replay import make_replay
 from robolearn.tools.bench import UpdateBench
 
 SPEC = Spec({"image": Image(90, 160), "state": Box([-1] * 15, [1] * 15)}, Box([-1] * 5, [1] * 5), 1)

@@ -27,6 +27,7 @@ from robolearn.data.run import Run
 from robolearn.policy.loading import Saved
 from robolearn.robot.driver import Driver
 from robolearn.robot.loop import Budget, ControlLoop
+from robolearn.robot.policy_client import LocalClient
 from robolearn.robot.service import taking_commands
 from robolearn.robot.settings import EvalSettings
 from robolearn.telemetry.events import EventWriter

@@ -14,8 +14,8 @@ from robolearn.core.spec import Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.learn.capacity import memory_bytes, rows_needed
 from robolearn.learn.device import choose_device
+from robolearn.learn.replay import memory_bytes, rows_needed
 from robolearn.learn.settings import ComputeSettings
 from robolearn.nets.inference import Packager
 from robolearn.policy.loading import build_policy

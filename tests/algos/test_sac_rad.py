@@ -10,7 +10,7 @@ from robolearn import Image, Spec
 from robolearn.algos.image_reward import RewardSettings
 from robolearn.algos.registry import configure
 from robolearn.algos.sac_rad import SacRad, SacRadConfig
-from robolearn.nets.encoder import Keypoints
+from robolearn.nets.encoders import Keypoints
 from robolearn.robot.sim.reach import Reach
 
 

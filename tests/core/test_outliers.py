@@ -10,9 +10,9 @@ from robolearn.core.outliers import RewardClipper
 from robolearn.data.batch import Transitions
 from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer
+from robolearn.learn.gpu import Transfer
 from robolearn.learn.prefetch import Prefetcher
 from robolearn.learn.samplers import TransitionSampler
-from robolearn.learn.transfer import Transfer
 from robolearn.nets.preprocessing import ZFilter
 
 
@@ -44,13 +44,13 @@ def test_rewards_that_are_large_throughout_are_the_scale():
 
 def test_the_learner_neither_trains_on_a_glitch_nor_scores_a_checkpoint_by_it():
     replay, rng = ReplayBuffer(Preprocessor(Counter.spec, 8, 1, 0), 100), np.random.default_rng(0)
-    feed = TransitionSampler(replay, rng, Transitions(8, 1, 0.9, 100, 0, 1), "free")
-    sampler = Prefetcher(feed, Transfer(torch.device("cpu")), 100)
+    sampler = TransitionSampler(replay, rng, Transitions(8, 1, 0.9, 100, 0, 1), "free")
+    prefetcher = Prefetcher(sampler, Transfer(torch.device("cpu")), 100)
     for index in range(31):
         reward = 1e6 if index == 20 else 0.5 * (index > 0)
-        sampler.add(0, make_step(Counter.spec, 1, index, reward=reward, truncated=index == 30))
+        prefetcher.add(0, make_step(Counter.spec, 1, index, reward=reward, truncated=index == 30))
     assert replay.newest(31).rewards.max() == 1
-    assert sampler.milestone().score == 15.5
+    assert prefetcher.end_round().score == 15.5
 
 
 @pytest.mark.parametrize("place", [0, 700])

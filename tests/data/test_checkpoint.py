@@ -17,7 +17,7 @@ from robolearn.data import checkpoint
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
-from robolearn.learn.resume import last_whole_checkpoint
+from robolearn.learn.trainer import last_whole_checkpoint
 
 TENSORS = {"policy.w": np.arange(6, dtype=np.float32).reshape(2, 3).T, "n": np.array(2.5)}
 SMALL = Checkpoint(Manifest(Counter.spec, "sac-rad", {"note": '"sha256":"'}, {}, 7, 3, 2), TENSORS)

@@ -15,8 +15,8 @@ from robolearn.data.batch import Rollouts, Transitions
 from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.learn.demonstrations import DemonstrationBuffer
+from robolearn.learn.gpu import Transfer
 from robolearn.learn.samplers import TransitionSampler
-from robolearn.learn.transfer import Transfer
 
 SPEC = Spec({"at": Box([0], [999])}, Box([-1], [1], names=["pan"]), 0.1)
 NEEDS = Transitions(64, 1, 0.9, 100, 0, 1)

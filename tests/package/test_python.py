@@ -20,7 +20,7 @@ from robolearn.algos.sac_rad import SacRadConfig
 from robolearn.data.checkpoint import read_manifest
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
-from robolearn.learn.tuning import Tuner
+from robolearn.learn.settings import Tuner
 from robolearn.telemetry.events import EventWriter, Tail
 
 EXAMPLES = ROOT / "examples"

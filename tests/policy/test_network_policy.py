@@ -33,7 +33,7 @@ def test_acting_sees_exactly_what_training_samples():
         step = make_step(SPEC, 1, index, fill=10 * index, applied=applied)
         replay.add(0, step)
         memory = policy.observe(memory, step)
-        stored, seen = replay._gather(replay._stack(np.array([index]))), policy.inputs([memory])
+        stored, seen = replay.readings(np.array([index])), policy.inputs([memory])
         assert np.array_equal(stored.frames[0], seen.frames[0])
         assert np.array_equal(stored.state, seen.state)
 

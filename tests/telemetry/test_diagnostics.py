@@ -77,7 +77,7 @@ def test_a_starved_lagging_or_diverging_learner_is_found(
     metrics = {"value": torch.tensor(value)}
     trainer = SimpleNamespace(updates=0, busy_seconds=0, metrics=metrics, rollbacks=rollbacks)
     learner = diagnostics.LearnerDiagnostics(
-        agent_for(SPEC), trainer, SimpleNamespace(credit=owed, report=dict)
+        agent_for(SPEC), trainer, SimpleNamespace(updates_due=owed, report=dict)
     )
     for second in range(30):
         monkeypatch.setattr(diagnostics, "time", SimpleNamespace(monotonic=lambda now=second: now))

@@ -8,10 +8,10 @@ import av
 import numpy as np
 import PIL.Image
 import pytest
+from learners import trained
 from practice import Practice
 from robots import Aim, Dot, Hardware
 from support import make_checkpoint, status
-from test_every_algorithm import trained
 
 import robolearn
 from robolearn.core.settings import read_assignments
