@@ -65,6 +65,6 @@ def test_ornstein_uhlenbeck_noise_falls_back_and_is_each_robots_own_for_one_epis
     first = next(play(practice.robot, lambda: policy))
     memories = [policy.observe(None, first) for _ in range(2)]
     policy.act(memories, rng)
-    memories[0].carried = np.float32([1])
+    memories[0].noise = np.float32([1])
     policy.act(memories, rng)
-    assert [memory.carried.item() for memory in memories] == approx([0.85, 0])
+    assert [memory.noise.item() for memory in memories] == approx([0.85, 0])

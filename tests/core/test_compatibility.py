@@ -15,6 +15,7 @@ from robolearn.core.compatibility import check_experience, check_peer, check_pol
 from robolearn.core.spec import Provenance
 from robolearn.data.conversion import Conversion
 from robolearn.data.run import Run
+from robolearn.nets.inference import package
 from robolearn.robot.driver import Driver
 from robolearn.robot.settings import DriverSettings
 from robolearn.wire import codec
@@ -68,7 +69,7 @@ def test_provenance_survives_the_wire_and_the_disk():
 def test_a_policy_keeps_its_units_on_a_slower_arm_with_another_camera_size(tmp_path):
     checkpoint = make_checkpoint(arm())
     checkpoint.tensors["policy.actor.layers.biases.2"][0, 0, 0] = 0.6
-    checkpoint.save(tmp_path / "policy.safetensors")
+    package(checkpoint, "it").save(tmp_path / "policy.safetensors")
     moves = []
     for spec in (arm(), arm(speed=50, size=(24, 32)), arm(speed=5, size=(6, 8))):
         with serving(tmp_path, tmp_path / "policy.safetensors", spec) as robot:

@@ -29,7 +29,7 @@ def test_it_is_a_plain_safetensors_file(tmp_path):
     loaded = Checkpoint.load(path)
     assert loaded.manifest == SMALL.manifest
     with safetensors.safe_open(path, "numpy") as file:
-        assert json.loads(file.metadata()["manifest"])["format"] == 1
+        assert json.loads(file.metadata()["manifest"])["format"] == 2
         for name, tensor in TENSORS.items():
             assert np.array_equal(file.get_tensor(name), tensor)
             assert np.array_equal(loaded.tensors[name], tensor)
@@ -136,8 +136,8 @@ def test_resuming_passes_over_a_damaged_checkpoint_but_never_starts_at_random(ru
 
 def test_a_later_format_is_not_taken_for_damage(run, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(checkpoint, "FORMAT", 2)
+        later.setattr(checkpoint, "FORMAT", 3)
         SMALL.save(run.checkpoint_path(60))
-    with pytest.raises(NewerFormatError, match="format 2"):
+    with pytest.raises(NewerFormatError, match="format 3"):
         last_whole_checkpoint(run)
     assert run.checkpoint_path(60).exists()

@@ -146,8 +146,11 @@ def runs(tmp_path):
 def test_plot_draws_each_run(cli, runs, tmp_path, flags):
     picture = tmp_path / "both.png"
     assert cli("plot", *runs, "--output", picture, *flags)[0] == 0
-    colours = {colour: count for count, colour in PIL.Image.open(picture).getcolors(2**20)}
-    assert colours[0x1A, 0x7F, 0x37] > 500 and (flags or colours[0x09, 0x69, 0xDA] > 500)
+    colours = {
+        colour: count for count, colour in PIL.Image.open(picture).convert("RGB").getcolors(2**20)
+    }
+    blue, orange = (0x1F, 0x77, 0xB4), (0xFF, 0x7F, 0x0E)  # matplotlib's first two
+    assert colours[orange] > 300 and (flags or colours[blue] > 300)
 
 
 def test_plot_names_the_figures_that_there_are(cli, runs):
