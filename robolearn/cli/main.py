@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import logging
 import os
-import pkgutil
 import sys
 from collections.abc import Sequence
 
@@ -18,7 +17,7 @@ from robolearn.core.errors import (
     RobolearnError,
     SettingsError,
 )
-from robolearn.core.plugins import suggestion
+from robolearn.core.plugins import import_quickly, suggestion
 from robolearn.core.redaction import RedactingStream, redact
 
 _SERVICE_VARIABLE = "ROBOLEARN_SERVICE"
@@ -105,7 +104,7 @@ def _dispatch(command: str, arguments: list[str]) -> None:
         command, arguments = f"{command} {arguments[0]}", arguments[1:]
     parser = Parser(command)
     if function := COMMANDS[command].function:
-        pkgutil.resolve_name(f"robolearn.cli.{function}")(parser, arguments)
+        import_quickly(f"robolearn.cli.{function}")(parser, arguments)
     elif arguments:  # they ask for help, or start with an unknown verb
         parser.add_argument("verb", choices=verbs_of(command), metavar="VERB")
         parser.parse_args(arguments[:1])

@@ -9,6 +9,7 @@ from pathlib import Path
 from robolearn.cli.console import hotkeys
 from robolearn.cli.flags import Parser, Values
 from robolearn.core.errors import InputError
+from robolearn.core.plugins import import_quickly
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run, run_named_by
 from robolearn.data.status import read_status
@@ -70,7 +71,8 @@ def learn_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The run directory; resumed if it exists.")
     parsed, values = parser.parse_with_algorithm(LearnSettings, arguments)
     shutdown = Shutdown().on_signals()
-    from robolearn.learn.service import run_learner  # slow, so bad input is refused before it
+    # This imports torch, so bad input is refused before it.
+    run_learner = import_quickly("robolearn.learn.service:run_learner")
 
     settings = LearnSettings.parse(LearnSettings.pick(values))
     run = Run(parsed.directory)

@@ -124,7 +124,7 @@ class Keypoints(nn.Module):
                 is_training = maps.requires_grad and not torch.onnx.is_in_onnx_export()
                 maps = kernel(_InPlaceRelu.apply(maps) if is_training else maps.relu_())
             pieces.append(self.pool(maps.flatten(2).float()))
-        found = torch.cat(pieces)
+        found = (torch.cat(pieces) if len(pieces) > 1 else pieces[0]).flatten(1)
         return found if self.standardise is None else self.standardise(found, learning)
 
     def _kernels(self, mix: Tensor) -> Iterator[Callable[[Tensor], Tensor]]:
@@ -160,11 +160,11 @@ class SpatialPool(nn.Module):
     def weights(self, maps: Tensor) -> Tensor:
         return maps.relu()
 
-    def keypoints(self, maps: Tensor) -> Tensor:
-        """Return each channel's y, x and peak, for the dashboard to draw."""
-        weights = self.weights(maps)
-        moments, mass = (weights @ self.places.t()).split([2, 1], 2)
-        return torch.cat([moments / mass.clamp(min=1e-9), weights.amax(2, keepdim=True)], 2)
+    def keypoints(self, maps: Tensor, features: Tensor) -> Tensor:
+        """Return each channel's y, x and strength as (batch, 3, channels), for the dashboard."""
+        weights = self.weights(maps).transpose(1, 2)
+        moments, mass = (self.places @ weights).split([2, 1], 1)
+        return torch.cat([moments / mass.clamp(min=1e-9), weights.amax(1, keepdim=True)], 1)
 
 
 class Blobs(SpatialPool):
@@ -176,7 +176,10 @@ class Blobs(SpatialPool):
         places = (self.places / self._area).expand(maps.shape[0], 3, self._area)
         moments, mass = places.bmm(maps.transpose(1, 2).relu()).split([2, 1], 1)
         mass = mass + _BLOB_FLOOR
-        return torch.cat([moments / mass, mass.sqrt()], 1).flatten(1)
+        return torch.cat([moments / mass, mass.sqrt()], 1)
+
+    def keypoints(self, maps: Tensor, features: Tensor) -> Tensor:
+        return features
 
 
 class SpatialSoftmax(SpatialPool):
@@ -188,7 +191,7 @@ class SpatialSoftmax(SpatialPool):
         return maps.contiguous().softmax(2)
 
     def forward(self, maps: Tensor) -> Tensor:
-        return (self.weights(maps) @ self.places[:2].t()).flatten(1)
+        return self.weights(maps) @ self.places[:2].t()
 
 
 class WholeMaps(SpatialPool):
@@ -197,7 +200,7 @@ class WholeMaps(SpatialPool):
         self.size = self._area
 
     def forward(self, maps: Tensor) -> Tensor:
-        return maps.transpose(1, 2).relu().flatten(1)
+        return maps.transpose(1, 2).relu()
 
 
 _POOLS = {"blobs": Blobs, "softmax": SpatialSoftmax, "maps": WholeMaps}

@@ -20,6 +20,7 @@ from contextlib import ExitStack, redirect_stderr, redirect_stdout
 from dataclasses import replace
 from functools import partial
 from typing import Any
+from unittest.mock import patch
 
 import numpy as np
 import torch
@@ -38,6 +39,11 @@ from robolearn.nets.settings import UR5_GRID, not_as_described
 log = logging.getLogger(__name__)
 
 OPSET = 18
+# This last step of a trace has nothing to do here, but imports onnx, which would delay a robot's
+# first tick by most of a second.
+_INSERT_CUSTOM_FUNCTIONS = (
+    "torch.onnx._internal.torchscript_exporter.onnx_proto_utils._add_onnxscript_fn"
+)
 
 
 class Inference(nn.Module):
@@ -59,8 +65,8 @@ class Inference(nn.Module):
         *frames, state, noise, memory = inputs
         keypoints: dict[str, Tensor] = {}
 
-        def keep(pool: Any, arguments: tuple[Tensor], _: object) -> None:
-            keypoints[f"keypoints.{len(keypoints)}"] = pool.keypoints(*arguments)
+        def keep(pool: Any, arguments: tuple[Tensor], pooled: Tensor) -> None:
+            keypoints[f"keypoints.{len(keypoints)}"] = pool.keypoints(*arguments, pooled)
 
         with ExitStack() as hooks:
             for pool in self.policy.encoder.modules():
@@ -226,14 +232,15 @@ def _by_tracing(export: partial[Any], for_any_weights: bool) -> bytes:
     category = torch.jit.TracerWarning  # type: ignore[attr-defined]
     warnings.filterwarnings("error", category=category, module=r"(?!torch\.)")
     file, names = io.BytesIO(), export.keywords["input_names"]
-    export(
-        file,
-        dynamo=False,
-        export_params=not for_any_weights,
-        keep_initializers_as_inputs=for_any_weights,  # or weights that start out equal are merged
-        do_constant_folding=not for_any_weights,
-        dynamic_axes={name: {0: "batch"} for name in names} if for_any_weights else None,
-    )
+    with patch(_INSERT_CUSTOM_FUNCTIONS, lambda graph, _: graph):
+        export(
+            file,
+            dynamo=False,
+            export_params=not for_any_weights,
+            keep_initializers_as_inputs=for_any_weights,  # or weights that start equal are merged
+            do_constant_folding=not for_any_weights,
+            dynamic_axes={name: {0: "batch"} for name in names} if for_any_weights else None,
+        )
     return file.getvalue()
 
 

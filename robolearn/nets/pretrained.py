@@ -64,7 +64,7 @@ class ResNetFeatures(nn.Module):
         features = []
         for frame, pool in zip(frames, self.pools, strict=True):
             image = (frame.permute(2, 0, 1)[None].float() - mean) / deviation
-            features.append(pool(self.stages(self.pooler(self.stem(image))).flatten(2))[0])
+            features.append(pool(self.stages(self.pooler(self.stem(image))).flatten(2)).flatten())
         return torch.cat(features)
 
     @torch.no_grad()

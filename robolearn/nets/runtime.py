@@ -25,10 +25,12 @@ class Runtime(Protocol):
 
 
 @lru_cache(maxsize=16)
-def open_session(graph: bytes) -> onnxruntime.InferenceSession:
+def open_session(graph: bytes, batch: int | None = None) -> onnxruntime.InferenceSession:
     """It gets one thread, since one observation is too small to share out."""
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = 1, 4
+    if batch:  # a fixed size spares the graph all its arithmetic on shapes
+        options.add_free_dimension_override_by_name("batch", batch)
     return onnxruntime.InferenceSession(graph, options, ["CPUExecutionProvider"])
 
 
@@ -36,7 +38,7 @@ class OnnxRuntime:
     """Policies of one architecture share a session, so a swap only changes what it is fed."""
 
     def __init__(self, graph: bytes, weights: Mapping[str, Array]) -> None:
-        self._session = open_session(graph)
+        self._session, self._for_one = open_session(graph), open_session(graph, 1)
         names = [each.name for each in self._session.get_inputs()]
         # Copies, because a view would keep the whole checkpoint in memory.
         self._weights = {name: np.array(weights[name]) for name in names if name in weights}
@@ -45,7 +47,8 @@ class OnnxRuntime:
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
         feed = self._weights | {name: inputs[name] for name in self._inputs}
-        return dict(zip(self._outputs, self._session.run(self._outputs, feed), strict=True))
+        session = self._for_one if len(inputs["noise"]) == 1 else self._session
+        return dict(zip(self._outputs, session.run(self._outputs, feed), strict=True))
 
 
 @dataclass(frozen=True)

@@ -84,7 +84,7 @@ class NetworkPolicy:
             return {}
         outputs, previews = self._run([memory], self._no_noise[None], self._no_memory[None]), {}
         for index, (name, image) in enumerate(self.preprocessor.cameras.items()):
-            [keypoints] = outputs.get(f"keypoints.{index}", np.zeros((1, 0, 3), np.float32))
+            keypoints = outputs.get(f"keypoints.{index}", np.zeros((1, 3, 0), np.float32))[0].T
             keypoints[:, 2] /= keypoints[:, 2].max(initial=1e-9)
             (top, left), frame = self._settings.margins(image), memory.readings[-1].frames[index]
             previews[name] = EncoderPreview(

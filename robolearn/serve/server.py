@@ -49,6 +49,7 @@ class Server:
         self._asking: dict[int, Session] = {}
         self._specs: dict[int, Spec] = {}
         self._to_forward: list[Forward] = []
+        self._to_count: list[tuple[Session, Step]] = []
         self._message_limit = MAX_MESSAGE_BYTES
         self._warning = Every(10)
         self.sessions: dict[int, Session] = {}
@@ -80,23 +81,33 @@ class Server:
         while envelope is not None:
             self._read(envelope)
             envelope = self._router.receive(0) if time.monotonic() < enough else None
-        if self._asking and not self._learner_is_behind:
+        if self._asking and not self._must_wait_for_learner():
             with self._slot.lock:
                 assert self._slot.current is not None, "no robot is admitted without a policy"
                 self._answer(self._slot.current, list(self._asking.values()))
             self._asking.clear()
             self._slot.answered.set()
+        self._count_steps()
         if self._uplink and self._to_forward:
             self._uplink.forward(
                 self._to_forward, urgent=bool(self._asking) or self._uplink.is_inline
             )
         self._to_forward.clear()
 
-    @property
-    def _learner_is_behind(self) -> bool:
-        if self._uplink is None or self.steps < self._uplink.weights.valid_until:
+    def _count_steps(self) -> None:
+        """Update the statistics. No answer depends on them, so they wait until it has left."""
+        for session, step in self._to_count:
+            session.count(step, self._progress.count(session.id, step, self.steps))
+        self._to_count.clear()
+
+    def _must_wait_for_learner(self) -> bool:
+        uplink = self._uplink
+        if not (uplink and (uplink.is_inline or any(s.lockstep for s in self._asking.values()))):
             return False
-        return self._uplink.is_inline or any(each.lockstep for each in self._asking.values())
+        return (
+            self.steps + sum(s.is_transition for _, s in self._to_count)
+            >= uplink.weights.valid_until
+        )
 
     def _answer(self, loaded: Loaded, sessions: list[Session]) -> None:
         began, trained_on = time.monotonic(), loaded.policy.spec
@@ -158,6 +169,7 @@ class Server:
             last = session.last
             if last and last.is_transition and not last.is_last:
                 session.last = replace(last, truncated=True, end_reason=message.idle.reason[:200])
+                self._count_steps()
                 self._progress.note_cut(session.id, session.last)
         elif message.HasField("idle"):
             session.state = message.idle.reason[:200]
@@ -177,7 +189,7 @@ class Server:
         answer = session.answer if follows and step.source is Source.POLICY else None
         version, behaviour = (answer.policy_version, session.behaviour) if answer else (0, None)
         self._to_forward.append(Forward(session.id, message, version, behaviour, step.features))
-        session.count(step, self._progress.count(session.id, step, self.steps))
+        self._to_count.append((session, step))
 
         if not follows:
             session.unseen, session.memory = [], None

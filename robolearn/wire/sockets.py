@@ -39,6 +39,12 @@ _HANDSHAKE_FAILED = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+# Plain integers, because arithmetic on pyzmq's enums is slow enough to show in a robot's latency.
+_POLLIN, _POLLOUT, _NOBLOCK, _MORE = map(int, (zmq.POLLIN, zmq.POLLOUT, zmq.NOBLOCK, zmq.SNDMORE))
+
+
+def _events(socket: zmq.Socket[bytes]) -> int:
+    return cast(int, socket.get(zmq.EVENTS))
 
 
 class _WakeupPipe:
@@ -73,7 +79,7 @@ class _Socket:
         self._socket.ipv6 = endpoint.host.startswith("[")
         # ZeroMQ silently disconnects above this size. The margin lets us explain our own limit.
         self._socket.maxmsgsize = 2 * MAX_MESSAGE_BYTES
-        self._wakeup = _WakeupPipe()
+        self._descriptor, self._wakeup = self._socket.fileno(), _WakeupPipe()
 
     def wake(self) -> None:
         """End the wait in `receive`, from another thread."""
@@ -82,11 +88,11 @@ class _Socket:
     def _receive(self, timeout: float) -> list[bytes] | None:
         """Wait with select, because ZeroMQ's own time-outs are whole milliseconds."""
         deadline, wakeup = time.monotonic() + timeout, self._wakeup.fileno()
-        while not cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+        while not _events(self._socket) & _POLLIN:
             left = deadline - time.monotonic()
             if left <= 0:
                 return None
-            if wakeup in select.select([self._socket.fileno(), wakeup], [], [], left)[0]:
+            if wakeup in select.select([self._descriptor, wakeup], [], [], left)[0]:
                 self._wakeup.drain()
                 return None
         return self._socket.recv_multipart()
@@ -120,12 +126,12 @@ class Dealer(_Socket):
 
     def send(self, message: Message) -> bool:
         # In this order: a connection is always reported before it can be written to.
-        is_connected = cast(int, self._socket.get(zmq.EVENTS)) & zmq.POLLOUT
+        is_connected = _events(self._socket) & _POLLOUT
         self._read_monitor()
         if self._is_untrusted or not is_connected:
             return False
         try:
-            self._socket.send(message.SerializeToString(), zmq.NOBLOCK)
+            self._socket.send(message.SerializeToString(), _NOBLOCK)
         except zmq.Again:
             return False
         return True
@@ -143,7 +149,7 @@ class Dealer(_Socket):
 
     def _read_monitor(self) -> None:
         is_new = False
-        while cast(int, self._monitor.get(zmq.EVENTS)) & zmq.POLLIN:
+        while _events(self._monitor) & _POLLIN:
             [event] = struct.unpack_from("=H", self._monitor.recv_multipart()[0])
             is_new |= event == zmq.EVENT_CONNECTED
             self._handshake_failed |= event != zmq.EVENT_CONNECTED
@@ -235,7 +241,9 @@ class Router(_Socket):
 
     def send(self, peer: bytes, message: Message) -> bool:
         try:
-            self._socket.send_multipart([peer, message.SerializeToString()], zmq.NOBLOCK)
+            data = message.SerializeToString()
+            self._socket.send(peer, _NOBLOCK | _MORE)
+            self._socket.send(data, _NOBLOCK)
         except zmq.ZMQError as error:
             if error.errno not in (errno.EAGAIN, errno.EHOSTUNREACH):
                 raise
