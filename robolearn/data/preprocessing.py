@@ -17,6 +17,7 @@ A = TypeVar("A")
 B = TypeVar("B")
 
 FROZEN_IMAGE_SIZE, FROZEN_FEATURES = 96, 3 * 128
+_NO_VALUES = np.zeros(0, np.float32)
 
 
 @dataclass(frozen=True)
@@ -95,7 +96,7 @@ class Preprocessor:
 
     def prepare(self, step: Step, previous: ProcessedReading | None) -> ProcessedReading:
         """`previous` is the reading before in the same episode, if there is one."""
-        parts = [np.zeros(0, np.float32)]
+        parts = [_NO_VALUES]
         for name, space in self.spec.observations.items():
             if isinstance(space, Box):
                 parts.append(step.observation[name])
@@ -121,8 +122,8 @@ class Preprocessor:
         return (action - middle) * scale
 
     def from_unit(self, action: Array) -> Array:
-        low, high = self.action_range
-        action, space = np.minimum(low + (action + 1) / 2 * (high - low), high), self.spec.action
+        (low, high), space = self.action_range, self.spec.action
+        action = np.minimum(low + (action + 1) * self._half_range, high)
         return (action.round() if isinstance(space, Discrete) else action).astype(space.dtype)
 
     @cached_property
@@ -131,6 +132,11 @@ class Preprocessor:
         if isinstance(action, Discrete):
             return np.zeros(action.shape), np.subtract(action.counts, 1.0)
         return np.array(action.low), np.array(action.high)
+
+    @cached_property
+    def _half_range(self) -> Array:
+        low, high = self.action_range
+        return (high - low) / 2
 
     @cached_property
     def middle_and_scale(self) -> tuple[Array, Array]:
@@ -154,9 +160,9 @@ def shrink(frame: Array, to: Image) -> Array:
         return frame
     rows, columns = boxes(frame.shape, to)
     count = len(rows) * len(columns)
-    wide_enough = np.min_scalar_type(256 * count)
-    strips = frame.take(rows, 0).sum(0, wide_enough).reshape(to.height, -1)
-    sums = strips.T.take(columns, 0).sum(0, wide_enough, initial=count // 2)
+    wide_enough = np.uint16 if count < 256 else np.uint64
+    strips = np.add.reduce(frame.take(rows, 0), 0, wide_enough).reshape(to.height, -1)
+    sums = np.add.reduce(strips.T.take(columns, 0), 0, wide_enough, initial=count // 2)
     return (sums // count).T.astype(np.uint8, order="C").reshape(to.shape)
 
 

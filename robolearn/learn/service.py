@@ -52,7 +52,7 @@ def run_learner(
     """`tuning` holds those of the algorithm's settings that the user gave."""
     device = choose_device(settings.device, settings.team_rank)
     settings = settings.model_copy(update={"device": device.type})  # say only once why not a GPU
-    _check_team(settings)
+    _check_distributed(settings)
     run.check_free("learn")
     prepare_process(settings.threads)
     give_way(leave_a_core=settings.threads is None)
@@ -101,18 +101,21 @@ def run_learner(
 
 
 def _only_run(run: Run, settings: LearnSettings) -> str | None:
-    """Keys, or --insecure, say who else may send steps."""
+    """Without keys or --insecure, only this run's own server may send steps."""
     return None if settings.keys or settings.insecure else run.id
 
 
-def _check_team(settings: LearnSettings) -> None:
+def _check_distributed(settings: LearnSettings) -> None:
     if settings.team_rank >= settings.team_size:
         cause = f"A team of {settings.team_size} has no rank {settings.team_rank}"
         raise InputError(cause, "Count --team-rank from 0, and give --team-size")
     if settings.team_size == 1:
         return
     if settings.team_folder is None:
-        raise InputError("The learners have nowhere to meet", "Give all the same --team-folder")
+        raise InputError(
+            "The learners have no folder in which to find each other",
+            "Give all the same --team-folder",
+        )
     endpoint = Endpoint.parse(settings.listen)
     if endpoint.host in ("*", "0.0.0.0", "[::]"):
         raise InputError("The other learners need this one's address", "Give it in --listen")
@@ -213,10 +216,10 @@ class Learner:
             self._log,
             publisher,
             self._prefetcher,
-            self._welcome,
+            self._admit_robot,
         )
 
-    def _welcome(self, robot: Spec) -> Spec | None:
+    def _admit_robot(self, robot: Spec) -> Spec | None:
         old, new = self._trainer.spec, continued(self._trainer.spec, robot)
         if can_recompute(old.provenance.reward, new.provenance.reward):
             self._changed = new
@@ -226,7 +229,7 @@ class Learner:
         return new
 
     def run(self, shutdown: Shutdown) -> Spec | None:
-        """Return the run's new spec if a robot has come whose reward needs a new replay."""
+        """Return the run's new spec if a robot has come whose reward needs a new replay buffer."""
         settle()
         threads = self._threads
 

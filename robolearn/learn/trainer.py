@@ -40,7 +40,7 @@ _MOST_ROLLBACKS = 5  # to the same checkpoint
 
 
 class _Snapshot(NamedTuple):
-    """Tensors on their way from the device, with the metrics that tell whether they are sound."""
+    """Tensors on their way from the device, with the metrics that show whether training diverged."""
 
     manifest: Manifest
     download: Download
@@ -72,11 +72,11 @@ class Trainer:
         self._disk = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self.rollbacks, self.busy_seconds = 0, 0.0
-        self._good = self._snapshot(_whole_state(algorithm)).open()[0]
+        self._last_saved = self._snapshot(_whole_state(algorithm)).open()[0]
         self._package = Packager(algorithm.policy)
         # Refuse now what a server would refuse, before any robot waits for it.
         named = algorithm.config.user_networks.values()
-        build_policy(self._package(self._good), f"The policy of {manifest.algorithm}", named)
+        build_policy(self._package(self._last_saved), f"The policy of {manifest.algorithm}", named)
         self.publisher = Publisher(manifest.policy_version + (manifest.steps > 0), self._package)
 
     @property
@@ -102,7 +102,9 @@ class Trainer:
                 self._publishing = self._snapshot_policy()
             if self._publishing and self._publishing.download.has_arrived:
                 self._publish(self._publishing)
-            if (save.due() or self._passed_a_mark) and self._changed_since(self._good.manifest):
+            if (save.due() or self._is_due_by_steps) and self._changed_since(
+                self._last_saved.manifest
+            ):
                 self.save()
             if self._saving and self._saving.done():
                 self._saving.result()
@@ -132,18 +134,19 @@ class Trainer:
     def retune(self, config: AlgorithmSettings, sampler: Sampler) -> None:
         self._algorithm.config = config
         self._manifest = replace(self._manifest, settings=config.model_dump(mode="json"))
-        self._update = self._updater()  # graphs hold the old rates
+        self._update = self._updater()  # CUDA graphs hold the old learning rates
         sampler.set_needs(self._algorithm.needs)
 
     def _updater(self) -> Callable[[Any], Metrics]:
-        is_alone = self._settings.team_size == 1  # a graph cannot hold a meeting
+        is_alone = self._settings.team_size == 1  # a CUDA graph cannot hold an all-reduce
         return updater(self._algorithm, self._device) if is_alone else self._algorithm.update
 
     @property
-    def _passed_a_mark(self) -> bool:
+    def _is_due_by_steps(self) -> bool:
         every = self._settings.checkpoint_steps
         return (
-            every is not None and self._manifest.steps // every > self._good.manifest.steps // every
+            every is not None
+            and self._manifest.steps // every > self._last_saved.manifest.steps // every
         )
 
     def _changed_since(self, manifest: Manifest) -> bool:
@@ -183,9 +186,9 @@ class Trainer:
     def save(self) -> None:
         """Copy the state here, and write it in the background."""
         state = self.state()
-        if state.manifest.updates > self._good.manifest.updates:
+        if state.manifest.updates > self._last_saved.manifest.updates:
             self.rollbacks = 0
-        self._good = state
+        self._last_saved = state
         if self._saving:
             self._saving.result()
         source = self._algorithm.reward_source
@@ -230,10 +233,10 @@ class Trainer:
                 f"Training diverged {self.rollbacks} times in a row ('{broken}' is not finite)",
                 "The last checkpoint is good: resume with lower learning rates or smaller rewards",
             )
-        step = self._good.manifest.steps
+        step = self._last_saved.manifest.steps
         log.warning("training diverged ('%s' is not finite): back to step %d", broken, step)
         self._events.emit("diverged", tensor=broken, back_to=step)
-        restore(self._algorithm, self._good)
+        restore(self._algorithm, self._last_saved)
         self.metrics, self._publishing = {}, None
         return self._snapshot(_whole_state(self._algorithm)).open()[0]
 

@@ -179,7 +179,7 @@ class Blobs(SpatialPool):
         return torch.cat([moments / mass, mass.sqrt()], 1)
 
     def keypoints(self, maps: Tensor, features: Tensor) -> Tensor:
-        return features
+        return features - features.new_tensor([[0], [0], [math.sqrt(_BLOB_FLOOR)]])
 
 
 class SpatialSoftmax(SpatialPool):

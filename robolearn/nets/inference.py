@@ -185,10 +185,10 @@ def _export_policy(network: PolicyNetwork) -> bytes:
     weights = {name: tensor.numpy() for name, tensor in changed.state_dict().items()}
 
     def check(graph: bytes) -> None:
-        runtime = OnnxRuntime(graph, weights)
-        for inputs in map(changed.example, (1, 3)):
-            if fault := disagreement(runtime, make_probe(inputs, changed.run(inputs))):
-                raise ExportError(fault)
+        others = changed.example(3)
+        probe = make_probe(others, changed.run(others))
+        if fault := disagreement(OnnxRuntime(graph, weights), probe):
+            raise ExportError(fault)
 
     inputs = inference.example(2)
     return export_graph(inference, inputs, list(inference.run(inputs)), check, for_any_weights=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import lru_cache
@@ -35,20 +36,32 @@ def open_session(graph: bytes, batch: int | None = None) -> onnxruntime.Inferenc
 
 
 class OnnxRuntime:
-    """Policies of one architecture share a session, so a swap only changes what it is fed."""
+    """Policies of one architecture share sessions, so a swap changes only what they are fed."""
 
     def __init__(self, graph: bytes, weights: Mapping[str, Array]) -> None:
-        self._session, self._for_one = open_session(graph), open_session(graph, 1)
+        self._session, self._for_one = open_session(graph), open_session(graph, batch=1)
         names = [each.name for each in self._session.get_inputs()]
         # Copies, because a view would keep the whole checkpoint in memory.
         self._weights = {name: np.array(weights[name]) for name in names if name in weights}
         self._inputs = [name for name in names if name not in weights]
         self._outputs = [each.name for each in self._session.get_outputs()]
+        # For a single robot, handing over the weights at each step would be a fifth of the work.
+        self._binding, self._lock = self._for_one.io_binding(), threading.Lock()
+        for name, weight in self._weights.items():
+            self._binding.bind_cpu_input(name, weight)
+        for name in self._outputs:
+            self._binding.bind_output(name)
 
     def run(self, inputs: Mapping[str, Array]) -> dict[str, Array]:
-        feed = self._weights | {name: inputs[name] for name in self._inputs}
-        session = self._for_one if len(inputs["noise"]) == 1 else self._session
-        return dict(zip(self._outputs, session.run(self._outputs, feed), strict=True))
+        """Safe to call from any thread."""
+        if len(inputs["noise"]) > 1:
+            feed = self._weights | {name: inputs[name] for name in self._inputs}
+            return dict(zip(self._outputs, self._session.run(None, feed), strict=True))
+        with self._lock:
+            for name in self._inputs:
+                self._binding.bind_cpu_input(name, inputs[name])
+            self._for_one.run_with_iobinding(self._binding)
+            return dict(zip(self._outputs, self._binding.copy_outputs_to_cpu(), strict=True))
 
 
 @dataclass(frozen=True)
@@ -74,13 +87,15 @@ def make_probe(inputs: Mapping[str, Array], outputs: Mapping[str, Array]) -> dic
 
 
 def disagreement(runtime: Runtime, probe: Mapping[str, Array]) -> str | None:
-    """Say where `runtime` computes something else than torch did, if it does."""
-    found = runtime.run(under(INPUT, probe))
-    for name, expected in under(OUTPUT, probe).items():
-        if found[name].shape != expected.shape:
-            return f"its {name} has the shape {found[name].shape}, and torch's {expected.shape}"
-        is_close = abs(found[name] - expected) <= _TOLERANCE * (1 + abs(expected))
-        if not is_close.all():
-            mine, theirs = found[name][~is_close][0], expected[~is_close][0]
-            return f"its {name} is {mine:.4g} where torch's is {theirs:.4g}"
+    """Say where `runtime` differs from torch, for the probe's batch or for its first row alone."""
+    for rows in (slice(None), slice(1)):
+        chosen = {name: tensor[rows] for name, tensor in probe.items()}
+        found = runtime.run(under(INPUT, chosen))
+        for name, expected in under(OUTPUT, chosen).items():
+            if found[name].shape != expected.shape:
+                return f"its {name} has the shape {found[name].shape}, and torch's {expected.shape}"
+            is_close = abs(found[name] - expected) <= _TOLERANCE * (1 + abs(expected))
+            if not is_close.all():
+                mine, theirs = found[name][~is_close][0], expected[~is_close][0]
+                return f"its {name} is {mine:.4g} where torch's is {theirs:.4g}"
     return None

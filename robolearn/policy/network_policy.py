@@ -37,6 +37,7 @@ class NetworkPolicy:
         self._settings, self._runtime, self._updates = settings, runtime, manifest.updates
         self._is_discrete = isinstance(self.spec.action, Discrete)
         self._noise = noise_for(settings, self._is_discrete)
+        self._warm_up_correlation = None if manifest.updates else self._noise.warm_up_correlation
         inputs = under(INPUT, checkpoint.probe)
         self._no_noise, self._no_memory = (np.zeros_like(inputs[n][0]) for n in ("noise", "memory"))
         self._actor = manifest.policy["kind"], len(self._no_memory)
@@ -52,32 +53,37 @@ class NetworkPolicy:
     def act(
         self, states: Sequence[PolicyState], rng: np.random.Generator | None, /
     ) -> list[Decision]:
-        for state in states:
-            if state.actor != self._actor:
-                state.actor, state.memory = self._actor, self._no_memory
-                state.noise = self._noise.start(len(self._no_noise), rng) if rng else self._no_noise
-        noise = np.array([state.noise if rng else self._no_noise for state in states])
-        if rng is not None:
-            warm_up = self._noise.warm_up_correlation if self._updates == 0 else None
-            noise = (
-                self._noise.next(noise, rng) if warm_up is None else correlated(noise, warm_up, rng)
-            )
-            for state, drawn in zip(states, noise, strict=True):
-                state.noise = drawn
-            if warm_up is not None:
-                return list(map(Decision, self.preprocessor.from_unit(uniform(noise))))
-
+        noise = self._draw_noise(states, rng)
+        if rng and self._warm_up_correlation is not None:
+            return list(map(Decision, self.preprocessor.from_unit(uniform(noise))))
         memory = np.array([state.memory for state in states])
-        outputs = self._run(states, noise, memory)
-        for state, following in zip(states, outputs.get("next_memory", memory), strict=True):
-            state.memory = following
+        outputs, decisions = self._run(states, noise, memory), []
         actions = outputs["action"]
         actions = actions if self._is_discrete else self.preprocessor.from_unit(actions)
-        if rng is None or "sample" not in outputs:
-            return list(map(Decision, actions))
-        drawn = outputs["sample"], outputs["log_prob"].tolist(), outputs["distribution"], memory
-        behaviours = (Behaviour(*row, self._updates) for row in zip(*drawn, strict=True))
-        return list(map(Decision, actions, behaviours))
+        for row, state in enumerate(states):
+            behaviour = None
+            if rng and "sample" in outputs:
+                drawn = outputs["sample"][row], outputs["log_prob"].item(row)
+                behaviour = Behaviour(
+                    *drawn, outputs["distribution"][row], memory[row], self._updates
+                )
+            if "next_memory" in outputs:
+                state.memory = outputs["next_memory"][row]
+            decisions.append(Decision(actions[row], behaviour))
+        return decisions
+
+    def _draw_noise(self, states: Sequence[PolicyState], rng: np.random.Generator | None) -> Array:
+        for state in states:
+            if state.actor != self._actor:  # its episode has just begun, or another kind acted
+                state.actor, state.memory = self._actor, self._no_memory
+                state.noise = self._noise.start(len(self._no_noise), rng) if rng else self._no_noise
+        if rng is None:
+            return np.array([self._no_noise] * len(states))
+        last, warm_up = np.array([state.noise for state in states]), self._warm_up_correlation
+        noise = self._noise.next(last, rng) if warm_up is None else correlated(last, warm_up, rng)
+        for row, state in enumerate(states):
+            state.noise = noise[row]
+        return noise
 
     def previews(self, memory: object) -> dict[str, EncoderPreview]:
         if not isinstance(memory, PolicyState) or memory.preprocessor != self.preprocessor:
@@ -85,7 +91,7 @@ class NetworkPolicy:
         outputs, previews = self._run([memory], self._no_noise[None], self._no_memory[None]), {}
         for index, (name, image) in enumerate(self.preprocessor.cameras.items()):
             keypoints = outputs.get(f"keypoints.{index}", np.zeros((1, 3, 0), np.float32))[0].T
-            keypoints[:, 2] /= keypoints[:, 2].max(initial=1e-9)
+            keypoints[:, 2] = keypoints[:, 2].clip(0) / keypoints[:, 2].max(initial=1e-3)
             (top, left), frame = self._settings.margins(image), memory.readings[-1].frames[index]
             previews[name] = EncoderPreview(
                 frame[top : -top or None, left : -left or None], keypoints

@@ -87,11 +87,12 @@ class RemoteClient:
             self._log_once(f"connected to the policy server at {self._dealer.endpoint}")
 
     def send(self, step: Step) -> None:
-        self._last_step, self._resend = codec.encode_step(step), Every(1.0, at_once=False)
-        self._reason = None
+        message = pb.ToServer(session=self._session)
+        self._last_step, self._reason = codec.encode_step(step, message.step), None
         if self._jpeg:
             codec.compress_images(self._last_step, self._jpeg)
-        self._send(step=self._last_step)
+        self._dealer.send(message)
+        self._resend = Every(1.0, at_once=False)
 
     def receive(self, timeout: float) -> Array | None:
         if self._hello.lockstep and self._resend.due():

@@ -39,6 +39,8 @@ _DTYPES = {
     np.dtype("<f4"): pb.Tensor.DTYPE_FLOAT32,
     np.dtype("<i8"): pb.Tensor.DTYPE_INT64,
 }
+_SOURCES = {0: Source.POLICY} | {source.value: source for source in Source}
+_RAW, _JPEG = pb.Tensor.ENCODING_RAW, pb.Tensor.ENCODING_JPEG
 _SEE_PROTOCOL = "Send what robot.proto describes"
 
 M = TypeVar("M", bound=Message)
@@ -64,8 +66,11 @@ def encode_refusal(code: pb.Refusal.Code, error: RobolearnError) -> pb.Refusal:
     return pb.Refusal(code=code, cause=error.cause[:1000], remedy=error.remedy)
 
 
-def encode_tensor(array: Array) -> pb.Tensor:
-    return pb.Tensor(dtype=_DTYPES[array.dtype], shape=array.shape, data=array.tobytes())
+def encode_tensor(array: Array, tensor: pb.Tensor | None = None) -> pb.Tensor:
+    tensor = pb.Tensor() if tensor is None else tensor
+    tensor.dtype, tensor.data = _DTYPES[array.dtype], array.tobytes()
+    tensor.shape.extend(array.shape)
+    return tensor
 
 
 def decode_tensor(label: str, space: Space, tensor: pb.Tensor) -> Array:
@@ -75,10 +80,10 @@ def decode_tensor(label: str, space: Space, tensor: pb.Tensor) -> Array:
     if tensor.dtype != _DTYPES[space.dtype]:
         raise InputError(f"{label} does not have the dtype {space.dtype}", _SEE_PROTOCOL)
     data = tensor.data
-    if tensor.encoding == pb.Tensor.ENCODING_JPEG and isinstance(space, Image):
+    if tensor.encoding == _JPEG and isinstance(space, Image):
         return _decode_jpeg(label, space, data)
     size = math.prod(shape) * space.dtype.itemsize
-    if tensor.encoding != pb.Tensor.ENCODING_RAW or len(data) != size:
+    if tensor.encoding != _RAW or len(data) != size:
         raise InputError(f"{label} does not hold {size} raw bytes", _SEE_PROTOCOL)
     array = np.frombuffer(data, space.dtype).reshape(shape)
     if isinstance(space, Box) and math.isfinite(sum(array.tolist())):  # the usual case, quickly
@@ -89,14 +94,14 @@ def decode_tensor(label: str, space: Space, tensor: pb.Tensor) -> Array:
 def compress_images(step: pb.Step, quality: int) -> None:
     """Replace the raw images of a valid step with JPEG."""
     for tensor in step.observation.values():
-        if tensor.dtype == pb.Tensor.DTYPE_UINT8 and tensor.encoding == pb.Tensor.ENCODING_RAW:
+        if tensor.dtype == pb.Tensor.DTYPE_UINT8 and tensor.encoding == _RAW:
             height, width, channels = tensor.shape
             image = PIL.Image.frombytes(
                 "RGB" if channels == 3 else "L", (width, height), tensor.data
             )
             file = io.BytesIO()
             image.save(file, "JPEG", quality=quality, subsampling=0)  # small targets keep colour
-            tensor.encoding, tensor.data = pb.Tensor.ENCODING_JPEG, file.getvalue()
+            tensor.encoding, tensor.data = _JPEG, file.getvalue()
 
 
 def _decode_jpeg(label: str, space: Image, data: bytes) -> Array:
@@ -172,24 +177,23 @@ def _decode_space(label: str, space: pb.Space) -> Space:
     raise InputError(f"The spec's {label} is missing or of an unknown kind", _SEE_PROTOCOL)
 
 
-def encode_step(step: Step) -> pb.Step:
-    return pb.Step(
-        episode=step.episode,
-        index=step.index,
-        observation={name: encode_tensor(value) for name, value in step.observation.items()},
-        applied=None if step.applied is None else encode_tensor(step.applied),
-        source=pb.Source.Name(step.source),
-        reward=step.reward,
-        terminated=step.terminated,
-        truncated=step.truncated,
-        skipped_ticks=step.skipped_ticks,
-        capture_time=step.capture_time,
-        applied_time=step.applied_time,
-        latency=step.latency,
-        partial=step.partial,
-        success=step.success,  # type: ignore[arg-type]  # None leaves it out
-        end_reason=step.end_reason,
-    )
+def encode_step(step: Step, message: pb.Step | None = None) -> pb.Step:
+    """Fill in `message`, if given. Passing one message to another's constructor would copy it."""
+    message = pb.Step() if message is None else message
+    message.episode, message.index = step.episode, step.index
+    for name, value in step.observation.items():
+        encode_tensor(value, message.observation[name])
+    if step.applied is not None:
+        encode_tensor(step.applied, message.applied)
+    message.source = step.source  # type: ignore[assignment]  # the numbers are the same
+    message.reward, message.partial = step.reward, step.partial
+    message.terminated, message.truncated = step.terminated, step.truncated
+    message.capture_time, message.applied_time = step.capture_time, step.applied_time
+    message.latency, message.skipped_ticks = step.latency, step.skipped_ticks
+    message.end_reason = step.end_reason
+    if step.success is not None:
+        message.success = step.success
+    return message
 
 
 def decode_step(spec: Spec, step: pb.Step, behaviour: Behaviour | None = None) -> Step:
@@ -203,7 +207,7 @@ def decode_step(spec: Spec, step: pb.Step, behaviour: Behaviour | None = None) -
         raise InputError(f"The step's reward is {step.reward}", "Send one within ±1e9")
     if not math.isfinite(step.capture_time + step.applied_time + step.latency):
         raise InputError("The step's times are not finite", "Send seconds, or leave them out")
-    if not 0 <= step.source <= max(Source):
+    if (source := _SOURCES.get(step.source)) is None:
         raise InputError(f"The step's source is {step.source}", _SEE_PROTOCOL)
     applied = None
     if step.index:
@@ -216,7 +220,7 @@ def decode_step(spec: Spec, step: pb.Step, behaviour: Behaviour | None = None) -
             for name, space in spec.observations.items()
         },
         applied=applied,
-        source=Source(step.source or Source.POLICY),
+        source=source,
         reward=step.reward,
         terminated=step.terminated,
         truncated=step.truncated,

@@ -1,16 +1,19 @@
 """Which runtime a policy gets, what is checked before it drives, and what is never imported."""
 
+import json
 import subprocess
 import sys
 from dataclasses import replace
 
 import numpy as np
 import pytest
-from policies import STEERED, actions, packaged, small_agent, untidy
+from policies import CPU, STEERED, actions, packaged, small_agent, untidy
 from support import GOLDEN, make_checkpoint
 
 from robolearn import InputError
+from robolearn.algos.registry import configure
 from robolearn.data.checkpoint import Checkpoint
+from robolearn.learn.trainer import restore
 from robolearn.nets import inference
 from robolearn.policy import loading
 from robolearn.policy.export import export
@@ -106,6 +109,15 @@ def test_a_large_network_goes_to_torch_only_where_there_is_a_gpu(monkeypatch):
     assert devices == ["cuda"]
 
 
+def test_format_2_acts_as_it_did_and_loads_whole(cli):
+    path, flags = GOLDEN / "checkpoint-2.safetensors", ("--pace", "lockstep", "--episodes", 2)
+    printed = cli("eval", path, "--robot", "robots:Dot", *flags, "--json")[1]
+    assert json.loads(printed)["returns"] == pytest.approx([-3.02032, -2.87856], abs=1e-4)
+    saved = Checkpoint.load(path)
+    restore(agent := small_agent(saved.manifest.spec, **saved.manifest.settings), saved)
+    assert agent.updates == 20
+
+
 def run_python(code, *arguments):
     start = "import sys, pathlib; from robolearn.policy.loading import *; p = Path(sys.argv[1])"
     command = [sys.executable, "-c", f"{start}; {code}", *arguments]
@@ -124,3 +136,10 @@ def test_with_no_torch_format_1_names_its_upgrade_and_then_runs(tmp_path):
     assert run_python(without, new).returncode == 0
     old, upgraded = (actions(build_policy(read_policy(path), "it")) for path in (OLD, new))
     assert (old == upgraded).all()
+
+
+@pytest.mark.parametrize("key", ["encoder", "actor", "critic"])
+def test_resuming_takes_no_networks_name_from_the_checkpoint(key):
+    saved = make_checkpoint(STEERED).manifest
+    planted = replace(saved, settings={**saved.settings, key: "planted:Net"})
+    assert getattr(configure("sac-rad", STEERED, CPU, None, {}, planted), key) != "planted:Net"

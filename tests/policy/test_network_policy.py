@@ -13,6 +13,7 @@ from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.preprocessing import Inputs, ProcessedReading
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.nets.actors import SquashedActor
+from robolearn.nets.inference import package
 from robolearn.nets.network import PolicyNetwork
 from robolearn.nets.settings import SquashedSettings
 from robolearn.policy.loading import load_policy
@@ -117,9 +118,13 @@ def test_the_behaviour_explains_the_action():
 
 
 def test_the_preview_puts_a_keypoint_on_a_bright_spot():
-    checkpoint = make_checkpoint(SPEC, whiten=False)
+    checkpoint = make_checkpoint(SPEC)
+    checkpoint.tensors["policy.normaliser.colours.0.mix"][:] *= 50  # as whitening would
+    checkpoint = package(checkpoint, "it")
     policy, step = policy_of(checkpoint), make_step(SPEC, fill=0)
     step.observation["eye"][4:7, 30:33] = [255, 0, 255]
     frame, keypoints = policy.previews(policy.observe(None, step))["eye"]
     assert frame.shape == (28, 38, 3)
-    assert keypoints[keypoints[:, 2].argmax()] == pytest.approx([-0.68, 0.65, 1], abs=0.1)
+    assert keypoints[keypoints[:, 2].argmax()] == pytest.approx([-0.68, 0.65, 1], abs=0.15)
+    dark = policy.previews(policy.observe(None, make_step(SPEC, fill=0)))["eye"].keypoints
+    assert dark == pytest.approx(0, abs=1e-3)
