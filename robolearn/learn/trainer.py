@@ -40,7 +40,7 @@ _MOST_ROLLBACKS = 5  # to the same checkpoint
 
 
 class _Snapshot(NamedTuple):
-    """Tensors on their way from the device, with the metrics that show whether training diverged."""
+    """Tensors on their way from the device, with metrics that show if training diverged."""
 
     manifest: Manifest
     download: Download
@@ -72,11 +72,11 @@ class Trainer:
         self._disk = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self.rollbacks, self.busy_seconds = 0, 0.0
-        self._last_saved = self._snapshot(_whole_state(algorithm)).open()[0]
+        self._saved = self._snapshot(_whole_state(algorithm)).open()[0]
         self._package = Packager(algorithm.policy)
         # Refuse now what a server would refuse, before any robot waits for it.
         named = algorithm.config.user_networks.values()
-        build_policy(self._package(self._last_saved), f"The policy of {manifest.algorithm}", named)
+        build_policy(self._package(self._saved), f"The policy of {manifest.algorithm}", named)
         self.publisher = Publisher(manifest.policy_version + (manifest.steps > 0), self._package)
 
     @property
@@ -102,9 +102,7 @@ class Trainer:
                 self._publishing = self._snapshot_policy()
             if self._publishing and self._publishing.download.has_arrived:
                 self._publish(self._publishing)
-            if (save.due() or self._is_due_by_steps) and self._changed_since(
-                self._last_saved.manifest
-            ):
+            if (save.due() or self._is_due_by_steps) and self._changed_since(self._saved.manifest):
                 self.save()
             if self._saving and self._saving.done():
                 self._saving.result()
@@ -146,7 +144,7 @@ class Trainer:
         every = self._settings.checkpoint_steps
         return (
             every is not None
-            and self._manifest.steps // every > self._last_saved.manifest.steps // every
+            and self._manifest.steps // every > self._saved.manifest.steps // every
         )
 
     def _changed_since(self, manifest: Manifest) -> bool:
@@ -186,9 +184,9 @@ class Trainer:
     def save(self) -> None:
         """Copy the state here, and write it in the background."""
         state = self.state()
-        if state.manifest.updates > self._last_saved.manifest.updates:
+        if state.manifest.updates > self._saved.manifest.updates:
             self.rollbacks = 0
-        self._last_saved = state
+        self._saved = state
         if self._saving:
             self._saving.result()
         source = self._algorithm.reward_source
@@ -233,10 +231,10 @@ class Trainer:
                 f"Training diverged {self.rollbacks} times in a row ('{broken}' is not finite)",
                 "The last checkpoint is good: resume with lower learning rates or smaller rewards",
             )
-        step = self._last_saved.manifest.steps
+        step = self._saved.manifest.steps
         log.warning("training diverged ('%s' is not finite): back to step %d", broken, step)
         self._events.emit("diverged", tensor=broken, back_to=step)
-        restore(self._algorithm, self._last_saved)
+        restore(self._algorithm, self._saved)
         self.metrics, self._publishing = {}, None
         return self._snapshot(_whole_state(self._algorithm)).open()[0]
 

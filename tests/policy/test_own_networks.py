@@ -31,7 +31,8 @@ def test_the_example_trains_and_is_deployed_without_its_code(processes, cli, tmp
     assert "resumed from step 40" in processes.run("train", "run", "--resume", "--steps", 5)
 
     tmp_path.joinpath(code).unlink()
-    assert cli("export", tmp_path / "run", "--output", file := tmp_path / "it.onnx")[0] == 0
+    file = tmp_path / "it.onnx"
+    assert cli("export", tmp_path / "run", "--output", file)[0] == 0
     assert returns(cli, file, *DOT) == pytest.approx(returns(cli, tmp_path / "run"), abs=1e-4)
     endpoint = free_endpoint()
     server = processes.start("serve", "deployed", "--listen", endpoint, "--checkpoint", file)
