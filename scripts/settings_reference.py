@@ -12,9 +12,8 @@ from typing import Any, NoReturn
 from pydantic.fields import FieldInfo
 
 from robolearn.algos.registry import BUILT_IN, find_algorithm, read_preset
-from robolearn.cli.commands import COMMANDS
+from robolearn.cli.commands import COMMANDS, GROUPS
 from robolearn.cli.flags import Parser, show
-from robolearn.cli.groups import GROUPS
 from robolearn.core.settings import LIVE, Settings, flag
 
 PAGE = Path(__file__).parents[1] / "docs" / "configuration.md"

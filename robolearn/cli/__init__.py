@@ -1,1 +1,1 @@
-"""The command line, one module per command."""
+"""The command line. It parses and prints, and `commands.py` says where each command is."""

@@ -13,8 +13,7 @@ from pathlib import Path
 from typing import Any
 
 from robolearn.algos.registry import BUILT_IN
-from robolearn.cli.commands import COMMANDS
-from robolearn.cli.groups import ALGORITHM_KEYS, GROUP_OF
+from robolearn.cli.commands import ALGORITHM_KEYS, COMMANDS, GROUP_OF
 from robolearn.core.errors import SettingsError
 from robolearn.core.plugins import suggestion
 from robolearn.core.settings import plain_key, read_toml

@@ -3,29 +3,20 @@
 from __future__ import annotations
 
 import json
-import logging
 import shlex
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from robolearn.cli.console import hotkeys, table
-from robolearn.cli.flags import Parser
-from robolearn.cluster.local import Child
-from robolearn.core.errors import InputError, RobolearnError
+from robolearn.cli.control import hotkeys
+from robolearn.cli.flags import Parser, table
+from robolearn.core.errors import RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
-from robolearn.data.status import dashboard_link
-from robolearn.telemetry.dashboard.server import DashboardSettings
-from robolearn.tools.datasets.exchange import FORMATS, export_run, import_dataset
+from robolearn.tools.datasets import FORMATS, export_run, import_dataset
 from robolearn.tools.datasets.fields import ImportSettings
-from robolearn.tools.record import RecordSettings, record
+from robolearn.tools.record import RecordSettings, dashboard_process, record
 from robolearn.tools.review import check_data, drop_episodes, list_episodes
 from robolearn.tools.reward_classifier import FitSettings, fit_reward
-
-log = logging.getLogger(__name__)
 
 
 def check_command(parser: Parser, arguments: list[str]) -> None:
@@ -67,34 +58,29 @@ def _listing(episodes: list[dict[str, Any]]) -> str:
     for each in episodes:
         steered = ", ".join(f"{name} {count}" for name, count in each["sources"].items() if count)
         use = "dropped" if each["dropped"] else "imitated" if each["imitated"] else "kept"
-        reason = "".join(filter(str.isprintable, each["end_reason"])) or "-"
-        figures = str(each["number"]), str(each["steps"]), f"{each['return']:.4g}"
-        rows.append((*figures, each["outcome"], steered, use, reason))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
+        figures = each["number"], each["steps"], f"{each['return']:.4g}"
+        rows.append((*figures, each["outcome"], steered, use, each["end_reason"] or "-"))
+    return table(rows)
 
 
 def drop_command(parser: Parser, arguments: list[str]) -> None:
     dropped = parser.command == "data drop"  # or else it is `data restore`
     parser.add_argument("directory", metavar="RUN", help="A recording, or any run.")
-    parser.add_argument(
-        "numbers", type=int, nargs="+", metavar="N", help="Episode numbers, from `data list`."
-    )
+    about = "Episode numbers, from `data list`."
+    parser.add_argument("numbers", type=int, nargs="+", metavar="N", help=about)
     parsed = parser.parse_args(arguments)
     run = Run(parsed.directory)
     numbers = drop_episodes(run, parsed.numbers, dropped)
     noun = "episodes" if len(numbers) > 1 else "episode"
     print(f"{'dropped' if dropped else 'restored'} {noun} {', '.join(map(str, numbers))}")
     if run.lock("learn").holder() is not None:
-        print("The learner that is running goes by this once it has been resumed.")
+        print("A learner is running, and will apply this only once the run is resumed.")
 
 
 def import_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("source", type=Path, metavar="FOLDER", help="A LeRobot or Minari dataset.")
     parser.add_argument("directory", metavar="RUN", help="A new directory, for --demos.")
-    parser.add_settings(ImportSettings)
-    parsed = parser.parse_args(arguments)
-    settings = ImportSettings.parse(parser.values(parsed))
+    parsed, settings = parser.parse_settings(ImportSettings, arguments)
     episodes, steps = import_dataset(parsed.source.expanduser(), Run(parsed.directory), settings)
     print(f"imported {episodes:,} episodes of {steps:,} steps in all into {parsed.directory}")
 
@@ -102,61 +88,28 @@ def import_command(parser: Parser, arguments: list[str]) -> None:
 def export_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="A recording, or any run.")
     parser.add_argument("output", type=Path, metavar="PATH", help="A new folder, or an .mcap file.")
-    parser.add_argument(
-        "--format",
-        type=str.lower,
-        choices=FORMATS,
-        metavar="|".join(FORMATS),
-        help="Not needed for an .mcap file.",
-    )
+    about, names = "Not needed for an .mcap file.", "|".join(FORMATS)
+    parser.add_argument("--format", type=str.lower, choices=FORMATS, metavar=names, help=about)
     parser.add_argument("--task", help="What the robot does, for LeRobot. Default: the run's name.")
     parsed = parser.parse_args(arguments)
-    if not (parsed.format or parsed.output.suffix.lower() == ".mcap"):
-        raise InputError("There is no format to export in", f"Give --format {' or '.join(FORMATS)}")
-    run = Run(parsed.directory)
-    export_run(
-        run, parsed.output.expanduser(), parsed.format or "mcap", parsed.task or run.path.name
-    )
+    export_run(Run(parsed.directory), parsed.output.expanduser(), parsed.format, parsed.task)
     print(f"wrote {parsed.output}")
 
 
 def record_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The directory to add episodes to.")
-    parser.add_settings(RecordSettings)
-    parsed = parser.parse_args(arguments)
-    run, settings = Run(parsed.directory), RecordSettings.parse(parser.values(parsed))
-    shutdown = Shutdown().on_signals()
+    parsed, settings = parser.parse_settings(RecordSettings, arguments)
+    run, shutdown = Run(parsed.directory), Shutdown().on_signals()
     with hotkeys(more="r redoes the episode"), run.ending_if_deleted(shutdown):
-        record(run, settings, shutdown, _dashboard_process(run, settings))
+        record(run, settings, shutdown, dashboard_process(run, settings))
     print(f"Learn from it with: robolearn train RUN --demos {shlex.quote(parsed.directory)}")
-
-
-@contextmanager
-def _dashboard_process(run: Run, settings: DashboardSettings) -> Iterator[None]:
-    """Serve the dashboard from another process, so that it cannot delay the control loop."""
-    if settings.dashboard == "off":
-        yield
-        return
-    chosen = {"dashboard": settings.dashboard, "quiet": True}
-    child = Child(["watch", str(run)], chosen, run.logs / "watch.log")
-    try:
-        while not (link := dashboard_link(run)) and child.exit_code is None:
-            time.sleep(0.02)
-        child.check()
-        log.info("dashboard at %s", link)
-        yield
-    finally:
-        child.ask_to_end()
-        child.wait()
 
 
 def reward_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("verb", choices=["fit"], metavar="fit", help="Fit a classifier.")
     parser.add_argument("directories", nargs="+", metavar="RUN", help="Runs with marked episodes.")
     parser.add_json()
-    parser.add_settings(FitSettings)
-    parsed = parser.parse_args(arguments)
-    settings = FitSettings.parse(parser.values(parsed))
+    parsed, settings = parser.parse_settings(FitSettings, arguments)
     result = fit_reward(list(map(Run, parsed.directories)), settings)
     print(json.dumps(result) if parsed.json else _fit_summary(result, settings.output))
 

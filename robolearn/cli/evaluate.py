@@ -3,30 +3,21 @@
 from __future__ import annotations
 
 import json
-import logging
-import math
-import statistics
 import sys
 from collections import Counter
 from collections.abc import Mapping
 from contextlib import redirect_stdout
-from pathlib import Path
-from typing import Any
 
-from robolearn.cli.console import hotkeys, table
-from robolearn.cli.flags import Parser, Values
+from robolearn.cli.control import hotkeys
+from robolearn.cli.flags import Parser, table
 from robolearn.core.errors import SettingsError
-from robolearn.core.files import output_path
 from robolearn.core.process import Shutdown, settle
 from robolearn.data.policy_store import REF_HELP, resolve
-from robolearn.data.run import Run, with_recorded_robot
-from robolearn.policy.loading import read_policy, with_recorded_networks
-from robolearn.robot.settings import DriverSettings, EvalSettings
-from robolearn.telemetry.plots import draw_curves
-from robolearn.tools.bench import LatencyBench, SkillBench, UpdateBench
-from robolearn.tools.evaluate import CONFIDENCE, Result, evaluate, follow
-
-log = logging.getLogger(__name__)
+from robolearn.data.run import Run
+from robolearn.policy.loading import read_policy
+from robolearn.robot.settings import EvalSettings
+from robolearn.tools.bench import BenchSettings, SkillBench, measure_latency, measure_skill
+from robolearn.tools.evaluate import CONFIDENCE, Result, evaluate, follow, with_recorded_settings
 
 
 def evaluate_command(parser: Parser, arguments: list[str]) -> None:
@@ -36,8 +27,7 @@ def evaluate_command(parser: Parser, arguments: list[str]) -> None:
     parsed = parser.parse_args(arguments)
     values = parser.values(parsed)
     if not parser.is_supervised:
-        values = with_recorded_robot(parsed.ref, values, DriverSettings.model_fields)
-        values = with_recorded_networks(parsed.ref, values)
+        values = with_recorded_settings(parsed.ref, values)
     if "robot" not in values:
         resolve(parsed.ref)  # a wrong path is the likelier mistake
         raise SettingsError(
@@ -72,57 +62,20 @@ def _summary(result: Result) -> str:
     return table(rows.items())
 
 
-def bench_update_command(parser: Parser, arguments: list[str]) -> None:
+def bench_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
-    parsed, values = parser.parse_with_algorithm(UpdateBench, arguments)
-    from robolearn.tools.bench_update import measure_updates
+    model = SkillBench if parser.command == "bench skill" else BenchSettings
+    parsed, values = parser.parse_with_algorithm(model, arguments)
+    if parser.command == "bench skill":
+        figures = measure_skill(values)
+    elif parser.command == "bench latency":
+        figures = measure_latency(values.pop("seconds", 60), values)
+    else:
+        from robolearn.tools.learning_cost import measure_updates
 
-    settings = UpdateBench.parse(UpdateBench.pick(values))
-    _print_figures(measure_updates(settings, UpdateBench.others(values)), parsed.json)
-
-
-def bench_latency_command(parser: Parser, arguments: list[str]) -> None:
-    parser.add_json()
-    parsed, values = parser.parse_with_algorithm(LatencyBench, arguments)
-    from robolearn.tools.bench import measure_latency
-
-    settings = LatencyBench.parse(LatencyBench.pick(values))
-    training = {key: value for key, value in values.items() if key != "seconds"}
-    _print_figures(measure_latency(settings, training), parsed.json)
-
-
-def bench_skill_command(parser: Parser, arguments: list[str]) -> None:
-    parser.add_json()
-    parsed, values = parser.parse_with_algorithm(SkillBench, arguments)
-    _print_figures(_skill(values), parsed.json)
-
-
-def _skill(values: Values) -> dict[str, Any]:
-    from robolearn.tools.bench import train_to_skill
-
-    settings = SkillBench.parse(SkillBench.pick(values))
-    picture = Path(settings.picture) if settings.picture else None
-    if picture:
-        output_path(picture, ".png")
-    shared = {
-        key: value for key, value in values.items() if key not in ("goal", "seeds", "picture")
-    }
-    shared |= {"robot": settings.robot, "seconds": settings.seconds}
-    trials = {}
-    for seed in settings.seeds:
-        log.info("seed %d: training for up to %g s", seed, settings.seconds)
-        trials[f"seed {seed}"] = train_to_skill(shared | {"seed": seed}, settings.goal)
-    if picture:
-        title = f"{settings.robot.rpartition(':')[2]}: each episode's return, and the mean of ten"
-        draw_curves(picture, title, {name: t.episodes for name, t in trials.items()}, settings.goal)
-    median = statistics.median(t.figures["seconds_to_skill"] or math.inf for t in trials.values())
-    summary = {"median_seconds_to_skill": median if median < math.inf else None}
-    return summary | {name: trial.figures for name, trial in trials.items()}
-
-
-def _print_figures(figures: Mapping[str, Any], as_json: bool) -> None:
+        figures = measure_updates(values.pop("seconds", 10), values)
     rows = ((_plain(name), _plain(value)) for name, value in figures.items())
-    print(json.dumps(figures) if as_json else table(rows))
+    print(json.dumps(figures) if parsed.json else table(rows))
 
 
 def _plain(value: object) -> str:

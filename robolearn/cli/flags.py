@@ -1,4 +1,4 @@
-"""The argument parser, which makes flags and their help from the settings models."""
+"""The argument parser, which makes flags and help from the settings models, and text layout."""
 
 from __future__ import annotations
 
@@ -11,12 +11,11 @@ import textwrap
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal, NoReturn, get_args, get_origin
+from typing import TYPE_CHECKING, Any, Literal, NoReturn, TypeVar, get_args, get_origin
 
 from robolearn.algos.registry import BUILT_IN
-from robolearn.cli.commands import COMMANDS, verbs_of
+from robolearn.cli.commands import COMMANDS, GROUPS, grouped, verbs_of
 from robolearn.cli.config import ConfigFile
-from robolearn.cli.groups import GROUPS, grouped
 from robolearn.core.errors import SettingsError
 from robolearn.core.plugins import suggestion
 from robolearn.core.process import SETTINGS_VARIABLE
@@ -27,6 +26,7 @@ if TYPE_CHECKING:
     from robolearn.learn.settings import ComputeSettings
 
 Values = dict[str, Any]
+Model = TypeVar("Model", bound=Settings)
 Resumed = Callable[[argparse.Namespace, Values], "Run | None"]  # finds the run to go on with
 
 _WIDEST_NAME = 28  # a longer one gets a line to itself
@@ -93,6 +93,12 @@ class Parser(argparse.ArgumentParser):
     @cached_property
     def _from_supervisor(self) -> Values:
         return supervisor_settings()
+
+    def parse_settings(self, model: type[Model], arguments: Sequence[str]) -> tuple[Any, Model]:
+        """Return the arguments, and the checked settings of `model`."""
+        self.add_settings(model)
+        parsed = self.parse_args(arguments)
+        return parsed, model.parse(self.values(parsed))
 
     def parse_with_algorithm(
         self,
@@ -196,6 +202,14 @@ def show(value: Any) -> str:
     if isinstance(value, bool):
         return "on" if value else "off"
     return f"{value:g}" if isinstance(value, float) else str(value)
+
+
+def table(rows: Iterable[Sequence[object]]) -> str:
+    """Align rows in columns. Control characters, which could move the cursor, become spaces."""
+    texts = (["-" if cell is None else str(cell) for cell in row] for row in rows)
+    cells = [["".join(c if c.isprintable() else " " for c in t) for t in row] for row in texts]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
 
 
 def _flag_options(annotation: Any) -> dict[str, Any]:

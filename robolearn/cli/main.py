@@ -39,20 +39,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except RobolearnError as error:
         print(ERROR_PREFIX + " ".join(error.cause.splitlines()), file=sys.stderr)
         print(REMEDY_PREFIX + error.remedy, file=sys.stderr)
-        return _exit_code(error)
+        if isinstance(error, SettingsError) and os.environ.get(_SERVICE_VARIABLE):
+            return os.EX_CONFIG  # this tells a service manager that a restart will not help
+        return error.exit_code
     except KeyboardInterrupt:
         return 1
     except BrokenPipeError:  # whoever read our output has left
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 1
     return 0
-
-
-def _exit_code(error: RobolearnError) -> int:
-    """Let a service manager tell wrong settings, which no restart mends, from other failures."""
-    if isinstance(error, SettingsError) and os.environ.get(_SERVICE_VARIABLE):
-        return os.EX_CONFIG
-    return error.exit_code
 
 
 def _private_arguments() -> list[str]:

@@ -8,20 +8,14 @@ from collections import Counter
 from contextlib import closing
 from pathlib import Path
 
-import numpy as np
 from rich import filesize
 
-from robolearn.cli.console import table
-from robolearn.cli.flags import Parser
+from robolearn.cli.flags import Parser, table
 from robolearn.core.errors import InputError
-from robolearn.core.files import output_path
-from robolearn.core.plugins import suggestion
 from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import SERVICE_NAMES, Status, dashboard_link, read_status
 from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
-from robolearn.telemetry.events import Event, Tail, curves, printable
-from robolearn.telemetry.plots import draw_curves
 from robolearn.telemetry.tensorboard import TensorBoard
 
 _UNCONNECTED = "{name}: {state}, not connected to the run's server"
@@ -77,7 +71,7 @@ def summary(status: Status) -> str:
     if status["dashboard"]:
         rows.append(("dashboard", status["dashboard"]))
     rows += [("finding", finding["text"]) for finding in status["findings"]]
-    return table((printable(name), printable(text)) for name, text in rows)
+    return table(rows)
 
 
 def _steps(status: Status) -> str:
@@ -100,9 +94,8 @@ class WatchSettings(DashboardSettings):
 
 def watch_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The run directory.")
-    parser.add_settings(WatchSettings)
-    parsed = parser.parse_args(arguments)
-    settings, shutdown = WatchSettings.parse(parser.values(parsed)), Shutdown().on_signals()
+    parsed, settings = parser.parse_settings(WatchSettings, arguments)
+    shutdown = Shutdown().on_signals()
     with dashboard(Run(parsed.directory).require(), settings) as link:
         if link is None:
             raise InputError("With the dashboard off there is nothing to do", "Give it a port")
@@ -114,28 +107,15 @@ def watch_command(parser: Parser, arguments: list[str]) -> None:
 
 def plot_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directories", nargs="+", metavar="RUN", help="The runs to compare.")
-    parser.add_argument(
-        "--metric",
-        default="return",
-        help="return (the default), evaluation, or a figure of the updates, such as entropy.",
-    )
-    parser.add_argument(
-        "--against",
-        choices=["steps", "seconds"],
-        default="steps",
-        help="The x axis: steps (the default) or seconds.",
-    )
+    about = "return (the default), evaluation, or a figure of the updates, such as entropy."
+    parser.add_argument("--metric", default="return", help=about)
+    about = "The x axis: steps (the default) or seconds."
+    parser.add_argument("--against", choices=["steps", "seconds"], default="steps", help=about)
     parser.add_argument("--goal", type=float, metavar="X", help="Draw a line at this level.")
-    parser.add_argument(
-        "--output",
-        type=Path,
-        default="curves.png",
-        metavar="FILE",
-        help="The picture. Default: curves.png.",
-    )
-    parser.add_argument(
-        "--tensorboard", action="store_true", help="Write RUN/tensorboard, and no picture."
-    )
+    about = "The picture. Default: curves.png."
+    parser.add_argument("--output", type=Path, default="curves.png", metavar="FILE", help=about)
+    about = "Write RUN/tensorboard, and no picture."
+    parser.add_argument("--tensorboard", action="store_true", help=about)
     parsed = parser.parse_args(arguments)
     runs = {name: Run(name).require() for name in parsed.directories}
     if parsed.tensorboard:
@@ -143,23 +123,7 @@ def plot_command(parser: Parser, arguments: list[str]) -> None:
             with closing(TensorBoard(run.events, run.images, run.tensorboard)):
                 print(f"wrote {run.tensorboard}")
         return
-    output_path(parsed.output, ".png")
-    points = {name: _points(run, parsed.metric) for name, run in runs.items()}
-    draw_curves(parsed.output, parsed.metric, points, parsed.goal, parsed.against, parsed.metric)
+    from robolearn.tools.plot import plot_runs  # here, because `train` imports this module too
+
+    plot_runs(runs, parsed.output, parsed.metric, parsed.goal, parsed.against)
     print(f"wrote {parsed.output}")
-
-
-def _points(run: Run, metric: str) -> list[Event]:
-    events = Tail(run.events).events()
-    points = [{"steps": event["steps"], **found} for event in events if (found := curves(event))]
-    known = sorted({name for point in points for name in point} - {"steps"})
-    if metric not in known:
-        raise InputError(
-            f"The run {run} has recorded no '{metric}'{suggestion(metric, known)}",
-            f"Give --metric one of: {', '.join(known)}" if known else "Train it for longer",
-        )
-    # Only episodes record the robot's time, which leaves out the pause before a resume.
-    episodes = [(e["steps"], e["seconds"]) for e in events if e["kind"] == "episode"]
-    steps, seconds = np.array(sorted([(0, 0.0), *episodes])).T
-    chosen = sorted((p for p in points if metric in p), key=lambda point: point["steps"])
-    return [point | {"seconds": np.interp(point["steps"], steps, seconds)} for point in chosen]

@@ -11,8 +11,7 @@ from typing import Annotated, Any
 
 from pydantic import Field
 
-from robolearn.cli.console import table
-from robolearn.cli.flags import Parser
+from robolearn.cli.flags import Parser, table
 from robolearn.core.errors import InputError
 from robolearn.core.files import output_path
 from robolearn.core.spec import Box, Spec
@@ -37,9 +36,7 @@ _OPERANDS = {
 def server_command(parser: Parser, arguments: list[str]) -> None:
     verb = parser.command.removeprefix("policy ")
     parser.add_argument("directory", metavar="RUN", help="The server's run directory.")
-    if verb == "load":
-        parser.add_argument("ref", metavar="REF", help=REF_HELP)
-    parsed = parser.parse_args(arguments)
+    parsed = _parse(parser, arguments, "REF") if verb == "load" else _parse(parser, arguments)
     run = Run(parsed.directory).require()
     path = str(resolve(parsed.ref)) if verb == "load" else ""
     if run.lock("serve").holder() is None:
@@ -90,7 +87,7 @@ def _store(name: str, policy: Checkpoint, source: Path, description: str) -> Non
     if broken := policy.non_finite():
         raise InputError(f"{source} holds NaN or infinity in '{broken}'", "Use an earlier one")
     policy = with_graph(policy, str(source))
-    if "policy" in policy.graphs:  # one without needs its code, and is checked when that is named
+    if "policy" in policy.graphs:  # one with no graph is checked once its code is named
         build_policy(policy, str(source))
     PolicyStore().save(name, policy, str(source), description)
     print(f"saved as {name}")
@@ -102,17 +99,14 @@ def list_command(parser: Parser, arguments: list[str]) -> None:
     for name in store.names():
         try:
             entries.append(_details(store, name))
-        except InputError as error:  # which must not hide the others
+        except InputError as error:  # a damaged one must not hide the others
             print(f"{name}: {error}", file=sys.stderr)
-    if parsed.json:
-        print(json.dumps(entries))
-        return
-    width = max((len(entry["name"]) for entry in entries), default=0)
-    for entry in entries:
-        trained = f"{entry['algorithm']:8} {entry['steps']:>10,} steps  {entry['saved'][:10]}"
-        print(f"{entry['name']:{width}}  {trained}  {_printable(entry['description'])}".rstrip())
-    if not entries:
-        print(f"{store.folder} holds no policies; add one with `robolearn policy save`")
+    rows = [
+        (e["name"], e["algorithm"], f"{e['steps']:>10,} steps", e["saved"][:10], e["description"])
+        for e in entries
+    ]
+    empty = f"{store.folder} holds no policies; add one with `robolearn policy save`"
+    print(json.dumps(entries) if parsed.json else table(rows) or empty)
 
 
 def show_command(parser: Parser, arguments: list[str]) -> None:
@@ -120,7 +114,7 @@ def show_command(parser: Parser, arguments: list[str]) -> None:
     parsed = _parse(parser, arguments, "NAME")
     details = _details(PolicyStore(), parsed.name)
     in_words = details | _spec_in_words(read_manifest(Path(details["path"])).spec)
-    rows = ((key.replace("_", " "), _printable(value)) for key, value in in_words.items())
+    rows = ((key.replace("_", " "), value) for key, value in in_words.items())
     print(json.dumps(details) if parsed.json else table(rows))
 
 
@@ -151,11 +145,6 @@ def _spec_in_words(spec: Spec) -> dict[str, str]:
     return {"observations": ", ".join(seen), "action": ", ".join(parts), "period": period}
 
 
-def _printable(value: object) -> str:
-    text = "-" if value is None else str(value)
-    return "".join(letter if letter.isprintable() else " " for letter in text)
-
-
 def rename_command(parser: Parser, arguments: list[str]) -> None:
     parsed = _parse(parser, arguments, "NAME", "NEW_NAME")
     PolicyStore().rename(parsed.name, parsed.new_name)
@@ -175,10 +164,9 @@ def remove_command(parser: Parser, arguments: list[str]) -> None:
 
 
 def export_command(parser: Parser, arguments: list[str]) -> None:
-    parser.add_argument("ref", metavar="REF", help=REF_HELP)
     about = "The .onnx file to write, or a .safetensors file for the policy as a checkpoint."
     parser.add_argument("--output", required=True, metavar="FILE", help=about)
-    parsed = parser.parse_args(arguments)
+    parsed = _parse(parser, arguments, "REF")
     path, output = resolve(parsed.ref), output_path(parsed.output, ".onnx", SUFFIX)
     export(Checkpoint.load(path), str(path), output)
     print(f"wrote {output}")

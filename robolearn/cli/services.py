@@ -6,7 +6,7 @@ import logging
 import re
 from pathlib import Path
 
-from robolearn.cli.console import hotkeys
+from robolearn.cli.control import hotkeys
 from robolearn.cli.flags import Parser, Values
 from robolearn.core.errors import InputError
 from robolearn.core.plugins import import_quickly
@@ -45,8 +45,7 @@ def serve_command(parser: Parser, arguments: list[str]) -> None:
     run, values = Run(parsed.directory), parser.values(parsed)
     if not parser.is_supervised and (trained := run_named_by(parsed.directory)):
         run, values = trained, _with_recorded_policy(trained, parsed.directory, values)
-    settings = ServeSettings.parse(values)
-    run_server(run, settings, Shutdown().on_signals())
+    run_server(run, ServeSettings.parse(values), Shutdown().on_signals())
 
 
 def _with_recorded_policy(run: Run, ref: str, given: Values) -> Values:
@@ -73,9 +72,7 @@ def learn_command(parser: Parser, arguments: list[str]) -> None:
     shutdown = Shutdown().on_signals()
     # This imports torch, so bad input is refused before it.
     run_learner = import_quickly("robolearn.learn.service:run_learner")
-
-    settings = LearnSettings.parse(LearnSettings.pick(values))
-    run = Run(parsed.directory)
+    run, settings = Run(parsed.directory), LearnSettings.parse_own(values)
     with run.ending_if_deleted(shutdown):
         run_learner(run, settings, LearnSettings.others(values), shutdown)
 

@@ -2,43 +2,35 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import os
 import select
 import shlex
 import sys
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import closing, redirect_stdout
 from pathlib import Path
+from typing import Any
 
-from robolearn.cli.console import report
 from robolearn.cli.flags import Parser, show
-from robolearn.core.errors import InputError
-from robolearn.core.files import output_path, write_atomically
+from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown, settle
-from robolearn.core.settings import plain_key, read_assignments
+from robolearn.core.settings import read_settings
 from robolearn.robot.settings import DriverSettings
 from robolearn.testing.check_client import ClientCheck
 from robolearn.testing.check_robot import check_robot
 from robolearn.testing.devices.device import EmulatorSettings, Switches
-from robolearn.testing.emulator import (
-    DEVICES,
-    Emulator,
-    Running,
-    emulator_at,
-    running_emulators,
-)
-from robolearn.tools import init as survey
+from robolearn.testing.emulator import DEVICES, Emulator, Running, emulator_at, running_emulators
+from robolearn.testing.findings import Finding
 from robolearn.tools.calibrate import calibrate, restore
 from robolearn.tools.doctor import Doctor, DoctorSettings
-from robolearn.tools.init import Found, config_text
+from robolearn.tools.init import ROBOTS, find_cameras, find_ports, write_config
 from robolearn.wire.endpoint import DEFAULT_SERVER, Endpoint
 from robolearn.wire.sockets import Router
 
 log = logging.getLogger(__name__)
-_ARMS = ("so101", "so100", "dynamixel")
-_ROBOTS = (*_ARMS, "create2", "serial")
 _POLL = 0.02
 _SECONDS_TO_CONNECT = 120
 
@@ -46,21 +38,14 @@ _SECONDS_TO_CONNECT = 120
 def init_command(parser: Parser, arguments: list[str]) -> None:
     about = "The config to write. Default: robot.toml."
     parser.add_argument("file", nargs="?", default="robot.toml", metavar="FILE", help=about)
-    about = f"The driver, if the port's adapter does not tell: {', '.join(_ROBOTS)}."
-    parser.add_argument("--robot", type=str.lower, choices=_ROBOTS, help=about)
+    about = f"The driver, if the port's adapter does not tell: {', '.join(ROBOTS)}."
+    parser.add_argument("--robot", type=str.lower, choices=ROBOTS, help=about)
     parser.add_argument("--port", help="Its serial port, if there are several.")
     parsed = parser.parse_args(arguments)
-    ports, cameras, path = list(survey.find_ports()), list(survey.find_cameras()), Path(parsed.file)
+    ports, cameras, path = list(find_ports()), list(find_cameras()), Path(parsed.file)
     for kind, each in [*(("port", p) for p in ports), *(("camera", c) for c in cameras)]:
         print(f"{kind:8}{each.path}  ({', '.join(filter(None, (each.about, each.robot)))})")
-    if path.exists():
-        raise InputError(f"{path} exists already", "Name another file, or remove it")
-    port, robot = _choose(ports, parsed.port, parsed.robot)
-    sources = [each.camera for each in ([port] if port.is_emulated else cameras) if each.camera]
-    theirs = survey.find_lerobot_calibration(port.path, robot) if robot.startswith("so") else None
-    ours = path.with_suffix(".calibration.json").absolute() if robot in _ARMS else None
-    write_atomically(path, config_text(robot, port.path, ours, sources).encode())
-
+    ours, theirs = write_config(path, ports, cameras, parsed.port, parsed.robot)
     config = f"--config {shlex.quote(parsed.file)}"
     print(f"\nWrote {path}. Look through it, and then:")
     if theirs:
@@ -68,23 +53,6 @@ def init_command(parser: Parser, arguments: list[str]) -> None:
     elif ours:
         print(f"  robolearn calibrate {config}")
     print(f"  robolearn doctor {config}\n  robolearn train runs/first {config}")
-
-
-def _choose(ports: list[Found], path: str | None, robot: str | None) -> tuple[Found, str]:
-    if path:
-        device = Path(path).expanduser().resolve()
-        ports = [each for each in ports if Path(each.path).resolve() == device] or [Found(path, "")]
-    driver = "so101" if robot == "so100" else robot
-    likely = [each for each in ports if each.robot and driver in (None, each.robot)] or ports
-    if not likely:
-        remedy = "Plug in the robot, or rehearse on `robolearn emulate so101 --scene`"
-        raise InputError("There is no USB serial port", remedy)
-    if len(likely) > 1:
-        raise InputError(f"{len(likely)} ports could be the robot's", "Choose one with --port")
-    if not (robot := robot or likely[0].robot):
-        cause = f"The adapter at {likely[0].path} does not tell which robot it leads to"
-        raise InputError(cause, f"Give --robot one of {', '.join(_ROBOTS)}")
-    return likely[0], robot
 
 
 def calibrate_command(parser: Parser, arguments: list[str]) -> None:
@@ -118,8 +86,7 @@ def calibrate_command(parser: Parser, arguments: list[str]) -> None:
 
 
 class _User:
-    def __init__(self) -> None:
-        self._shown = ""
+    _shown = ""
 
     def do(self, task: str, sweeps: bool = False) -> Iterator[None]:
         print(f"{task}, then press Enter.", flush=True)
@@ -145,7 +112,6 @@ class _EmulatedUser(_User):
     """An emulated arm cannot be moved by hand, so the emulator moves it."""
 
     def __init__(self, emulator: Running) -> None:
-        super().__init__()
         self._emulator = emulator
 
     def do(self, task: str, sweeps: bool = False) -> Iterator[None]:
@@ -161,21 +127,15 @@ def doctor_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_json()
     parser.add_settings(DoctorSettings)
     parsed = parser.parse_args(arguments)
-    values = parser.values(parsed, takes_algorithm=True)
-    settings = DoctorSettings.parse(DoctorSettings.pick(values))
-    if settings.picture:
-        output_path(settings.picture, ".png")
-    doctor = Doctor(settings, DoctorSettings.others(values))
-    report(doctor.findings(), parsed.json, doctor.figures)
+    doctor = Doctor(parser.values(parsed, takes_algorithm=True))
+    _report(doctor.findings(), parsed.json, doctor.figures)
 
 
 def emulate_command(parser: Parser, arguments: list[str]) -> None:
     about = f"One of {', '.join(DEVICES)}. Or `set KEY=VALUE`, to switch a running one's faults."
     parser.add_argument("device", type=str.lower, choices=DEVICES, metavar="DEVICE", help=about)
-    parser.add_settings(EmulatorSettings)
-    parsed = parser.parse_args(arguments)
-    settings, shutdown = EmulatorSettings.parse(parser.values(parsed)), Shutdown().on_signals()
-    with closing(Emulator(parsed.device, settings, shutdown)) as emulator:
+    parsed, settings = parser.parse_settings(EmulatorSettings, arguments)
+    with closing(Emulator(parsed.device, settings, Shutdown().on_signals())) as emulator:
         print(emulator.cable.path, flush=True)
         log.info("also at %s, where `robolearn init` finds it", emulator.port)
         if camera := emulator.camera:
@@ -191,8 +151,7 @@ def emulate_set_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("changes", nargs="+", metavar="KEY=VALUE", help=about)
     parser.add_argument("--port", help="Which emulator, if several are running.")
     parsed = parser.parse_args(arguments)
-    changes = {plain_key(key): value for key, value in read_assignments(parsed.changes).items()}
-    changes = Switches.parse(changes).model_dump(exclude_unset=True)
+    changes = Switches.parse(read_settings(parsed.changes)).model_dump(exclude_unset=True)
     found = list(filter(None, [emulator_at(parsed.port)])) if parsed.port else running_emulators()
     if not found:
         raise InputError("No such emulator is running", "Start one with `robolearn emulate DEVICE`")
@@ -214,8 +173,22 @@ def check_command(parser: Parser, arguments: list[str]) -> None:
     if values := parser.values(parsed):
         with redirect_stdout(sys.stderr):  # whatever the robot's code prints is not a finding
             findings = list(check_robot(DriverSettings.parse(values), parsed.move))
-        report(findings, parsed.json)
+        _report(findings, parsed.json)
         return
     with closing(Router(Endpoint.parse(parsed.listen), insecure=parsed.insecure)) as router:
         log.info("start your client now, with the server %s", router.endpoint)
-        report(ClientCheck(router, parsed.move).findings(_SECONDS_TO_CONNECT), parsed.json)
+        _report(ClientCheck(router, parsed.move).findings(_SECONDS_TO_CONNECT), parsed.json)
+
+
+def _report(findings: Iterable[Finding], as_json: bool, figures: Mapping[str, Any] = {}) -> None:
+    """Print each finding as it comes, and fail if any is wrong."""
+    found = []
+    for finding in findings:
+        found.append(finding)
+        if not as_json:
+            print(finding, flush=True)
+    if as_json:
+        print(json.dumps({**figures, "findings": [finding._asdict() for finding in found]}))
+    for finding in found:
+        if finding.level == "wrong":
+            raise RobolearnError(finding.text, finding.remedy)

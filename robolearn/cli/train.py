@@ -1,41 +1,39 @@
-"""The commands `train` and `demo`."""
+"""The commands that supervise runs: `train`, `demo`, `up` and `sweep`.
+
+What only the last three need is imported inside them, so that `train` starts quickly.
+"""
 
 from __future__ import annotations
 
 import argparse
 import itertools
+import json
 import shlex
+import socket
 import time
-from collections import deque
-from contextlib import closing
+from contextlib import ExitStack, closing
 from pathlib import Path
 
-from robolearn.cli.console import hotkeys
-from robolearn.cli.flags import Parser, Values
+from robolearn.cli.control import hotkeys
+from robolearn.cli.flags import Parser, Values, supervisor_settings
 from robolearn.cli.monitor import summary
+from robolearn.cluster.supervisor import Supervisor
 from robolearn.cluster.train import TrainSettings, train
-from robolearn.core.errors import InputError
+from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
-from robolearn.core.settings import Positive, Seed
-from robolearn.data import experience
+from robolearn.core.settings import Positive, Seed, read_toml
 from robolearn.data.run import Run, run_named_by
 from robolearn.data.status import read_status
-from robolearn.robot.sim.reach import Reach
-from robolearn.telemetry.dashboard.server import DashboardSettings
+from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
 from robolearn.telemetry.events import Event, Tail
 from robolearn.telemetry.metrics import RECENT_EPISODES, first_skilled
-from robolearn.telemetry.plots import Shot, draw_animation, draw_curves
 from robolearn.telemetry.terminal import Display
-from robolearn.wire import codec
-
-_ROBOT, _GOAL = "sim-reach", Reach.skilled_return
-_EPISODES_SHOWN = 3
 
 
 def train_command(parser: Parser, arguments: list[str]) -> None:
     parser.add_argument("directory", metavar="RUN", help="The directory to keep the run in.")
     parsed, values = parser.parse_with_algorithm(TrainSettings, arguments, _resumed)
-    run, settings = Run(parsed.directory), TrainSettings.parse(TrainSettings.pick(values))
+    run, settings = Run(parsed.directory), TrainSettings.parse_own(values)
     display = Display(settings.robot, run.events, seconds=settings.seconds, steps=settings.steps)
     with closing(display), hotkeys(lambda: run.id, display.say):
         train(run, values, display, Shutdown().on_signals())
@@ -65,32 +63,41 @@ class DemoSettings(DashboardSettings):
 
 
 def demo_command(parser: Parser, arguments: list[str]) -> None:
-    parser.add_settings(DemoSettings)
-    settings = DemoSettings.parse(parser.values(parser.parse_args(arguments)))
-    path = _new_directory()
+    from robolearn.robot.sim.reach import Reach
+    from robolearn.tools.plot import draw_demo
+
+    _, settings = parser.parse_settings(DemoSettings, arguments)
+    path, goal = _new_directory(), Reach.skilled_return
     run = Run(path)
     print(
         "A simulated arm is about to learn, from its wrist camera and in real time, to\n"
         f"close in on a red disc. It has the skill when {RECENT_EPISODES} episodes in a row\n"
-        f"average a return of {_GOAL:g}, which takes about two minutes. Ctrl-C stops it.\n",
+        f"average a return of {goal:g}, which takes about two minutes. Ctrl-C stops it.\n",
         flush=True,
     )
     tail, episodes = Tail(run.events), list[Event]()
 
     def skilled() -> Event | None:
         episodes.extend(tail.episodes())
-        index = first_skilled([episode["return"] for episode in episodes], _GOAL)
+        index = first_skilled([episode["return"] for episode in episodes], goal)
         return None if index is None else episodes[index]
 
-    values = {"robot": _ROBOT, **settings.model_dump()}
-    with closing(Display("A camera arm learns to reach", run.events, goal=_GOAL)) as display:
+    values = {"robot": "sim-reach", **settings.model_dump()}
+    with closing(Display("A camera arm learns to reach", run.events, goal=goal)) as display:
         train(run, values, display, Shutdown().on_signals(), until=lambda: bool(skilled()))
     if episode := skilled():
         print(f"\nThe arm had the skill after {episode['seconds']:.0f} s.")
     else:
         print(f"\nStopped after {len(episodes)} episodes, before the arm had the skill.")
-    _draw_pictures(run, path, episodes)
-    _suggest_next_steps(shlex.quote(str(path)))
+    if pictures := draw_demo(path, Reach.spec, episodes, goal):
+        print("", *(f"  {name:19}{file}" for name, file in pictures.items()), sep="\n")
+    print(
+        "\nTry next:\n"
+        f"  robolearn eval {shlex.quote(str(path))} --pace lockstep\n"
+        f"  robolearn train {shlex.quote(str(path))} --resume\n"
+        "  robolearn train runs/track --robot sim-track\n"
+        "and see docs/robots.md to connect a robot or simulator of your own."
+    )
 
 
 def _new_directory() -> Path:
@@ -99,39 +106,39 @@ def _new_directory() -> Path:
     return next(path for name in names if not (path := Path("runs", name)).exists())
 
 
-def _draw_pictures(run: Run, path: Path, episodes: list[Event]) -> None:
-    first, last = _first_and_last_episodes(run)
-    if not first:
-        return
-    curve, animation = path / "learning-curve.png", path / "before-and-after.gif"
-    runs = {"mean of the last ten": episodes}
-    draw_curves(curve, "The return of each episode while learning to reach", runs, _GOAL)
-    draw_animation(animation, {"First episodes": first, "Last episodes": last}, Reach.spec.period)
-    print(f"\n  learning curve     {curve}\n  before and after   {animation}")
+def up_command(parser: Parser, arguments: list[str]) -> None:
+    from robolearn.cluster.topology import Topology, open_backend
+
+    parser.add_argument("file", type=Path, metavar="FILE", help="A topology, as in launch/.")
+    about = "Which of the file's machines this is. The default is the host name."
+    parser.add_argument("--machine", default=socket.gethostname(), help=about)
+    about = DashboardSettings.model_fields["dashboard"].description or ""
+    parser.add_argument("--dashboard", help=about)
+    parsed = parser.parse_args(arguments)
+    topology = Topology(str(parsed.file), supervisor_settings() or read_toml(parsed.file))
+    watching = DashboardSettings.parse({"dashboard": parsed.dashboard})
+    with ExitStack() as stack:
+        display = stack.enter_context(closing(Display(parsed.file.name, topology.run.events)))
+        backend = stack.enter_context(open_backend(topology, parsed.machine))
+        if link := stack.enter_context(dashboard(topology.run, watching)):
+            display.say(f"dashboard at {link}")
+        # On Ray the keys go to this process's own socket, which reaches the whole fleet.
+        with hotkeys(None if topology.tables["ray"] else lambda: topology.run.id, display.say):
+            Supervisor(topology.run, backend, display, Shutdown().on_signals()).run()
+    print(summary(read_status(topology.run)))
 
 
-def _first_and_last_episodes(run: Run) -> tuple[list[Shot], list[Shot]]:
-    """Return what the camera really saw, from the experience log."""
-    first: list[list[Shot]] = []
-    last: deque[list[Shot]] = deque(maxlen=_EPISODES_SHOWN)
-    shots: list[Shot] = []
-    for _, record in experience.read(run.experience):
-        step = codec.decode_step(Reach.spec, record.step)
-        if not step.is_transition:
-            shots = []
-        earned = step.reward + (shots[-1].episode_return if shots else 0.0)
-        shots.append(Shot(step.observation["image"], earned))
-        if step.is_last and not step.partial:
-            last.append(shots)
-            first = [*first, shots][:_EPISODES_SHOWN]
-    return list(itertools.chain(*first)) or shots, list(itertools.chain(*last)) or shots
+def sweep_command(parser: Parser, arguments: list[str]) -> None:
+    from robolearn.cluster.sweep import SweepSettings, describe, sweep
 
-
-def _suggest_next_steps(run: str) -> None:
-    print(
-        "\nTry next:\n"
-        f"  robolearn eval {run} --pace lockstep\n"
-        f"  robolearn train {run} --resume\n"
-        "  robolearn train runs/track --robot sim-track\n"
-        "and see docs/robots.md to connect a robot or simulator of your own."
-    )
+    parser.add_argument("folder", type=Path, metavar="FOLDER", help="Where to keep the runs.")
+    parser.add_json()
+    parser.add_settings(SweepSettings)
+    parsed = parser.parse_algorithm_flags(TrainSettings, arguments)
+    result = sweep(parsed.folder, parser.values(parsed, takes_algorithm=True))
+    rows, picture = result["runs"], result["picture"]
+    lines = [*map(describe, rows), f"wrote {picture}" if picture else "no episode to draw"]
+    print(json.dumps(result) if parsed.json else "\n".join(lines))
+    if failed := [row for row in rows if row["failure"]]:
+        cause = f"{len(failed)} of {len(rows)} runs failed. {failed[0]['failure'].rstrip('.')}"
+        raise RobolearnError(cause, f"See {failed[0]['run']}/logs on its node")

@@ -94,7 +94,7 @@ class Child(Service):
         return _SECONDS_TO_END[self.role]
 
     def new_output(self) -> list[str]:
-        """An error message is held back, because `failure` reports it."""
+        """Return its new lines, except an error message, which `failure` reports."""
         lines = []
         for line in self._tail.lines():
             if line.startswith(ERROR_PREFIX):
@@ -131,6 +131,10 @@ class Child(Service):
         self._process.kill()
         self.wait()
 
+    def close(self) -> None:
+        self.ask_to_end()
+        self.wait()
+
     def wait(self) -> None:
         self._process.wait()
 
@@ -158,7 +162,7 @@ class LocalBackend(Backend):
     def serving(
         self, shutdown: Shutdown, is_over: Callable[[], bool]
     ) -> AbstractContextManager[object]:
-        """The services report, and take commands, themselves. Only the robots' pids are added."""
+        """Report the robots' pids. The services report the rest, and take commands, themselves."""
 
         def report() -> Status:
             pids = [robot.pid for robot in self._robots if robot.exit_code is None]
@@ -174,6 +178,9 @@ class LocalBackend(Backend):
         for index, settings in enumerate(_robot_processes(self._plan.robots)):
             own, log = {**settings, "run": str(run)}, run.logs / f"robot-{index}.log"
             self.services.append(Child(["robot"], own, log, needs_heartbeat=True))
+
+    def poll(self) -> None:
+        """Do nothing, because local services report through files."""
 
     @property
     def _robots(self) -> list[Child]:

@@ -141,7 +141,7 @@ class NodeActor:
         return tables | {"robot": tables["robot"] | {"server": server}, "serve": serve}
 
     def _check_storage(self) -> None:
-        """A learner that came back on another node would otherwise start from nothing."""
+        """Refuse a node that cannot see the run, where a learner would start from nothing."""
         token = Path(self._config["token_file"])
         with suppress(OSError):
             if token.read_text() == self._config["token"]:
@@ -156,7 +156,7 @@ class NodeActor:
             child.beat(SUSPENDED)
 
     def tell_robots(self, verb: str, clock: float | None) -> bytes:
-        """`clock` is from the last report. An `arm` that was held up on its way is refused."""
+        """Pass on a command. Refuse a delayed `arm`; `clock` is from the last report."""
         if verb == "arm" and (clock is None or not 0 <= time.monotonic() - clock <= _ARM_WITHIN):
             late = RobolearnError("The command came too late", "Give it again")
             return control.from_error(late).SerializeToString()
@@ -235,7 +235,7 @@ class RayService(Service):
 
     @property
     def exit_code(self) -> int | None:
-        """Nobody waits for an unreachable node to end: it stops for want of a heartbeat."""
+        """An unreachable node counts as ended, because it stops without a heartbeat."""
         if self.was_asked_to_end and not (self.has_exited or self.is_reachable):
             return 0
         return self._exit_code
@@ -305,7 +305,7 @@ class RayService(Service):
         return report.get("events", [])
 
     def _on_error(self, error: Exception) -> None:
-        """Any other error means that the node is out of reach for now, and it is asked again."""
+        """Handle a dead or broken actor. After any other error, the node is asked again."""
         kinds, detail = self._ray.exceptions, str(error).strip().rpartition("\n")[2]
         if isinstance(error, kinds.RayTaskError):
             self._give_up(RobolearnError(f"Its actor failed: {detail}", _SAME_VERSION))

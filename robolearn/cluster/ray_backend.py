@@ -95,7 +95,7 @@ class RayBackend(Backend):
                 )
 
     def beat(self, until: float) -> None:
-        """Each poll is a heartbeat already, so only a suspension has to be passed on.
+        """Pass on a suspension. Each poll is a heartbeat already.
 
         A station that this does not reach stops a little later, when the polls stop.
         """
@@ -157,12 +157,8 @@ def _with_default_resources(ray: Any, parts: Sequence[Part]) -> list[Part]:
     learners = [part for part in parts if part.is_learner]
     is_auto = str(learners[0].tables["learn"].get("device", "auto")).lower() == "auto"
     gpu = {"GPU": 1} if is_auto and ray.available_resources().get("GPU", 0) >= len(learners) else {}
-    return [
-        replace(
-            part, resources={"CPU": MIN_CPU, **(gpu if part.is_learner else {}), **part.resources}
-        )
-        for part in parts
-    ]
+    usual = [{"CPU": MIN_CPU, **(gpu if part.is_learner else {})} for part in parts]
+    return [replace(p, resources={**d, **p.resources}) for p, d in zip(parts, usual, strict=True)]
 
 
 def _new_keys() -> list[dict[str, str]]:
@@ -258,11 +254,7 @@ class FleetStatus:
             "waiting_for": next(filter(None, (each["waiting_for"] for each in live)), None),
             "robots": [robot for *_, robot in self.robots()],
             "parts": [
-                {
-                    "name": each.part.name,
-                    "node": each.node,
-                    "state": each.state,
-                }
+                {"name": each.part.name, "node": each.node, "state": each.state}
                 for each in self._services
             ],
         }
@@ -271,8 +263,5 @@ class FleetStatus:
         """Describe the policy of the station that is furthest behind."""
         driving = [each for each in live if each["policy"]]
         oldest = max(driving, key=lambda each: (each["pinned"], each["policy_age"]), default={})
-        found = {key: oldest.get(key) for key in ("policy", "policy_age")}
-        return found | {
-            "pinned": oldest.get("pinned", False),
-            "policy_version": oldest.get("policy_version", 0),
-        }
+        defaults = {"policy": None, "policy_age": None, "pinned": False, "policy_version": 0}
+        return {key: oldest.get(key, default) for key, default in defaults.items()}

@@ -47,11 +47,8 @@ def connected(address: str) -> Iterator[Any]:
         options = {"address": "local", "include_dashboard": False, "num_cpus": usable_cores()}
         options |= {"object_store_memory": 2**28}  # only commands and reports pass through it
     else:
-        options = {
-            "address": _check_reachable(
-                _find_address(ray) if address.lower() == "auto" else address
-            )
-        }
+        found = _find_address(ray) if address.lower() == "auto" else address
+        options = {"address": _check_reachable(found)}
     try:
         ray.init(**options, logging_level=logging.ERROR, log_to_driver=False)
     except (ConnectionError, RuntimeError, ValueError) as error:

@@ -9,9 +9,9 @@ import math
 import signal
 import threading
 import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
+from typing import Protocol
 
 from robolearn.core.clock import Every
 from robolearn.core.errors import RobolearnError
@@ -29,77 +29,65 @@ _MAX_RESTARTS = 10  # of one service, with no step stored in between
 _SECONDS_TO_DELIVER = 60.0
 
 
-class Service(ABC):
+class Service(Protocol):
     """One supervised process, on this machine or on another node."""
 
     role: str  # one of SHUTDOWN_ORDER; a station is a policy server together with its robots
-    was_asked_to_end = False
+    was_asked_to_end: bool = False
 
     @property
-    @abstractmethod
     def exit_code(self) -> int | None:
         """None while it runs, and negative if a signal killed it."""
 
     @property
-    @abstractmethod
     def gave_up(self) -> bool:
         """Whether it ended by explaining a failure, which a restart would only repeat."""
 
     @property
-    @abstractmethod
     def seconds_to_end(self) -> float:
         """How long it may take to stop and save before it is killed."""
 
-    @abstractmethod
     def failure(self) -> RobolearnError:
         """Say why it ended."""
 
-    @abstractmethod
     def new_output(self) -> list[str]:
         """Return the lines that it has printed since the last call."""
 
-    @abstractmethod
     def restart(self) -> None: ...
 
-    @abstractmethod
     def ask_to_end(self, save: bool = True) -> None:
         """Ask it to stop, without waiting. If there is nothing to `save`, it may be killed."""
 
-    @abstractmethod
     def kill(self) -> None: ...
 
 
-class Backend(ABC):
+class Backend(Protocol):
     """Places the services of a run, and connects them."""
 
     services: Sequence[Service]  # those that `start` has started
     is_lockstep: bool
 
-    @abstractmethod
     def serving(
         self, shutdown: Shutdown, is_over: Callable[[], bool]
     ) -> AbstractContextManager[object]:
         """Keep the run's status up to date, and accept control commands, within this context."""
 
-    @abstractmethod
     def start(self) -> None: ...
 
-    @abstractmethod
     def beat(self, until: float) -> None:
         """Let hardware move until that monotonic time. Any thread may call this."""
 
-    @abstractmethod
     def last_report(self, service: Service) -> Status:
         """Return its last status report, timed by this machine's clock, or an empty one."""
 
-    def poll(self) -> None:  # noqa: B027
-        """Exchange news with the services, without waiting."""
+    def poll(self) -> None:
+        """Exchange reports with the services, without waiting."""
 
 
 class Supervisor:
     def __init__(self, run: Run, backend: Backend, display: Display, shutdown: Shutdown) -> None:
         self._run, self._backend, self._display, self._shutdown = run, backend, display, shutdown
-        self._ended: set[Service] = set()  # for good: these are not restarted
+        self._ended: set[Service] = set()  # these are not restarted
         self._failure: RobolearnError | None = None
         self._restarts: dict[Service, tuple[int, int]] = {}  # how many, at which stored step
         self._refresh = Every(0.25)
@@ -144,7 +132,7 @@ class Supervisor:
 
     @property
     def _failed_at_start(self) -> bool:
-        """Then there is nothing to save, and no reason to wait while torch is imported."""
+        """Whether it failed with nothing to save, so that no one need wait for torch to load."""
         return self._failure is not None and not self._run.has_data
 
     @contextmanager

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import json
+import logging
 import os
 import re
 import time
@@ -15,24 +16,19 @@ from typing import Annotated, Any, NamedTuple
 from pydantic import BeforeValidator, Field
 
 from robolearn.cluster.local import Child
-from robolearn.cluster.ray_cluster import RaySettings, as_options, check_room
+from robolearn.cluster.ray_cluster import RaySettings, as_options, check_room, connected
 from robolearn.cluster.train import TrainSettings
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown
 from robolearn.core.redaction import redact
-from robolearn.core.settings import (
-    Assignments,
-    Count,
-    Seed,
-    Weight,
-    as_list,
-    plain_key,
-    read_assignments,
-)
+from robolearn.core.settings import Assignments, Count, Seed, Weight, as_list, read_settings
 from robolearn.data.run import Run
 from robolearn.data.status import Status, read_status
 from robolearn.learn.settings import validated
-from robolearn.telemetry.events import Tail
+from robolearn.telemetry.events import Event, Tail
+from robolearn.telemetry.plots import draw_curves
+
+log = logging.getLogger(__name__)
 
 
 class SweepSettings(RaySettings):
@@ -53,9 +49,48 @@ class Trial(NamedTuple):
     values: Mapping[str, Any]
 
 
-def plan_trials(folder: Path, settings: SweepSettings, shared: Mapping[str, Any]) -> list[Trial]:
+def sweep(folder: Path, values: Mapping[str, Any]) -> dict[str, Any]:
+    """Run every trial, draw their learning curves, and return what `--json` prints."""
+    settings = SweepSettings.parse_own(values)
+    trials = _plan_trials(folder, settings, SweepSettings.others(values))
+    results: dict[Path, Status] = {}
+    with connected(settings.address) as ray:
+        for trial, result in _run_trials(ray, trials, settings, Shutdown().on_signals()):
+            results[trial.run.path] = result
+            log.info("%d of %d, %s", len(results), len(trials), describe(_row(trial, result)))
+    ended = [(trial, results[trial.run.path]) for trial in trials if trial.run.path in results]
+    return {"runs": [_row(*each) for each in ended], "picture": _draw(folder, ended)}
+
+
+def _row(trial: Trial, result: Status) -> dict[str, Any]:
+    status = result.get("status", {})
+    row = {"run": str(trial.run), "setting": trial.setting, "seed": trial.seed}
+    figures = {key: status.get(key) for key in ("steps", "mean_return")}
+    return row | figures | {"failure": result.get("failure")}
+
+
+def describe(row: dict[str, Any]) -> str:
+    mean = "no episode" if row["mean_return"] is None else f"return {row['mean_return']:.4g}"
+    return f"{row['setting']} seed {row['seed']}: {'failed' if row['failure'] else mean}".strip()
+
+
+def _draw(folder: Path, ended: list[tuple[Trial, Status]]) -> str | None:
+    """Draw one curve for each setting over all its seeds, or for each seed if nothing varies."""
+    lines: dict[str, list[Event]] = {}
+    for trial, result in ended:
+        for episode in result.get("episodes", []):
+            lines.setdefault(trial.setting or f"seed {trial.seed}", []).append(episode)
+    if not lines:
+        return None
+    folder.mkdir(parents=True, exist_ok=True)
+    ordered = {name: sorted(line, key=lambda each: each["steps"]) for name, line in lines.items()}
+    draw_curves(folder / "curves.png", "return", ordered, None, "steps")
+    return str(folder / "curves.png")
+
+
+def _plan_trials(folder: Path, settings: SweepSettings, shared: Mapping[str, Any]) -> list[Trial]:
     """Return a trial for each seed and combination, all checked before any starts."""
-    varied = {plain_key(k): _choices(v) for k, v in read_assignments(settings.vary).items()}
+    varied = {key: _choices(value) for key, value in read_settings(settings.vary).items()}
     if taken := {"seed", "resume"} & {*varied, *shared}:
         raise InputError(f"A sweep takes no '{taken.pop()}'", "Give --seeds, and a new folder")
     trials = []
@@ -76,11 +111,11 @@ def plan_trials(folder: Path, settings: SweepSettings, shared: Mapping[str, Any]
 
 def _choices(value: Any) -> list[Any]:
     if isinstance(value, str):
-        return [read_assignments([f"it={each}"])["it"] for each in value.split(",")]
+        return [read_settings([f"it={each}"])["it"] for each in value.split(",")]
     return list(as_list(value))
 
 
-def run_trials(
+def _run_trials(
     ray: Any, trials: Sequence[Trial], settings: SweepSettings, shutdown: Shutdown
 ) -> Iterator[tuple[Trial, Status]]:
     """Yield each trial as it ends, with its episodes and status, or with a `failure`."""
@@ -110,8 +145,7 @@ def _train(path: str, values: str, folder: str) -> str:
         while train.exit_code is None:
             time.sleep(0.5)
             if any(r["state"] == "not armed yet" for r in read_status(run, False)["robots"]):
-                train.ask_to_end()
-                train.wait()
+                train.close()
                 raise InputError("The robot is hardware", "A sweep is for simulators")
         train.check()
     except RobolearnError as error:

@@ -153,7 +153,7 @@ def lay_out(topology: Topology) -> tuple[RaySettings, list[Part]]:
 
 
 def _learners(topology: Topology, table: Mapping[str, Any]) -> list[Part]:
-    """The first learner keeps its shard in the run itself, and the others in `shards/`."""
+    """Return the learners. The first keeps its shard in the run, and the others in `shards/`."""
     run, (placement, learn) = topology.run, _split(topology, "learn", table)
     count, shards = placement.replicas, run.path / "shards"
     if run.has_data and (before := 1 + len(list(shards.glob("*")))) != count:
@@ -179,7 +179,7 @@ def _split(
 ) -> tuple[Placement, dict[str, Any]]:
     topology.check(role, values := Placement.others(table))
     with topology.reading(role):
-        return Placement.parse(Placement.pick(table)), values
+        return Placement.parse_own(table), values
 
 
 def _needs(placement: Placement) -> dict[str, float]:

@@ -49,7 +49,7 @@ def train(
     until: Callable[[], bool] = lambda: False,
 ) -> None:
     """Train until the run ends. `values` holds the user's settings, the algorithm's included."""
-    settings = TrainSettings.parse(TrainSettings.pick(values))
+    settings = TrainSettings.parse_own(values)
     run.check_free(*ROLES)
     run.check_secrets(values)
     if settings.tensorboard:
@@ -69,7 +69,7 @@ def train(
         unsaved, board, began = True, None, time.time()
 
         def remember_settings() -> None:
-            """A resumed run keeps its old settings until the new ones have proved to work."""
+            """Save the settings. A resumed run keeps its old ones until the new ones work."""
             nonlocal unsaved
             if unsaved and (not resumed or display.stored_steps > steps_before):
                 run.save_settings(lasting | _tuned_since(run, began))

@@ -26,7 +26,7 @@ from robolearn.core.errors import SettingsError
 from robolearn.core.plugins import suggestion
 
 MAX_CONFIG_BYTES = 2**20
-_CASE_SENSITIVE = ("env_arg", "reset_option", "resources")  # their keys go to others' code
+_CASE_SENSITIVE = ("env_arg", "reset_option", "resources")  # their keys are passed on unchanged
 
 Positive = Annotated[float, Field(gt=0)]
 Share = Annotated[float, Field(gt=0, le=1)]
@@ -109,6 +109,11 @@ class Settings(BaseModel):
         )
 
     @classmethod
+    def parse_own(cls, values: Mapping[str, Any]) -> Self:
+        """Validate those of `values` that are this model's, and ignore the rest."""
+        return cls.parse(cls.pick(values))
+
+    @classmethod
     def pick(cls, values: Mapping[str, Any]) -> dict[str, Any]:
         """Return those of `values` that are this model's."""
         return {key: value for key, value in values.items() if key in cls.model_fields}
@@ -141,6 +146,11 @@ def read_assignments(assignments: Iterable[str]) -> dict[str, Any]:
             raise SettingsError(f"'{assignment}' is not KEY=VALUE", "Write it as in gravity=9.8")
         values[key] = _literal(text)
     return values
+
+
+def read_settings(assignments: Iterable[str]) -> dict[str, Any]:
+    """Read each KEY=VALUE, where a key may be spelt as its flag is."""
+    return {plain_key(key): value for key, value in read_assignments(assignments).items()}
 
 
 def _literal(text: str) -> Any:

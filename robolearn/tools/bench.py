@@ -1,12 +1,15 @@
 """`robolearn bench`: measure latency, and time to skill, by running the real services.
 
-`bench update` is in `bench_update.py`, because it imports torch and the process that plays the
+`bench update` is in `learning_cost.py`, because it imports torch and the process that plays the
 robot here should not. Each benchmark also takes the algorithm's settings.
 """
 
 from __future__ import annotations
 
 import itertools
+import logging
+import math
+import statistics
 import tempfile
 import time
 from collections import defaultdict
@@ -21,6 +24,7 @@ from pydantic import Field
 
 from robolearn.cluster.local import Child
 from robolearn.core.clock import Ticker
+from robolearn.core.files import output_path
 from robolearn.core.process import settle
 from robolearn.core.settings import Count, Positive, Seed
 from robolearn.core.step import Step
@@ -32,22 +36,20 @@ from robolearn.robot.settings import DriverSettings, RobotSettings
 from robolearn.robot.sim.reach import Reach
 from robolearn.telemetry.events import Event, Tail
 from robolearn.telemetry.metrics import first_skilled
+from robolearn.telemetry.plots import draw_curves
 from robolearn.wire import codec
 from robolearn.wire.echo import Echo
+
+log = logging.getLogger(__name__)
 
 _SATURATED = {"warmup_steps": 25, "updates_per_step": 1000, "replay_size": 10_000}
 _REPLY_TIMEOUT = 1.0  # seconds; a slower reply is counted as taking this long
 _STATUS_KEYS = ("steps", "updates", "mean_return", "missed_deadlines", "latency_ms")
 
 
-class UpdateBench(ComputeSettings):
-    seconds: Positive = 10.0
-    """How many seconds to measure for."""
-
-
-class LatencyBench(ComputeSettings):
-    seconds: Positive = 60.0
-    """How many seconds to measure for."""
+class BenchSettings(ComputeSettings):
+    seconds: Positive | None = None
+    """How many seconds to measure for. Default: 10 for update, and 60 for latency."""
 
 
 class SkillBench(LearningSettings, DriverSettings):
@@ -65,7 +67,7 @@ class SkillBench(LearningSettings, DriverSettings):
     """Draw the learning curves into this PNG file."""
 
 
-def measure_latency(settings: LatencyBench, values: Mapping[str, Any]) -> dict[str, Any]:
+def measure_latency(seconds: float, values: Mapping[str, Any]) -> dict[str, Any]:
     """Time each stage from observation to action, while the learner is saturated.
 
     This process is the robot. Halfway between two steps it sends the same bytes to a bare echo
@@ -84,31 +86,30 @@ def measure_latency(settings: LatencyBench, values: Mapping[str, Any]) -> dict[s
             children.append(Child([role, str(run)], given, Path(folder, f"{role}.log")))
             stack.callback(children[-1].kill)
         echo = stack.enter_context(closing(Echo(echo_at)))
-        link = RemoteClient(Reach.spec, RobotSettings(robot="sim-reach", server=server))
-        stack.enter_context(closing(link))
+        client = RemoteClient(Reach.spec, RobotSettings(robot="sim-reach", server=server))
+        stack.enter_context(closing(client))
 
         def check() -> None:
             for child in children:
                 child.check()
 
-        while not link.connected:
+        while not client.connected:
             check()
-            link.connect(0.05)
+            client.connect(0.05)
         settle()
-        round_trips = _round_trips(link, echo)
-        while not link.answer.policy_version or not read_status(run, exact=False)["updates"]:
+        round_trips = _round_trips(client, echo)
+        while not client.answer.policy_version or not read_status(run, exact=False)["updates"]:
             check()
             for _ in range(25):
                 next(round_trips)
-        count = max(1, round(settings.seconds / Reach.spec.period))
+        count = max(1, round(seconds / Reach.spec.period))
         stages = defaultdict(list)
         for trip in itertools.islice(round_trips, count):
-            for stage, seconds in trip.items():
-                stages[stage].append(seconds)
+            for stage, taken in trip.items():
+                stages[f"{stage}_ms"].append(1000 * taken)
         check()
         rate = read_status(run, exact=False)["updates_per_second"]
-    figures = {stage: np.percentile(times, [50, 99]) * 1000 for stage, times in stages.items()}
-    figures = {f"{stage}_ms": pair for stage, pair in figures.items()}
+    figures = {stage: np.percentile(times, [50, 99]) for stage, times in stages.items()}
     figures["times_the_echo"] = figures["total_ms"] / figures["echo_ms"]
     return {"steps": count, "updates_per_second": rate} | {
         name: {"median": round(median, 3), "p99": round(high, 3)}
@@ -116,7 +117,7 @@ def measure_latency(settings: LatencyBench, values: Mapping[str, Any]) -> dict[s
     }
 
 
-def _round_trips(link: RemoteClient, echo: Echo) -> Iterator[dict[str, float]]:
+def _round_trips(client: RemoteClient, echo: Echo) -> Iterator[dict[str, float]]:
     """Run the simulated arm indefinitely, and yield each step's seconds by stage."""
     arm, ticker = Reach(), Ticker(Reach.spec.period / 2, answer_share=1)
     for episode in itertools.count():
@@ -124,11 +125,11 @@ def _round_trips(link: RemoteClient, echo: Echo) -> Iterator[dict[str, float]]:
         while not step.is_last:
             ticker.wait()
             asked, worked = time.perf_counter(), time.thread_time()
-            link.send(step)
+            client.send(step)
             # Processor time, because the server may take over this core before `send` returns.
             sending = time.thread_time() - worked
-            action = link.receive(_REPLY_TIMEOUT)
-            total, timing = time.perf_counter() - asked, link.answer.timing
+            action = client.receive(_REPLY_TIMEOUT)
+            total, timing = time.perf_counter() - asked, client.answer.timing
             applied = arm.apply(np.zeros(5, np.float32) if action is None else action)
             stages = {"send": sending, "decode": timing.decode, "prepare": timing.prepare}
             stages["network"] = timing.network
@@ -143,7 +144,25 @@ def _round_trips(link: RemoteClient, echo: Echo) -> Iterator[dict[str, float]]:
             observation = Reach.spec.conform(reading.observation)
             step = Step(episode, step.index + 1, observation, applied)
             step = replace(step, reward=reading.reward, truncated=reading.truncated)
-        link.send(step)
+        client.send(step)
+
+
+def measure_skill(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Train once for each seed, and return how long each run took to reach the goal."""
+    settings = SkillBench.parse_own(values)
+    picture = output_path(settings.picture, ".png") if settings.picture else None
+    shared = {key: values[key] for key in values.keys() - {"goal", "seeds", "picture"}}
+    shared |= {"robot": settings.robot, "seconds": settings.seconds}
+    trials = {}
+    for seed in settings.seeds:
+        log.info("seed %d: training for up to %g s", seed, settings.seconds)
+        trials[f"seed {seed}"] = train_to_skill(shared | {"seed": seed}, settings.goal)
+    if picture:
+        title = f"{settings.robot.rpartition(':')[2]}: each episode's return, and the mean of ten"
+        draw_curves(picture, title, {name: t.episodes for name, t in trials.items()}, settings.goal)
+    median = statistics.median(t.figures["seconds_to_skill"] or math.inf for t in trials.values())
+    summary = {"median_seconds_to_skill": median if median < math.inf else None}
+    return summary | {name: trial.figures for name, trial in trials.items()}
 
 
 class Trial(NamedTuple):
@@ -155,18 +174,14 @@ def train_to_skill(values: Mapping[str, Any], goal: float) -> Trial:
     """Train in a temporary run until ten episodes in a row average `goal` or the budget ends."""
     with tempfile.TemporaryDirectory(prefix="robolearn-") as folder:
         run = Run(Path(folder, "run"))
-        train = Child(["train", str(run)], values, Path(folder, "train.log"))
         tail, episodes, skilled, ended = Tail(run.events), [], None, False
-        try:
+        with closing(Child(["train", str(run)], values, Path(folder, "train.log"))) as train:
             while skilled is None and not ended:
                 time.sleep(0.5)
                 ended = train.exit_code is not None
                 episodes += tail.episodes()
                 skilled = first_skilled([episode["return"] for episode in episodes], goal)
             train.check()
-        finally:
-            train.ask_to_end()
-            train.wait()
         status = read_status(run)
     reached = {} if skilled is None else episodes[skilled]
     figures = {"seconds_to_skill": reached.get("seconds"), "steps_to_skill": reached.get("steps")}

@@ -23,14 +23,14 @@ from robolearn.policy.classifier import ALGORITHM
 from robolearn.tools.reward_classifier import FitSettings, Marked
 
 _BATCH, _RATE, _ENCODER_RATE, _DECAY = 64, 2e-3, 3e-4, 0.1
-_LIGHT = 0.1  # how much brighter or darker a frame may be made
+_JITTER = 0.1  # how much brighter or darker a frame may be made
 _SAMPLE = 512  # frames, for statistics
 _STRICTNESS, _THRESHOLD_LOGITS = 0.75, (2.0, 12.0)
 
 
 def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkpoint:
     torch.manual_seed(settings.seed)
-    torch.set_num_threads(1)  # more gain little, and on a busy machine they spin for each other
+    torch.set_num_threads(1)  # more threads gain little, and are slower on a busy machine
     shape = DeterministicSettings(image_size=settings.image_size, pretrained=settings.pretrained)
     network = PolicyNetwork(spec, shape, DeterministicActor)
     initialise(network)
@@ -43,30 +43,33 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
 
     def logits(batch: Inputs[Tensor], learning: bool = True) -> Tensor:
         features = network.encoder(*network.normaliser(batch, learning), learning=learning)
-        return 2 * layers(features).flatten()  # as acting takes (1 + tanh) / 2
+        return 2 * layers(features).flatten()  # because (1 + tanh(x)) / 2 = sigmoid(2x)
 
     head, encoder = (Adam(part.parameters(), 0) for part in (network.actor, network.encoder))
     head.decay = _DECAY
     for update in range(settings.updates):
-        pace = (1 + math.cos(math.pi * update / settings.updates)) / 2
-        head.rate, encoder.rate = pace * _RATE, pace * _ENCODER_RATE
+        decay = (1 + math.cos(math.pi * update / settings.updates)) / 2
+        head.rate, encoder.rate = decay * _RATE, decay * _ENCODER_RATE
         rows = torch.cat([each[torch.randint(len(each), (_BATCH // 2,))] for each in classes])
-        batch = Inputs(tuple(_relit(frames[rows]) for frames in inputs.frames), inputs.state[rows])
+        frames = tuple(_jitter_brightness(camera[rows]) for camera in inputs.frames)
+        batch = Inputs(frames, inputs.state[rows])
         loss = functional.binary_cross_entropy_with_logits(logits(batch), labels[rows].float())
         minimise([loss], head, encoder)
 
     with torch.no_grad():
-        sure = logits(inputs.map(lambda part: part[classes[1][-_SAMPLE:]]), learning=False)
+        successes = logits(inputs.map(lambda part: part[classes[1][-_SAMPLE:]]), learning=False)
     described = settings.model_dump(mode="json", exclude={"output"})
-    described["threshold"] = settings.classifier_threshold or _strictest(sure)
+    described["threshold"] = settings.classifier_threshold or _threshold(successes)
     manifest = Manifest(spec, ALGORITHM, described, network.describe(), 0, settings.updates)
     weights = network.state_dict(prefix=POLICY_PREFIX)
     return Packager(network)(Checkpoint(manifest, {k: t.numpy() for k, t in weights.items()}))
 
 
-def _strictest(successes: Tensor) -> float:
-    """Between the marked successes and failures lies what nobody judged, and a policy would find
-    the worst of it that passes. So the line is drawn just short of the successes.
+def _threshold(successes: Tensor) -> float:
+    """Return a threshold just below the logits of the marked successes.
+
+    Nobody labelled the frames between successes and failures, and a policy would exploit a
+    threshold that let any of them pass.
     """
     logit = _STRICTNESS * successes.quantile(0.1)
     return float(logit.clamp(*_THRESHOLD_LOGITS).double().sigmoid())
@@ -81,6 +84,6 @@ def _prepared(preprocessor: Preprocessor, episodes: Sequence[Marked]) -> Inputs[
     return Inputs(frames, np.array([reading.state for reading in readings])).map(torch.from_numpy)
 
 
-def _relit(frames: Tensor) -> Tensor:
-    gains = torch.empty(len(frames), 1, 1, 1, 1).uniform_(1 - _LIGHT, 1 + _LIGHT)
+def _jitter_brightness(frames: Tensor) -> Tensor:
+    gains = torch.empty(len(frames), 1, 1, 1, 1).uniform_(1 - _JITTER, 1 + _JITTER)
     return (frames * gains).clamp_(max=255).to(torch.uint8)

@@ -12,6 +12,7 @@ import numpy as np
 
 from robolearn.core.clock import Ticker
 from robolearn.core.errors import RobolearnError
+from robolearn.core.files import output_path
 from robolearn.core.interfaces import Reading
 from robolearn.core.rewards import ColourGoal
 from robolearn.core.settings import Positive
@@ -41,8 +42,11 @@ class DoctorSettings(LearningSettings, DriverSettings):
 class Doctor:
     """Yields findings, and collects the measurements behind them in `figures`."""
 
-    def __init__(self, settings: DoctorSettings, tuning: Mapping[str, Any]) -> None:
-        self._settings, self._tuning = settings, tuning
+    def __init__(self, values: Mapping[str, Any]) -> None:
+        self._settings = DoctorSettings.parse_own(values)
+        self._tuning = DoctorSettings.others(values)
+        if self._settings.picture:
+            output_path(self._settings.picture, ".png")
         self.figures: dict[str, Any] = {"cameras": {}}
 
     def findings(self) -> Iterator[Finding]:
@@ -84,9 +88,9 @@ class Doctor:
             return reading, Finding("ok", text)
         share = (line.retries - retries) / max(1, line.requests - requests)
         self.figures["retry_share"] = round(share, 4)
-        text += f", and {share:.1%} are asked for again"
+        text += f", and {share:.1%} of requests are retried"
         remedy = "Reseat the cables, keep them from the motors' leads, and check the power supply"
-        return reading, Finding("note", text, remedy) if share > _NOISY else Finding("ok", text)
+        return reading, _finding(share <= _NOISY, text, remedy)
 
     def _note_times(self, key: str, seconds: list[float]) -> str:
         median, high = (round(1000 * each, 2) for each in np.percentile(seconds, [50, 99]).tolist())
@@ -110,12 +114,8 @@ class Doctor:
                 frames.append(seen[goal.camera] * mask[..., None])
                 earned = goal(seen).reward
                 text = f"The colour fills {mask.mean():.1%} of the picture, and earns {earned:.2f}"
-                remedy = (
-                    "With the target in view, see --picture, and set --colour as it looks there"
-                )
-                yield (
-                    Finding("ok", text) if 0 < mask.mean() < 0.5 else Finding("note", text, remedy)
-                )
+                remedy = "With the target in view, see --picture, and set --colour as it is there"
+                yield _finding(0 < mask.mean() < 0.5, text, remedy)
         if self._settings.picture and frames:
             height, width, _ = np.max([frame.shape for frame in frames], 0)
             sheet = np.zeros((1, len(frames), height, width, 3), np.uint8)
@@ -125,19 +125,18 @@ class Doctor:
 
     def _learning(self, robot: Driver) -> Iterator[Finding]:
         try:
-            from robolearn.tools.learning_cost import measure_needs
+            from robolearn.tools.learning_cost import measure_policy
         except ModuleNotFoundError:
             yield Finding(
                 "note", "Without torch there is no policy to time", "A small one is assumed"
             )
             return
-        needs = measure_needs(robot.spec, self._settings, self._tuning)
-        yield Finding("ok", f"The policy answers in {self._note_times('policy_ms', needs.seconds)}")
-        replay, memory = round(needs.replay_bytes / 1e6), round(needs.memory_bytes / 1e6)
-        self.figures |= {"replay_mb": replay, "memory_mb": memory}
-        text = f"A full replay buffer takes {replay:,} MB of this computer's {memory:,}"
-        fits = needs.replay_bytes < 0.75 * needs.memory_bytes
-        yield Finding("ok", text) if fits else Finding("note", text, "Lower --replay-size")
+        seconds, replay, memory = measure_policy(robot.spec, self._settings, self._tuning)
+        yield Finding("ok", f"The policy answers in {self._note_times('policy_ms', seconds)}")
+        replay_mb, memory_mb = round(replay / 1e6), round(memory / 1e6)
+        self.figures |= {"replay_mb": replay_mb, "memory_mb": memory_mb}
+        text = f"A full replay buffer takes {replay_mb:,} MB of this computer's {memory_mb:,}"
+        yield _finding(replay < 0.75 * memory, text, "Lower --replay-size")
 
     def _rate(self, period: float, camera_rates: list[float]) -> Finding:
         """Recommend a rate that fits a slow tick and a typical one, to leave room for learning."""
@@ -157,4 +156,8 @@ class Doctor:
 def _timer_finding(path: Path, milliseconds: int) -> Finding:
     text = f"The USB adapter holds replies back for {milliseconds} ms"
     remedy = f"Run `echo 1 | sudo tee {path}`, or install services/99-robolearn.rules"
-    return Finding("note", text, remedy) if milliseconds > 1 else Finding("ok", text)
+    return _finding(milliseconds <= 1, text, remedy)
+
+
+def _finding(is_fine: object, text: str, remedy: str) -> Finding:
+    return Finding("ok", text) if is_fine else Finding("note", text, remedy)

@@ -11,6 +11,7 @@ import time
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -19,26 +20,37 @@ import numpy as np
 from robolearn.core.compatibility import check_policy
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.files import output_path, writing
+from robolearn.core.interfaces import Memory, Policy
 from robolearn.core.process import Shutdown, give_way
-from robolearn.core.spec import Array
+from robolearn.core.spec import Array, Discrete
 from robolearn.core.step import Step
-from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.run import Run
-from robolearn.policy.loading import Saved
+from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint
+from robolearn.data.conversion import resized
+from robolearn.data.run import Run, with_recorded_robot
+from robolearn.policy.loading import (
+    Saved,
+    build_policy,
+    load_policy,
+    with_graph,
+    with_recorded_networks,
+)
+from robolearn.policy.network_policy import NetworkPolicy
 from robolearn.robot.driver import Driver
 from robolearn.robot.loop import Budget, ControlLoop
 from robolearn.robot.policy_client import LocalClient
 from robolearn.robot.service import taking_commands
-from robolearn.robot.settings import EvalSettings
+from robolearn.robot.settings import DriverSettings, EvalSettings
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.plots import Video
-from robolearn.tools.parameter_noise import Player
 
 log = logging.getLogger(__name__)
 CONFIDENCE = 0.95
 Result = dict[str, Any]
 _POLL_INTERVAL = 0.25
 _EVENT_KEYS = ("mean_return", "confidence_interval", "success_rate")
+_ACTOR = f"{POLICY_PREFIX}actor."
+_FIXED = ("log_std", "running_mean", "running_var")
+_ADAPTATION = 1.01
 
 
 def confidence_interval(returns: Sequence[float]) -> tuple[float, float] | None:
@@ -55,6 +67,88 @@ def _critical_t(degrees: int) -> float:
     edges = np.linspace(0, math.pi / 2, 10_001)
     mass = np.cumsum(np.cos((edges[1:] + edges[:-1]) / 2) ** (degrees - 1))
     return math.sqrt(degrees) * math.tan(np.interp(CONFIDENCE * mass[-1], mass, edges[1:]))
+
+
+def perturbed(checkpoint: Checkpoint, deviation: float, rng: np.random.Generator) -> Checkpoint:
+    """Return a copy with noise in the actor's weights, but not the normaliser's or encoder's."""
+    noisy = {
+        name: tensor + deviation * rng.standard_normal(tensor.shape, np.float32)
+        for name, tensor in sorted(checkpoint.tensors.items())
+        if name.startswith(_ACTOR) and tensor.dtype == np.float32 and not name.endswith(_FIXED)
+    }
+    return replace(checkpoint, tensors={**checkpoint.tensors, **noisy})
+
+
+def distance(actions: Sequence[Array], others: Sequence[Array]) -> float:
+    return float(np.sqrt(np.square(np.subtract(actions, others)).mean()))
+
+
+def adapted(deviation: float, measured: float, wanted: float) -> float:
+    return deviation * _ADAPTATION if measured < wanted else deviation / _ADAPTATION
+
+
+class _Rollout:
+    """A policy with its state in the current episode."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._memory: Memory | None = None
+
+    def act(self, step: Step, rng: np.random.Generator | None) -> Array:
+        step = resized(step, self._policy.spec)
+        self._memory = self._policy.observe(self._memory if step.index else None, step)
+        return self._policy.act([self._memory], rng)[0].action
+
+
+class EvalPolicy:
+    """Acts in an evaluation, with or without parameter noise (Plappert et al. 2017)."""
+
+    def __init__(self, saved: Saved, name: str, settings: EvalSettings) -> None:
+        if settings.noise_distance and not settings.parameter_noise:
+            raise InputError(
+                "--noise-distance adapts a deviation, and there is none to start from",
+                "Give --parameter-noise too",
+            )
+        if not isinstance(saved, Checkpoint) and (settings.sample or settings.parameter_noise):
+            cause = f"{name} is an export, which has no noise to --sample and no weights to perturb"
+            raise InputError(cause, "Evaluate its checkpoint")
+        self._saved, self._name, self._settings = saved, name, settings
+        self._named = settings.encoder, settings.actor
+        self._clean = build_policy(saved, name, self._named)
+        self.deviation = settings.parameter_noise
+
+    def begin(self, seed: int) -> None:
+        """Start an episode, which depends only on its seed and the noise's deviation."""
+        rng, policy = np.random.default_rng([seed, 1]), self._clean
+        if self.deviation and isinstance(self._saved, Checkpoint):
+            noisy = perturbed(with_graph(self._saved, self._name), self.deviation, rng)
+            policy = load_policy(noisy, self._name, self._named, check=False)
+        self._rng = rng if self._settings.sample else None
+        self._acting = _Rollout(policy)
+        self._compared = _Rollout(self._clean), _Rollout(policy)
+        self._pairs: list[list[Array]] = []
+
+    def act(self, step: Step) -> Array:
+        if self.deviation:
+            self._pairs.append([self._scaled(each.act(step, None)) for each in self._compared])
+        return self._acting.act(step, self._rng)
+
+    def end(self) -> float | None:
+        """End an episode, and return how far parameter noise moved the actions."""
+        if not self._pairs:
+            return None
+        measured = distance(*zip(*self._pairs, strict=True))
+        if wanted := self._settings.noise_distance:
+            self.deviation = adapted(self.deviation, measured, wanted)
+        return measured
+
+    def _scaled(self, action: Array) -> Array:
+        """Scale an action for measuring distances. Discrete ones become one-hot vectors."""
+        if isinstance(space := self._clean.spec.action, Discrete):
+            pairs = zip(action, space.counts, strict=True)
+            return np.concatenate([np.arange(count) == choice for choice, count in pairs]) * 1.0
+        assert isinstance(self._clean, NetworkPolicy)
+        return self._clean.preprocessor.to_unit(action)
 
 
 class EpisodeLogger:
@@ -121,32 +215,37 @@ class EpisodeLogger:
         return frame
 
 
+def with_recorded_settings(ref: str, given: dict[str, Any]) -> dict[str, Any]:
+    """Add the robot and the networks that the run recorded to the settings that were given."""
+    return with_recorded_networks(ref, with_recorded_robot(ref, given, DriverSettings.model_fields))
+
+
 def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdown) -> Result:
-    trained_on, player = saved.manifest.spec, Player(saved, str(path), settings)
+    trained_on, policy = saved.manifest.spec, EvalPolicy(saved, str(path), settings)
     filmed = settings.video is not None and not trained_on.cameras
     with ExitStack() as stack:
         robot = stack.enter_context(closing(Driver.open(settings, trained_on.period, filmed)))
         check_policy(robot.spec, trained_on, f"{path} was trained on another robot")
         logger = stack.enter_context(closing(EpisodeLogger(robot, settings.log, settings.video)))
-        link = stack.enter_context(closing(LocalClient(player.act, logger.add)))
-        loop = ControlLoop(robot, link, settings, shutdown)
+        client = stack.enter_context(closing(LocalClient(policy.act, logger.add)))
+        loop = ControlLoop(robot, client, settings, shutdown)
         loop.on_cut = logger.note_cut
         if not settings.follow:  # with --follow, `arm` and `pause` are for the training robot
             run_id = _run_id(path)
             stack.enter_context(taking_commands([loop], settings.robot, lambda: run_id, shutdown))
         seeds, successes, noises = itertools.count(settings.seed), [], []
         for episode in range(settings.episodes):
-            deviation = player.deviation
-            player.begin(settings.seed + episode)
+            deviation = policy.deviation
+            policy.begin(settings.seed + episode)
             loop.run(Budget(episodes=episode + 1), seeds)
             if len(loop.returns) <= episode:
                 raise RobolearnError(
                     f"Interrupted after the returns {loop.returns}", "Run it again"
                 )
-            link.drain()
+            client.drain()
             logger.end_episode()
             successes.append(_succeeded(loop.returns[-1], robot, settings))
-            noises.append({"deviation": deviation, "distance": player.end()})
+            noises.append({"deviation": deviation, "distance": policy.end()})
     has_success = any(success is not None for success in successes)
     return {
         "mean_return": statistics.fmean(loop.returns),
@@ -197,28 +296,19 @@ def follow(run: Run, settings: EvalSettings, shutdown: Shutdown) -> None:
             except InputError:  # pruned since, or damaged
                 unreadable.add(path)
                 continue
+            manifest = checkpoint.manifest
+            if not manifest.spec.simulated:
+                raise InputError(
+                    "Evaluating beside training takes a second copy of the robot, "
+                    "and this one is hardware",
+                    "Leave that out, and use `robolearn eval` when the robot is free",
+                )
             try:
-                _evaluate_checkpoint(run, checkpoint, path, settings, events, shutdown)
+                result = evaluate(checkpoint, path, settings, shutdown)
             except RobolearnError:
-                if not shutdown.requested:
-                    raise
-
-
-def _evaluate_checkpoint(
-    run: Run,
-    checkpoint: Checkpoint,
-    path: Path,
-    settings: EvalSettings,
-    events: EventWriter,
-    shutdown: Shutdown,
-) -> None:
-    manifest = checkpoint.manifest
-    if not manifest.spec.simulated:
-        raise InputError(
-            "Evaluating beside training takes a second copy of the robot, and this one is hardware",
-            "Leave that out, and use `robolearn eval` when the robot is free",
-        )
-    result = evaluate(checkpoint, path, settings, shutdown)
-    events.emit("evaluation", steps=manifest.steps, **{key: result[key] for key in _EVENT_KEYS})
-    run.save_evaluation(path, manifest.updates, result["mean_return"])
-    log.info("step %d earns %.4g without noise", manifest.steps, result["mean_return"])
+                if shutdown.requested:
+                    return
+                raise
+            events.emit("evaluation", steps=manifest.steps, **{k: result[k] for k in _EVENT_KEYS})
+            run.save_evaluation(path, manifest.updates, result["mean_return"])
+            log.info("step %d earns %.4g without noise", manifest.steps, result["mean_return"])

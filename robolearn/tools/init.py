@@ -11,7 +11,8 @@ from typing import NamedTuple
 
 from serial.tools.list_ports import comports
 
-from robolearn.core.errors import RobolearnError
+from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.files import write_atomically
 from robolearn.robot.cameras import Capture
 from robolearn.robot.drivers.calibration import lerobot_files
 from robolearn.robot.drivers.so101 import So101
@@ -19,6 +20,9 @@ from robolearn.robot.settings import DriverSettings
 from robolearn.testing.emulator import running_emulators
 
 DEVICES, SYSTEM = Path("/dev"), Path("/sys")
+
+_ARMS = ("so101", "so100", "dynamixel")
+ROBOTS = (*_ARMS, "create2", "serial")
 
 # By USB vendor and product. Ports are not probed, since a Create takes any bytes for commands.
 _ADAPTERS = {
@@ -61,7 +65,38 @@ def find_cameras() -> Iterator[Found]:
             yield Found(path, f"{name.strip()}: {error}")
 
 
-def find_lerobot_calibration(port: str, robot: str) -> Path | None:
+def write_config(
+    path: Path, ports: list[Found], cameras: list[Found], named_port: str | None, robot: str | None
+) -> tuple[Path | None, Path | None]:
+    """Write a config. Return its calibration file, and LeRobot's for the same arm, if any."""
+    if path.exists():
+        raise InputError(f"{path} exists already", "Name another file, or remove it")
+    port, robot = _choose_port(ports, named_port, robot)
+    sources = [each.camera for each in ([port] if port.is_emulated else cameras) if each.camera]
+    theirs = _find_lerobot_calibration(port.path, robot) if robot.startswith("so") else None
+    ours = path.with_suffix(".calibration.json").absolute() if robot in _ARMS else None
+    write_atomically(path, _config_text(robot, port.path, ours, sources).encode())
+    return ours, theirs
+
+
+def _choose_port(ports: list[Found], path: str | None, robot: str | None) -> tuple[Found, str]:
+    if path:
+        device = Path(path).expanduser().resolve()
+        ports = [each for each in ports if Path(each.path).resolve() == device] or [Found(path, "")]
+    driver = "so101" if robot == "so100" else robot
+    likely = [each for each in ports if each.robot and driver in (None, each.robot)] or ports
+    if not likely:
+        remedy = "Plug in the robot, or rehearse on `robolearn emulate so101 --scene`"
+        raise InputError("There is no USB serial port", remedy)
+    if len(likely) > 1:
+        raise InputError(f"{len(likely)} ports could be the robot's", "Choose one with --port")
+    if not (robot := robot or likely[0].robot):
+        cause = f"The adapter at {likely[0].path} does not tell which robot it leads to"
+        raise InputError(cause, f"Give --robot one of {', '.join(ROBOTS)}")
+    return likely[0], robot
+
+
+def _find_lerobot_calibration(port: str, robot: str) -> Path | None:
     """Return the file that agrees with the servos on that port."""
     for path in lerobot_files():
         try:
@@ -116,8 +151,8 @@ reset = "random"  # back off and turn
 }
 _TASK = """
 # The task. Rewards from several goals add up.
-{mute}colour = [200, 40, 40]  # get this colour large and central; see `doctor --picture`
-{mute}colour_share = 0.03     # of the picture, for the full reward
+{off}colour = [200, 40, 40]  # get this colour large and central; see `doctor --picture`
+{off}colour_share = 0.03     # of the picture, for the full reward
 # joint_goal = [0, 0]   # or reach these positions
 {key}key_reward = true     # or press s for a success and f for a failure
 # reward_function = "my_task:reward"
@@ -128,7 +163,7 @@ episode_steps = 100
 """
 
 
-def config_text(robot: str, port: str, calibration: Path | None, cameras: Sequence[str]) -> str:
+def _config_text(robot: str, port: str, calibration: Path | None, cameras: Sequence[str]) -> str:
     text = (
         "# Each key is a flag of `robolearn train`, and docs/configuration.md lists them all.\n\n"
     )
@@ -137,10 +172,10 @@ def config_text(robot: str, port: str, calibration: Path | None, cameras: Sequen
         text += f"calibration = {_quoted(str(calibration))}\n"
     text += _MOTION[robot] + "\n# Each camera is a device, a video file or a URL.\n"
     for index, source in enumerate(cameras or ["/dev/video0"]):
-        mute = "# " * (index > 0 or not cameras)
-        text += f"{mute}camera.{f'other_{index}' if index else 'main'} = {_quoted(source)}\n"
+        off = "# " * (index > 0 or not cameras)
+        text += f"{off}camera.{f'other_{index}' if index else 'main'} = {_quoted(source)}\n"
     text += "# camera_crop.main = [0, 0, 160, 120]  # left, top, width and height\n"
-    return text + _TASK.format(mute="# " * (not cameras), key="# " * bool(cameras))
+    return text + _TASK.format(off="# " * (not cameras), key="# " * bool(cameras))
 
 
 def _quoted(text: str) -> str:

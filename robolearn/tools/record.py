@@ -9,12 +9,15 @@ from __future__ import annotations
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import AbstractContextManager, ExitStack, closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from typing import Literal, cast
 
+from robolearn.cluster.local import Child
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.interfaces import Reading
@@ -24,7 +27,7 @@ from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Source, Step
 from robolearn.data.episodes import Episode, EpisodeWriter, outcome, set_dropped
 from robolearn.data.run import ROLES, Run
-from robolearn.data.status import Status, last_report, reporting
+from robolearn.data.status import Status, dashboard_link, last_report, reporting
 from robolearn.robot.driver import Driver
 from robolearn.robot.loop import Budget, ControlLoop
 from robolearn.robot.service import taking_commands
@@ -124,7 +127,8 @@ class Takes:
 
     def _close_segment(self) -> None:
         if self.mark == "redo":
-            self._storing = self._disk.submit(self._drop, self._segments)
+            episodes = [(self._writer.session, segment) for segment in self._segments]
+            self._submit(partial(set_dropped, self._run, episodes, True))
         if len(self._steps) > 1:
             steps = [*self._steps[:-1], self._last_step()]
             if self._has_input or steps[-1].terminated:  # without input, keep it only if marked
@@ -155,33 +159,30 @@ class Takes:
 
     def _store(self, steps: Episode, closed: Episode | None = None) -> None:
         self._stored += len(steps)
-        self._storing = self._disk.submit(self._write, steps, closed, self._kept)
+        self._submit(partial(self._write, steps, closed, self._kept))
 
     def _write(self, steps: Episode, closed: Episode | None, kept: int) -> None:
-        with self._shutdown_on_error():
-            self._writer.write(steps)
-            if closed:
-                last = closed[-1]
-                before = self._writer.steps - last.index
-                self._progress.count_episode(self._writer.session, closed, before)
-                how = last.end_reason if outcome(last) == "cut" else outcome(last)
-                log.info("kept %d of %d: %d steps, %s", kept, self._wanted, last.index, how)
+        self._writer.write(steps)
+        if closed:
+            last = closed[-1]
+            before = self._writer.steps - last.index
+            self._progress.count_episode(self._writer.session, closed, before)
+            how = last.end_reason if outcome(last) == "cut" else outcome(last)
+            log.info("kept %d of %d: %d steps, %s", kept, self._wanted, last.index, how)
 
-    def _drop(self, segments: list[int]) -> None:
-        with self._shutdown_on_error():
-            set_dropped(self._run, [(self._writer.session, segment) for segment in segments], True)
+    def _submit(self, work: Callable[[], None]) -> None:
+        def shut_down_on_error() -> None:
+            try:
+                work()
+            except Exception as error:
+                self._failure = self._failure or error
+                self._shutdown.request()
 
-    @contextmanager
-    def _shutdown_on_error(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._failure = self._failure or error
-            self._shutdown.request()
+        self._storing = self._disk.submit(shut_down_on_error)
 
 
 def _ends_take(step: Step) -> bool:
-    """After a pause the last step is always partial, so its reason must be checked too."""
+    """Tell whether the take is over. After a pause every last step is partial, even at a limit."""
     return step.terminated or (
         step.truncated and (not step.partial or step.end_reason == "time limit")
     )
@@ -211,13 +212,13 @@ def record(
         raise InputError(f"{run} holds a training run", "Record into a directory of its own")
     with ExitStack() as stack:
         robot = stack.enter_context(closing(cast(_RecordedRobot, _RecordedRobot.open(settings))))
-        takeover = stack.enter_context(closing(Teleoperation(robot, settings, recording=True)))
+        teleop = stack.enter_context(closing(Teleoperation(robot, settings, recording=True)))
         stack.enter_context(run.claim("serve"))
         events = stack.enter_context(closing(EventWriter(run.events)))
         recorder = Recorder(run, robot.spec, settings, events, shutdown)
-        loop = ControlLoop(robot, recorder, settings, shutdown, teleop=takeover)
+        loop = ControlLoop(robot, recorder, settings, shutdown, teleop=teleop)
         recorder.attach(loop)
-        takeover.on_button, robot.on_reset = recorder.command, recorder.begin_take
+        teleop.on_button, robot.on_reset = recorder.command, recorder.begin_take
         stack.enter_context(reporting(run, "serve", recorder.report, shutdown))
         stack.callback(recorder.close)
         stack.enter_context(
@@ -229,6 +230,21 @@ def record(
         settle()
         loop.run(Budget(), iter(() if settings.seed is None else (settings.seed,)))
     shutdown.check()
+
+
+@contextmanager
+def dashboard_process(run: Run, settings: DashboardSettings) -> Iterator[None]:
+    """Serve the dashboard from another process, so that it cannot delay the control loop."""
+    if settings.dashboard == "off":
+        yield
+        return
+    chosen = {"dashboard": settings.dashboard, "quiet": True}
+    with closing(Child(["watch", str(run)], chosen, run.logs / "watch.log")) as child:
+        while not (link := dashboard_link(run)) and child.exit_code is None:
+            time.sleep(0.02)
+        child.check()
+        log.info("dashboard at %s", link)
+        yield
 
 
 class _RecordedRobot(Driver):

@@ -29,7 +29,7 @@ class FitSettings(AcceptSettings):
     output: str = "classifier.safetensors"
     """The file to write. The picture of its mistakes goes beside it, as a .png."""
     cameras: Annotated[list[str], BeforeValidator(as_list), Field(min_length=1)] | None = None
-    """The cameras to judge by. The default is all."""
+    """The cameras to classify from. The default is all."""
     success_seconds: Positive = 0.3
     """How long before its mark an episode is sure to show the success."""
     unsure_seconds: Weight = 0.7
@@ -45,19 +45,20 @@ class FitSettings(AcceptSettings):
     image_size: Annotated[int, Field(ge=4, le=1024)] = 64
     """Shrink frames to about this many pixels squared."""
     pretrained: str | None = None
-    """Also see through this frozen ResNet-18: timm/resnet18.a1_in1k, or a folder that holds it."""
+    """Add the features of a frozen ResNet-18: timm/resnet18.a1_in1k, or a folder that holds it."""
     seed: Seed = 0
     """The seed of the weights and of which episodes are held out."""
 
 
 UNSURE = -1
 _LEAST_SUCCESSES = 2
+_SHOWN = 6  # frames in each row of the picture
 
 
 @dataclass(frozen=True)
 class Marked:
     name: str
-    frames: list[Observation]
+    frames: Sequence[Observation]
     labels: Array  # 1, 0 or UNSURE for each frame
 
     @property
@@ -66,12 +67,12 @@ class Marked:
 
 
 def label(episode: Episode, sure: int, unsure: int) -> Array | None:
-    """A mark stands for the last `sure` frames. The `unsure` before may be either: it came late."""
+    """Label the last `sure` frames as the mark says, and the `unsure` before them as UNSURE."""
     ended = outcome(episode[-1])
     if ended != "success" and (ended != "failure" or episode[-1].partial):
         return None
     labels = np.array([bool(step.success) for step in episode], np.int64)
-    if labels[-1] and labels.sum() == 1:  # and not a robot that tells at every step
+    if labels[-1] and labels.sum() == 1:  # a single mark, which a person gives late
         labels[max(1, len(labels) - sure - unsure) :] = UNSURE
         labels[max(1, len(labels) - sure) :] = 1
     return labels
@@ -80,7 +81,7 @@ def label(episode: Episode, sure: int, unsure: int) -> Array | None:
 def split(
     episodes: Sequence[Marked], share: float, rng: np.random.Generator
 ) -> tuple[list[Marked], list[Marked]]:
-    """Return those to fit and those to hold out. Frames of one episode are too alike to part."""
+    """Split into training and test sets by episode, because an episode's frames are alike."""
     successes = [each for each in episodes if each.is_success]
     if len(successes) < _LEAST_SUCCESSES:
         raise InputError(
@@ -95,11 +96,8 @@ def split(
         fitted += shuffled[count:]
     if not any((each.labels == 0).any() for each in fitted):
         remedy = "Record longer episodes or some failures, or lower --unsure-seconds"
-        raise InputError("No frame is sure to show no success", remedy)
+        raise InputError("There are no frames to use as negative examples", remedy)
     return fitted, held
-
-
-_SHOWN = 6  # frames in each row of the picture
 
 
 def fit_reward(runs: Sequence[Run], settings: FitSettings) -> dict[str, Any]:
@@ -112,20 +110,20 @@ def fit_reward(runs: Sequence[Run], settings: FitSettings) -> dict[str, Any]:
     checkpoint = fit(spec, fitted, settings)
     checkpoint.save(output)
     classifier = Classifier(checkpoint, str(output))
-    chances = [np.array([classifier.chance(seen) for seen in each.frames]) for each in held]
-    _draw_mistakes(output.with_suffix(".png"), held, chances, classifier.threshold)
-    figures = score(held, chances, classifier.threshold, settings.classifier_frames)
+    scores = [np.array([classifier.chance(seen) for seen in each.frames]) for each in held]
+    _draw_mistakes(output.with_suffix(".png"), held, scores, classifier.threshold)
+    figures = score(held, scores, classifier.threshold, settings.classifier_frames)
     files = {"classifier": str(output), "picture": str(output.with_suffix(".png"))}
     return files | {"fitted_episodes": len(fitted), "threshold": classifier.threshold} | figures
 
 
 def score(
-    held: Sequence[Marked], chances: Sequence[Array], threshold: float, frames: int
+    held: Sequence[Marked], scores: Sequence[Array], threshold: float, frames: int
 ) -> dict[str, Any]:
     labels = np.concatenate([episode.labels for episode in held])
-    called = np.concatenate(chances) >= threshold
+    called = np.concatenate(scores) >= threshold
     wrongly_ended, recognised = [], 0
-    for episode, each in zip(held, chances, strict=True):
+    for episode, each in zip(held, scores, strict=True):
         in_a_row = np.convolve(each >= threshold, np.ones(frames))
         [ends] = (in_a_row[: len(each)] == frames).nonzero()
         if len(ends) and episode.labels[ends[0]] == 0:
@@ -146,7 +144,7 @@ def _cameras(runs: Sequence[Run], settings: FitSettings) -> Spec:
     first = stored_spec(runs[0])
     names = settings.cameras or list(first.cameras)
     if not names:
-        raise InputError(f"{runs[0]} has no camera to judge by", "Record with a --camera")
+        raise InputError(f"{runs[0]} has no camera", "Record with a --camera")
     for run in runs:
         stored = stored_spec(run)
         for name in set(names) - stored.cameras.keys():
@@ -164,19 +162,19 @@ def _marked(run: Run, spec: Spec, settings: FitSettings) -> list[Marked]:
         if (labels := label(episode, max(1, sure), unsure)) is not None:
             seen = (resized(step, spec).observation for step in episode)
             frames = [{name: each[name] for name in spec.cameras} for each in seen]
-            found.append(Marked(f"{run.path.name} {number}", list(frames), labels))
+            found.append(Marked(f"{run.path.name} {number}", frames, labels))
     return found
 
 
 def _draw_mistakes(
-    path: Path, held: Sequence[Marked], chances: Sequence[Array], threshold: float
+    path: Path, held: Sequence[Marked], scores: Sequence[Array], threshold: float
 ) -> None:
-    titles = {0: "No success, yet most like one", 1: "Successes, yet least like one"}
+    titles = {0: "Negatives with the highest scores", 1: "Successes with the lowest scores"}
     rows: dict[str, list[tuple[Sequence[Array], str, bool]]] = {}
     for truth, title in titles.items():
         frames = [
             (chance, f"{episode.name}, step {index}", episode.frames[index])
-            for episode, each in zip(held, chances, strict=True)
+            for episode, each in zip(held, scores, strict=True)
             for index, chance in enumerate(each)
             if episode.labels[index] == truth
         ]

@@ -51,17 +51,17 @@ class Converter:
     """The constructor checks the whole dataset, so a mismatch is refused before any writing."""
 
     def __init__(
-        self, dataset: Dataset, spec: Spec, machine: HardwareRobot | None, settings: ImportSettings
+        self, dataset: Dataset, spec: Spec, hardware: HardwareRobot | None, settings: ImportSettings
     ) -> None:
         self._dataset, self._settings = dataset, settings
-        self._stride = _rows_per_step(dataset, spec, machine, settings)
+        self._stride = _rows_per_step(dataset, spec, hardware, settings)
         self._positions: PositionConverter | None = None
         spaces = {**spec.observations, ACTION: spec.action}
         if settings.from_positions:
-            if not isinstance(machine, Arm):
+            if not isinstance(hardware, Arm):
                 remedy = "Give its --config or --robot; an emulated one will do"
                 raise InputError("--from-positions needs one of the built-in arms", remedy)
-            self._positions = PositionConverter(machine, self._stride)
+            self._positions = PositionConverter(hardware, self._stride)
             spaces = {**spec.cameras, _JOINTS: self._positions.space}
         fields = FieldMapper(dataset, settings, list(dict.fromkeys([*spaces, *dataset.roles])))
         usual = {name: dataset.observed(name) for name in spaces} | {ACTION: dataset.roles[ACTION]}
@@ -86,12 +86,14 @@ class Converter:
         if not episodes:
             raise InputError("The dataset has no episode of a whole step", "Check the path")
         self._check_finite(episodes)
-        self._fields |= convert_to_degrees(self._fields, episodes, dataset, machine, settings)
+        self._fields |= convert_to_degrees(self._fields, episodes, dataset, hardware, settings)
         # LeRobot's evaluation counts a success in any row.
         any_row = dataset.is_lerobot and SOURCE not in self._roles
         self._endings = read_endings(episodes, settings.assume_success, any_row)
-        if dataset.metadata and not settings.assume_success:
-            self._restore_reasons(dataset.metadata.end_reasons)
+        reasons = dataset.metadata.end_reasons if dataset.metadata else ()
+        if len(reasons) == len(episodes) and not settings.assume_success:
+            pairs = zip(self._endings, reasons, strict=True)
+            self._endings = [replace(each, reason=stored or each.reason) for each, stored in pairs]
         self._check_values(episodes)
 
     def episodes(self) -> Iterator[Episode]:
@@ -122,7 +124,7 @@ class Converter:
                 raise InputError(cause, f"Choose another with --field {role}=FIELD")
 
     def _provenance(self, robots: Provenance) -> Provenance:
-        """Only robolearn's own exports record their reward definition and their camera crops."""
+        """Return the steps' provenance. Only our exports record their reward and camera crops."""
         dataset = self._dataset
         if dataset.metadata is None:
             is_rewarded_here = robots.reward and REWARD not in self._roles
@@ -133,26 +135,18 @@ class Converter:
         origins = {name: dataset.origin(each.column) for name, each in self._fields.items()}
         is_converted = bool(self._settings.scale or self._settings.offset)
         is_same_reward = self._roles.get(REWARD) == dataset.roles[REWARD][0]
-        return Provenance(
-            robots.joints if is_converted else exported.joints or robots.joints,
-            {
-                name: exported.cameras[old]
-                for name, old in origins.items()
-                if old in exported.cameras
-            },
-            exported.reward if is_same_reward else {},
-            exported.accepted,
-        )
+        joints = robots.joints if is_converted else exported.joints or robots.joints
+        crops = exported.cameras
+        cameras = {name: crops[old] for name, old in origins.items() if old in crops}
+        reward = exported.reward if is_same_reward else {}
+        return Provenance(joints, cameras, reward, exported.accepted)
 
     def _choose_merge(self) -> resample.Merge:
         if self._positions or not isinstance(self.spec.action, Box):
             return "last"
         action, metadata = self._fields[ACTION], self._dataset.metadata
-        if (
-            metadata
-            and action.units
-            and takes_positions(metadata.spec) != takes_positions(self.spec)
-        ):
+        exported = metadata.spec if metadata and action.units else self.spec
+        if takes_positions(exported) != takes_positions(self.spec):
             raise InputError(
                 f"Of the field '{action.column}' and the robot's action, only one is a position",
                 "Give the --control that it was recorded with, or --from-positions",
@@ -183,16 +177,12 @@ class Converter:
             if len(rows[ACTION]):
                 yield from split(rows | {self._roles[ACTION]: rows[ACTION]}, columns)
 
-    def _restore_reasons(self, reasons: Sequence[str]) -> None:
-        if len(reasons) == len(self._endings):
-            pairs = zip(self._endings, reasons, strict=True)
-            self._endings = [replace(each, reason=stored or each.reason) for each, stored in pairs]
-
     def _check_finite(self, episodes: Sequence[Rows]) -> None:
         for rows in episodes:
             for field in self._fields.values():
-                if field.column in rows:
-                    field.check_finite(field.raw_values(rows))
+                if field.column in rows and not np.isfinite(field.raw_values(rows)).all():
+                    cause = f"The field '{field.column}' holds NaN or infinity"
+                    raise InputError(cause, "Repair the dataset")
             if REWARD in rows and not (abs(rows[REWARD]) <= MAX_REWARD).all():
                 cause = f"The field '{self._roles[REWARD]}' holds NaN, or a reward beyond ±1e9"
                 raise InputError(cause, "Choose another with --field reward=FIELD")
@@ -297,10 +287,10 @@ class Converter:
 
 
 def _rows_per_step(
-    dataset: Dataset, spec: Spec, machine: HardwareRobot | None, settings: ImportSettings
+    dataset: Dataset, spec: Spec, hardware: HardwareRobot | None, settings: ImportSettings
 ) -> float:
     theirs, ours = settings.fps or dataset.rate, 1 / spec.period
-    if theirs is None and machine:  # an environment's dataset has that environment's rate
+    if theirs is None and hardware:  # an environment's dataset has that environment's rate
         cause = f"The dataset does not state its rate, and the robot takes {ours:g} steps a second"
         raise InputError(cause, "Give the dataset's with --fps")
     if theirs is None or math.isclose(theirs, ours, rel_tol=_SAME_RATE):

@@ -20,6 +20,7 @@ from robolearn.tools.datasets.table import ACTION, Dataset
 _OVERSHOOT = 0.25  # of a range; sensors pass their limits by a little, and other units by a lot
 _ROUNDED = 0.02  # of a range
 _RADIANS = 2 * math.pi
+_OR_POSITIONS = "; if it holds an arm's positions, give --from-positions"
 _OPTIONS = ("field", "scale", "offset")
 
 
@@ -76,11 +77,6 @@ class Field:
             return episode[self.column]
         return self.raw_values(episode) * (1 if self.scale is None else self.scale) + self.offset
 
-    def check_finite(self, values: Array) -> None:
-        if not np.isfinite(values).all():
-            cause = f"The field '{self.column}' holds NaN or infinity"
-            raise InputError(cause, "Repair the dataset")
-
     def check_range(self, values: Array) -> None:
         """Refuse values far outside the robot's range. `values` covers the whole dataset."""
         if not isinstance(space := self.space, Box) or self.has_known_units:
@@ -88,8 +84,7 @@ class Field:
         low, high = np.array(space.low), np.array(space.high)
         slack = _OVERSHOOT * (high - low)
         remedy = f"If its units are others, convert them with --scale {self.name}=X and --offset"
-        if self.name == ACTION:
-            remedy += "; if it holds an arm's positions, give --from-positions"
+        remedy += _OR_POSITIONS * (self.name == ACTION)
         is_outside = ((values < low - slack) | (values > high + slack)).mean(0) > 0.05
         self._refuse(values, is_outside, remedy)
         self.check_radians(values)
@@ -187,15 +182,10 @@ class FieldMapper:
             spec, origin = dataset.metadata.spec, dataset.origin(field.column)
             is_action = field.column in dataset.roles[ACTION]
             exported = spec.action if is_action else spec.observations.get(origin)
-            if (
-                isinstance(exported, Box)
-                and exported.units
-                and field.units not in ("", exported.units)
-            ):
-                raise InputError(
-                    f"{theirs} is in {exported.units}, and {ours} in {field.units}", remedy
-                )
-            return isinstance(exported, Box) and bool(exported.units and field.units)
+            units = exported.units if isinstance(exported, Box) else ""
+            if units and field.units not in ("", units):
+                raise InputError(f"{theirs} is in {units}, and {ours} in {field.units}", remedy)
+            return bool(units and field.units)
         if column.bounds is not None:
             declared, wanted = np.array(column.bounds)[:, field.indices], [space.low, space.high]
             is_normalised = np.isin(declared, (-100, -1, 0, 1, 100)).all()
@@ -222,11 +212,10 @@ class FieldMapper:
         is_mixed_up = any(a != b and b in theirs for a, b in zip(theirs, ours, strict=False))
         if found.shape != (size,) or is_mixed_up:
             held, wanted = ", ".join(found.names) or found.shape[0], ", ".join(ours) or size
-            remedy = f"Choose another with --field {name}=FIELD"
+            remedy = f"Choose another with --field {name}=FIELD{_OR_POSITIONS * (name == ACTION)}"
             raise InputError(
                 f"The field '{column}' has the values {held}, and the robot's '{name}' {wanted}",
-                remedy
-                + "; if it holds an arm's positions, give --from-positions" * (name == ACTION),
+                remedy,
             )
         return list(range(size))
 

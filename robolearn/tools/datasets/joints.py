@@ -49,7 +49,7 @@ def convert_to_degrees(
     fields: Mapping[str, Field],
     episodes: Sequence[Rows],
     dataset: Dataset,
-    machine: HardwareRobot | None,
+    hardware: HardwareRobot | None,
     settings: ImportSettings,
 ) -> dict[str, Field]:
     """Return the fields that need a scale and an offset. Raise if their units are unclear."""
@@ -69,7 +69,7 @@ def convert_to_degrees(
     column, names = dataset.columns[joints.column], _names(joints, dataset)
     readings = _by_joint(names, values)
 
-    is_dynamixel = isinstance(machine, Dynamixel)
+    is_dynamixel = isinstance(hardware, Dynamixel)
     if column.is_legacy or settings.units == "legacy":
         maps = _from_legacy(joints.column, names, values, is_dynamixel, settings)
     else:
@@ -79,7 +79,7 @@ def convert_to_degrees(
             maps = _to_dynamixel(names, units, calibration)
         elif units == "normalised":
             scales = _scales(joints.column, readings, calibration)
-            if isinstance(machine, So101):
+            if isinstance(hardware, So101):
                 _check_travel(scales)
             maps = {name: (scale, 0.0) for name, scale in scales.items()}
             log.info("converted '%s' from -100..100 to degrees", joints.column)
@@ -214,7 +214,7 @@ def _check_travel(scales: Mapping[str, float]) -> None:
 def _to_dynamixel(
     names: Sequence[str], units: str, calibration: Calibration | None
 ) -> dict[str, tuple[float, float]]:
-    """LeRobot leaves a Dynamixel's drive mode to the servo, so no sign changes here."""
+    """Return each joint's scale and offset. The servo applies the drive mode's sign itself."""
     if calibration is None:
         raise InputError(
             "LeRobot counts a Dynamixel's joints and gripper from their calibrated ranges, and "
@@ -300,9 +300,8 @@ class PositionConverter:
         speeds = np.diff(poses, axis=0, prepend=poses[:1]) / arm.period
         readings = list(map(arm.observation, poses, speeds))
         actions = np.array(list(map(arm.action_between, poses[:-1], poses[1:])))
-        return {name: np.array([each[name] for each in readings]) for name in readings[0]} | {
-            ACTION: actions
-        }
+        seen = {name: np.array([each[name] for each in readings]) for name in readings[0]}
+        return seen | {ACTION: actions}
 
     def _in_range(self, poses: Array) -> Array:
         """Clip poses to the arm's range, because they become position commands."""

@@ -86,15 +86,15 @@ def open_lerobot(folder: Path) -> table.Dataset:
         columns,
         _Reader(folder, info).episodes,
         roles,
-        lambda name: [
-            _column_name(name, False),
-            _column_name(name, True),
-            *[_STATE] * (name == "joints"),
-        ],
+        _observed,
         float(info["fps"]),
         table.Metadata.loads(ours.read_text("utf-8-sig")) if ours.exists() else None,
         is_lerobot=True,
     )
+
+
+def _observed(name: str) -> list[str]:
+    return [_column_name(name, False), _column_name(name, True), *[_STATE] * (name == "joints")]
 
 
 def _column(feature: Mapping[str, Any], is_old_robot: bool) -> table.Column:
@@ -182,13 +182,10 @@ class _Reader:
             names = self._parquet.read_schema(listing).names
             kept = [name for name in names if not name.startswith("stats/")]
             for entry in self._parquet.read_table(listing, columns=kept).to_pylist():
-                files = {
-                    n: (
-                        path("video_path", entry, f"videos/{n}", n),
-                        entry[f"videos/{n}/from_timestamp"],
-                    )
-                    for n in videos
-                }
+                files = {}
+                for name in videos:
+                    file = path("video_path", entry, f"videos/{name}", name)
+                    files[name] = file, entry[f"videos/{name}/from_timestamp"]
                 data = path("data_path", entry, "data")
                 yield _EpisodeFiles(entry["episode_index"], entry["length"], data, files)
 

@@ -12,7 +12,7 @@ from google.protobuf.descriptor import FileDescriptor
 from google.protobuf.descriptor_pb2 import FileDescriptorSet
 
 from robolearn.core import plugins
-from robolearn.core.spec import Array, Spec
+from robolearn.core.spec import Spec
 from robolearn.core.step import Step
 from robolearn.data.episodes import Episode
 from robolearn.telemetry.plots import as_image
@@ -43,9 +43,8 @@ def write_mcap(path: Path, spec: Spec, episodes: Iterable[Episode]) -> None:
                 now += round(1e9 * spec.period) * (1 + step.skipped_ticks)
                 writer.add_message(steps, now, _step_message(spec, step, number), now)
                 for name, channel in cameras.items():
-                    frame = image_message(
-                        frame_id=name, format="jpeg", data=_jpeg(step.observation[name])
-                    )
+                    as_image(step.observation[name]).save(jpeg := io.BytesIO(), "JPEG", quality=92)
+                    frame = image_message(frame_id=name, format="jpeg", data=jpeg.getvalue())
                     frame.timestamp.FromNanoseconds(now)
                     writer.add_message(channel, now, frame.SerializeToString(), now)
         writer.finish()
@@ -71,12 +70,5 @@ def _step_message(spec: Spec, step: Step, episode: int) -> bytes:
     message = {name: getattr(step, name) for name in _TYPES} | {"episode": episode}
     message |= {"observation": state, "source": step.source.name.lower() if step.index else None}
     message["applied"] = None if step.applied is None else step.applied.tolist()
-    return json.dumps(
-        {name: value for name, value in message.items() if value is not None}
-    ).encode()
-
-
-def _jpeg(frame: Array) -> bytes:
-    file = io.BytesIO()
-    as_image(frame).save(file, "JPEG", quality=92)
-    return file.getvalue()
+    present = {name: value for name, value in message.items() if value is not None}
+    return json.dumps(present).encode()

@@ -19,12 +19,8 @@ from robolearn.tools.datasets import table
 from robolearn.tools.datasets.resample import FrameTransform
 
 METADATA = "data/metadata.json"
-_METADATA_KEY, _OBSERVATIONS, _ACTIONS, _INFOS = (
-    "robolearn_spec",
-    "observations",
-    "actions",
-    "infos",
-)
+_METADATA_KEY = "robolearn_spec"
+_OBSERVATIONS, _ACTIONS, _INFOS = "observations", "actions", "infos"
 _IN_INFOS = (table.SOURCE, table.SUCCESS, table.PARTIAL, table.SKIPPED)
 _ROLES = {role: [f"{_INFOS}.{role}"] for role in _IN_INFOS} | {
     table.ACTION: [_ACTIONS],
@@ -52,9 +48,8 @@ def open_minari(folder: Path) -> table.Dataset:
     if not {"observation_space", "action_space"} <= described.keys():
         raise ValueError("its metadata.json does not give the spaces")
     storage = _library("minari.dataset.minari_storage").MinariStorage.read(folder / "data")
-    metadata = (
-        table.Metadata.loads(described[_METADATA_KEY]) if _METADATA_KEY in described else None
-    )
+    stored = described.get(_METADATA_KEY)
+    metadata = None if stored is None else table.Metadata.loads(stored)
     declared = dict(_leaves(_OBSERVATIONS, storage.observation_space))
     declared |= _leaves(_ACTIONS, storage.action_space)
     cameras = {
@@ -100,11 +95,8 @@ def open_minari(folder: Path) -> table.Dataset:
 
 
 def _observed(name: str) -> list[str]:
-    return [
-        f"{_OBSERVATIONS}.{name}",
-        _OBSERVATIONS + name.removeprefix("observation"),
-        _OBSERVATIONS,
-    ]
+    suffixes = f".{name}", name.removeprefix("observation"), ""
+    return [_OBSERVATIONS + suffix for suffix in suffixes]
 
 
 def _leaves(name: str, value: Any) -> Iterator[tuple[str, Any]]:

@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 
 from robolearn.core.errors import InputError
-from robolearn.core.settings import plain_key, read_assignments
+from robolearn.core.settings import read_settings
 from robolearn.core.spec import Array, Box, Crop, Image, Space
 from robolearn.robot.cameras import CameraSettings
 
@@ -103,7 +103,7 @@ def crop_window(
     LeRobot records whole frames, but its HIL-SERL tools crop them afterwards.
     """
     height, width = shape[:2]
-    crops = {plain_key(key): box for key, box in read_assignments(settings.camera_crop).items()}
+    crops = read_settings(settings.camera_crop)
     has_shape = math.isclose(crop.width / crop.height, width / height, rel_tol=_SAME_SHAPE)
     if name in crops or crop.height < 1 or crop.left > 0:
         pixels = height * np.array(crop)

@@ -29,18 +29,11 @@ _FLAGS = {DONE, TERMINATED, TRUNCATED, PARTIAL}
 
 @dataclass(frozen=True)
 class Column:
-    """Describes one column of a dataset.
-
-    bounds: the lows and highs that the dataset declares.
-    holds_positions: its names say that these are an arm's joint positions, or goals for them.
-    is_legacy: they were recorded under LeRobot's old calibration format.
-    """
-
     shape: tuple[int, ...]
     names: Sequence[str] = ()
-    bounds: tuple[Array, Array] | None = None
-    holds_positions: bool = False
-    is_legacy: bool = False
+    bounds: tuple[Array, Array] | None = None  # the lows and highs that the dataset declares
+    holds_positions: bool = False  # its names say that it has joint positions, or goals for them
+    is_legacy: bool = False  # it was recorded under LeRobot's old calibration format
 
 
 class Metadata(NamedTuple):
@@ -56,7 +49,7 @@ class Metadata(NamedTuple):
     @classmethod
     def loads(cls, text: str) -> Metadata:
         if (found := json.loads(text))["format"] not in (1, FORMAT):
-            raise NewerFormatError("The dataset's note of its robot", found["format"], FORMAT)
+            raise NewerFormatError("The dataset's robolearn metadata", found["format"], FORMAT)
         return cls(Spec.from_json(found["spec"]), list(map(str, found.get("end_reasons", ()))))
 
 
@@ -146,12 +139,9 @@ def read_endings(episodes: Sequence[Rows], assume_success: bool, any_row: bool) 
             is_done = flag.get(DONE, bool(success))
             if TRUNCATED not in flag:
                 # One time limit ends them all, so only the longest episodes can have met it.
-                is_long = (
-                    is_limit and length == longest
-                    if success
-                    else length >= _NEAR_TIME_LIMIT * longest
-                )
-                timed_out = is_done and is_long
+                is_longest = is_limit and length == longest
+                is_near = length >= _NEAR_TIME_LIMIT * longest
+                timed_out = is_done and (is_longest if success else is_near)
             terminated = is_done and not timed_out
         if terminated:
             reason = {True: "success", False: "failure", None: "terminated"}[success]
