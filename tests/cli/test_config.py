@@ -152,7 +152,7 @@ def test_the_robots_side_reads_algorithm_settings_without_torch(config, tmp_path
     """Each command reads the file, and is then stopped by a value that it checks afterwards."""
     script = (
         "import sys; from robolearn.cli.main import main\n"
-        "import robolearn.cli.cluster, robolearn.cli.control, robolearn.cli.policy\n"
+        "import robolearn.cli.train, robolearn.cli.control, robolearn.cli.policy\n"
         "for command in ('serve run', 'robot', 'eval run', 'record run'):\n"
         "    main([*command.split(), '--config', sys.argv[1], '--seed', '-1'])\n"
         "sys.exit('torch' in sys.modules)"

@@ -7,9 +7,8 @@ from collections import Counter
 import pytest
 from settings_reference import algorithm_fields, command_fields
 
-from robolearn.cli.commands import COMMANDS
+from robolearn.cli.commands import ALGORITHM_KEYS, COMMANDS, GROUP_OF, GROUPS
 from robolearn.cli.flags import Parser
-from robolearn.cli.groups import ALGORITHM_KEYS, GROUP_OF, GROUPS
 from robolearn.core.settings import flag
 
 
@@ -72,7 +71,7 @@ def test_every_setting_is_in_exactly_one_group():
     of_algorithms = {key for fields in algorithm_fields().values() for key in fields}
     of_commands = {key for fields in command_fields().values() for key in fields}
     listed = Counter(key for group in GROUPS.values() for key in group.keys.split())
-    assert listed == Counter(of_algorithms | of_commands), "update robolearn/cli/groups.py"
+    assert listed == Counter(of_algorithms | of_commands), "update robolearn/cli/commands.py"
     assert of_algorithms - of_commands <= ALGORITHM_KEYS <= of_algorithms
 
 

@@ -195,7 +195,7 @@ def test_the_demo_leaves_its_pictures(processes, tmp_path):
 
 
 def test_these_commands_do_not_import_torch():
-    modules = ["services", "evaluate", "monitor", "policy", "control", "train", "cluster"]
+    modules = ["services", "evaluate", "monitor", "policy", "control", "train"]
     imports = "".join(f", robolearn.cli.{module}" for module in modules)
     check = f"import sys{imports}; sys.exit('torch' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", check], check=False).returncode == 0

@@ -19,7 +19,7 @@ from robolearn.data.checkpoint import read_manifest
 from robolearn.data.policy_store import resolve
 from robolearn.data.run import Run
 from robolearn.telemetry.events import Tail
-from robolearn.tools.parameter_noise import perturbed
+from robolearn.tools.evaluate import perturbed
 
 AIM = ("--robot", "robots:Aim", "--pace", "lockstep")
 

@@ -6,15 +6,14 @@ import numpy as np
 import pytest
 from pytest import approx
 
-from robolearn.tools import parameter_noise
-from robolearn.tools.evaluate import confidence_interval
+from robolearn.tools.evaluate import adapted, confidence_interval, distance
 
 
 def test_parameter_noise_adapts():
-    measured = parameter_noise.distance([np.zeros(2)], [np.array([0.3, 0.4])])
+    measured = distance([np.zeros(2)], [np.array([0.3, 0.4])])
     assert measured == approx(0.353553, abs=1e-6)
-    assert parameter_noise.adapted(0.1, measured, 0.2) == approx(0.099010, abs=1e-6)
-    assert parameter_noise.adapted(0.1, 0.1, 0.2) == approx(0.101)
+    assert adapted(0.1, measured, 0.2) == approx(0.099010, abs=1e-6)
+    assert adapted(0.1, 0.1, 0.2) == approx(0.101)
 
 
 @pytest.mark.parametrize(("count", "critical"), [(2, 12.706), (10, 2.262), (1000, 1.962)])

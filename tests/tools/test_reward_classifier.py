@@ -74,7 +74,7 @@ def test_bad_requests_to_fit_name_their_remedy(cli, tmp_path):
     for arguments, text in [
         (("reward", "fit", GOLDEN / "run-1"), "0 ended in success"),
         (("reward", "fit", GOLDEN / "run-1", "--cameras", "wrist"), "no camera 'wrist'"),
-        (("reward", "fit", blind), "no camera to judge by"),
+        (("reward", "fit", blind), "has no camera"),
         (("reward", "fit", GOLDEN / "run-1", "--output", "a.png"), "Name a .safetensors file"),
         (("eval", policy, "--robot", "robots:Dot", "--classifier", policy), "is no classifier"),
     ]:
