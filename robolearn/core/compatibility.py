@@ -1,8 +1,8 @@
-"""Checks whether a policy, or stored experience, fits a robot.
+"""Checks whether a policy, or stored experience, fits a robot, and converts steps to fit.
 
 Harmless changes pass: a camera's size, a range in known units, a recalibration within the joints'
-backlash, and a reward that can be recomputed. `data/conversion.py` converts steps for those. Any
-other change is refused with an error that names it.
+backlash, and a reward that can be recomputed. Any other change is refused with an error that
+names it.
 """
 
 from __future__ import annotations
@@ -13,12 +13,14 @@ from dataclasses import fields, replace
 from typing import Annotated, Literal, NamedTuple
 
 import numpy as np
+import PIL.Image
 from pydantic import Field
 
 from robolearn.core.errors import InputError
-from robolearn.core.rewards import GoalSettings
+from robolearn.core.rewards import GoalReward, GoalSettings, Relabeller
 from robolearn.core.settings import AS_WORDS, Settings, flag
-from robolearn.core.spec import Box, Crop, Image, Space, Spec
+from robolearn.core.spec import Array, Box, Crop, Discrete, Image, Space, Spec
+from robolearn.core.step import Step
 
 _JOINT_TOLERANCE = 3.0  # degrees: a hobby servo's backlash, and the error of calibrating by hand
 _CROP_TOLERANCE = 0.01  # of a frame's height
@@ -214,3 +216,41 @@ def _brief(value: object) -> str:
     if isinstance(value, tuple):
         return np.array2string(np.array(value), precision=6, threshold=16, separator=", ")
     return repr(value)
+
+
+def resized(step: Step, spec: Spec) -> Step:
+    """Return `step` with its frames at the sizes of `spec`."""
+    frames = {
+        name: _resize(step.observation[name], space)
+        for name, space in spec.observations.items()
+        if isinstance(space, Image) and step.observation[name].shape != space.shape
+    }
+    return replace(step, observation={**step.observation, **frames}) if frames else step
+
+
+def _resize(frame: Array, to: Image) -> Array:
+    picture = PIL.Image.fromarray(frame if to.channels == 3 else frame[..., 0])
+    sized = picture.resize((to.width, to.height), PIL.Image.Resampling.BILINEAR)
+    return np.asarray(sized).reshape(to.shape)
+
+
+def within(action: Array, space: Box | Discrete) -> Array:
+    """Clip an action to the robot's range, which may be narrower than the policy's."""
+    if isinstance(space, Discrete):
+        return action
+    return np.minimum(np.maximum(action, space.low), space.high, dtype=np.float32)
+
+
+class Conversion:
+    """Resizes and relabels steps that were stored under `source`, so that they fit `target`."""
+
+    def __init__(self, source: Spec, target: Spec) -> None:
+        self._target, self._relabel = target, None
+        old, new = source.provenance.reward, target.provenance.reward
+        if can_recompute(old, new):
+            before, after = (GoalReward.from_definition(source, each) for each in (old, new))
+            self._relabel = Relabeller(before, after, keep_success=has_success_detector(old))
+
+    def __call__(self, session: int, step: Step) -> Step:
+        """Convert a step. Each session's steps must come in order."""
+        return resized(self._relabel(session, step) if self._relabel else step, self._target)

@@ -17,12 +17,12 @@ from functools import lru_cache
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from robolearn.core.compatibility import Conversion
 from robolearn.core.errors import InputError
 from robolearn.core.files import sync
 from robolearn.core.spec import Provenance, Spec
 from robolearn.core.step import Step
 from robolearn.data import journal
-from robolearn.data.conversion import Conversion
 from robolearn.wire import codec
 from robolearn.wire.v1.learner_pb2 import Record
 from robolearn.wire.v1.robot_pb2 import SOURCE_HUMAN

@@ -27,12 +27,12 @@ log = logging.getLogger(__name__)
 
 FORMAT = 1
 ROLES = ("train", "serve", "learn")
+TELEOP_KEYS = ("teleop", "gamepad_axes", "leader_port", "leader_calibration")
 
 _NUMBERED = re.compile(rf"step-([0-9]+){re.escape(SUFFIX)}")
 # These lift a guard or open a port. They hold for one command, whatever a run.json says.
 _NEVER_REUSED = ("accept_changes", "dashboard", "insecure", "resume")
 _PLUG_INS = ("robot", "teleop", "algo", "encoder", "actor", "critic")  # and every *_function
-_TELEOPERATION = ("teleop", "gamepad_axes", "leader_port", "leader_calibration")
 
 
 class Run:
@@ -301,7 +301,7 @@ def with_recorded_robot(ref: str, given: Mapping[str, Any], keys: Iterable[str])
     if str(given.get("robot", robot)).lower() != str(robot).lower():
         log.info("using none of the run's settings, which are for %r", robot)
         return dict(given)
-    values = run.reuse_settings(given, set(keys).difference(_TELEOPERATION))
+    values = run.reuse_settings(given, set(keys).difference(TELEOP_KEYS))
     if reused := [flag(key) for key in values if key not in given]:
         log.info("using the run's %s", ", ".join(reused))
     return values

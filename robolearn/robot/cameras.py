@@ -3,68 +3,31 @@
 from __future__ import annotations
 
 import os
-import re
 import threading
 import time
-from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-from pydantic import BeforeValidator, Field
 
 from robolearn.core import plugins
 from robolearn.core.errors import Fault, InputError, SettingsError, describe
 from robolearn.core.plugins import suggestion
 from robolearn.core.redaction import redact
 from robolearn.core.settings import (
-    REPEATED,
-    Assignments,
-    Count,
-    Settings,
-    as_list,
     plain_key,
     read_assignments,
 )
 from robolearn.core.spec import MAX_CAMERAS, Array, Crop, Image
+from robolearn.robot.settings import TaskSettings
 
-_NAMED = re.compile(r"([\w-]+)=(.+)")
 _OPEN_MS, _READ_MS = 3000, 1000
 _DEFAULT_RATE = 30.0
 _MAX_BAD_FRAMES = 3  # in a row, before a source counts as lost
 _DEFAULT_WIDTH = 160
 _STALE_SECONDS, _STALE_FRAMES = 0.12, 3  # A frame is stale once it is older than both.
 _REOPEN_AFTER, _RETRY = 1.0, 0.25  # seconds
-
-
-def _as_sources(value: Any) -> Any:
-    if isinstance(value, Mapping):
-        return [f"{name}={source}" for name, source in value.items()]
-    return [str(source) for source in as_list(value)]
-
-
-class CameraSettings(Settings):
-    camera: Annotated[list[str], BeforeValidator(_as_sources), REPEATED] = Field([])
-    """A camera, as NAME=SOURCE: a device, its number, a video file or a URL. Repeat it for more."""
-    camera_crop: Assignments = Field([])
-    """The part of a camera's frame to keep, as NAME=[left,top,width,height] in its pixels."""
-    camera_size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
-    """The width and height that frames are sent at. The default is 160 wide, in their own shape."""
-    camera_repeats: bool = False
-    """Accept identical frames in a row, which otherwise mean that a camera is frozen."""
-
-    @property
-    def sources(self) -> dict[str, str]:
-        """Each camera's source by its name. A camera with no name is called "camera"."""
-        sources: dict[str, str] = {}
-        for text in self.camera:
-            named = _NAMED.fullmatch(text)
-            name, source = (plain_key(named[1]), named[2]) if named else ("camera", text)
-            if name in sources:
-                raise SettingsError(f"Two cameras are named '{name}'", "Give each as NAME=SOURCE")
-            sources[name] = source
-        return sources
 
 
 def opencv() -> Any:
@@ -165,7 +128,7 @@ class Frame(NamedTuple):
 class Camera:
     """Keeps the newest frame of a source, cropped, resized and in RGB."""
 
-    def __init__(self, name: str, source: str, crop: Any, settings: CameraSettings) -> None:
+    def __init__(self, name: str, source: str, crop: Any, settings: TaskSettings) -> None:
         self.name, self.capture, self._cv2 = name, Capture(name, source), opencv()
         self._may_repeat = settings.camera_repeats or self.capture.is_file
         self._raw = self.capture.open()
@@ -239,7 +202,7 @@ class Camera:
         return cv2.cvtColor(shrunk, cv2.COLOR_BGR2RGB)
 
 
-def open_cameras(settings: CameraSettings) -> list[Camera]:
+def open_cameras(settings: TaskSettings) -> list[Camera]:
     sources, cameras = settings.sources, []
     crops = {plain_key(name): box for name, box in read_assignments(settings.camera_crop).items()}
     if len(sources) > MAX_CAMERAS:

@@ -17,9 +17,9 @@ from robolearn.core.interfaces import Reading, Robot
 from robolearn.core.settings import flag, read_assignments
 from robolearn.core.spec import Array, Limits, Spec, as_frame, conform
 from robolearn.core.step import MAX_REWARD
-from robolearn.robot.drivers.hardware import DeviceSettings, HardwareRobot
+from robolearn.robot.drivers.hardware import HardwareRobot
 from robolearn.robot.rewards import reward_definition
-from robolearn.robot.settings import DriverSettings
+from robolearn.robot.settings import DeviceSettings, DriverSettings
 from robolearn.robot.task import Task, needs_task
 
 BUILT_IN = {
@@ -29,9 +29,9 @@ BUILT_IN = {
     "create2": "robolearn.robot.drivers.create2:Create2",
     "serial": "robolearn.robot.drivers.serial_robot:SerialRobot",
     "ur": "robolearn.robot.drivers.ur:Ur",
-    "sim-reach": "robolearn.robot.sim.reach:Reach",
-    "sim-track": "robolearn.robot.sim.reach:Track",
-    "sim-draw": "robolearn.robot.sim.draw:Draw",
+    "sim-reach": "robolearn.robot.simulators:Reach",
+    "sim-track": "robolearn.robot.simulators:Track",
+    "sim-draw": "robolearn.robot.simulators:Draw",
 }
 
 T = TypeVar("T")

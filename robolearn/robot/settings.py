@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable
+import re
+from collections.abc import Callable, Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 
 from robolearn.core import plugins
 from robolearn.core.compatibility import AcceptSettings
-from robolearn.core.errors import InputError
+from robolearn.core.errors import InputError, SettingsError
 from robolearn.core.rewards import GoalSettings
 from robolearn.core.settings import (
     AS_WORDS,
+    REPEATED,
     Assignments,
     Count,
     Numbers,
@@ -24,14 +26,15 @@ from robolearn.core.settings import (
     Weight,
     as_list,
     flag,
+    plain_key,
 )
 from robolearn.core.spec import MAX_ROBOTS, Control
 from robolearn.core.step import Pace
-from robolearn.robot.cameras import CameraSettings
-from robolearn.robot.drivers.hardware import DeviceSettings
+from robolearn.data.run import TELEOP_KEYS
 from robolearn.wire.endpoint import DEFAULT_SERVER, JpegQuality, ListenerSettings
 
 MOST_IN_A_PROCESS = 64  # Each copy has a socket, and select() takes only 1,024 descriptors.
+_NAMED = re.compile(r"([\w-]+)=(.+)")
 _FUNCTION_PARAMETERS = {
     "reward_function": ("observation", "action", "reward"),
     "success_function": ("observation",),
@@ -40,12 +43,54 @@ _FUNCTION_PARAMETERS = {
     "teleop": ("observation", "steps"),
 }
 
+ServoId = Annotated[int, Field(ge=0, le=252)]
 Reset = Literal["home", "random", "wait", "none"]
 
 
-class TaskSettings(GoalSettings):
-    """The reward, the end of an episode, and the reset."""
+def _as_sources(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return [f"{name}={source}" for name, source in value.items()]
+    return [str(source) for source in as_list(value)]
 
+
+class DeviceSettings(Settings):
+    """What only some drivers take. The others refuse these, instead of ignoring them."""
+
+    port: str | None = None
+    """The serial port. A path in /dev/serial/by-id stays the same after replugging."""
+    baud: Count | None = None
+    """The port's speed, if it is not the device's usual one."""
+    host: str | None = None
+    """The address of a UR controller."""
+    servos: Annotated[list[ServoId], BeforeValidator(as_list), Field(min_length=1)] | None = None
+    """The IDs of the Dynamixel servos. The default is all that answer."""
+    calibration: str | None = None
+    """A file from `robolearn calibrate` or LeRobot. The default is the ranges in the servos."""
+    joints: Annotated[list[str], AS_WORDS, Field(min_length=1)] | None = None
+    """The joints that the policy moves and sees. The others stay at home."""
+    move_tip: bool | None = None
+    """Make actions move the gripper's tip in x, y and z, inside the workspace."""
+    workspace: Annotated[list[float], Field(min_length=6, max_length=6)] | None = None
+    """The box that the tip stays in, in metres from the base: lowest x y z, then highest."""
+    home: Numbers | None = None
+    """The pose to reset to, for all joints. The default is the calibration's, or the first seen."""
+    max_load: Share | None = None
+    """A joint that stands still under this share of its full load has stalled. Default: 0.6."""
+    max_temperature: Positive | None = None
+    """Stop at this many degrees Celsius. Default: 60."""
+
+
+class TaskSettings(GoalSettings):
+    """What a `Task` adds to a robot: cameras, a reward, the end of an episode, and a reset."""
+
+    camera: Annotated[list[str], BeforeValidator(_as_sources), REPEATED] = Field([])
+    """A camera, as NAME=SOURCE: a device, its number, a video file or a URL. Repeat it for more."""
+    camera_crop: Assignments = Field([])
+    """The part of a camera's frame to keep, as NAME=[left,top,width,height] in its pixels."""
+    camera_size: Annotated[list[Count], Field(min_length=2, max_length=2)] | None = None
+    """The width and height that frames are sent at. The default is 160 wide, in their own shape."""
+    camera_repeats: bool = False
+    """Accept identical frames in a row, which otherwise mean that a camera is frozen."""
     key_reward: bool = False
     """Let the keys s and f, or `robolearn mark`, end an episode as a success or a failure."""
     success_ends: bool = False
@@ -73,9 +118,21 @@ class TaskSettings(GoalSettings):
     screen_port: Annotated[int, Field(ge=0, le=65535)] = 7543
     """The loopback port of that page."""
 
+    @property
+    def sources(self) -> dict[str, str]:
+        """Each camera's source by its name. A camera with no name is called "camera"."""
+        sources: dict[str, str] = {}
+        for text in self.camera:
+            named = _NAMED.fullmatch(text)
+            name, source = (plain_key(named[1]), named[2]) if named else ("camera", text)
+            if name in sources:
+                raise SettingsError(f"Two cameras are named '{name}'", "Give each as NAME=SOURCE")
+            sources[name] = source
+        return sources
 
-class MotionSettings(Settings):
-    """The robot, its pace and its limits."""
+
+class DriverSettings(AcceptSettings, TaskSettings, DeviceSettings):
+    """Everything that is needed to open a robot."""
 
     robot: str
     """A driver such as so101, a simulator such as sim-reach, gym:ID, or your own module:Class."""
@@ -115,11 +172,6 @@ class MotionSettings(Settings):
     """The most that an action may change from one tick to the next."""
     max_sensor_age: Positive | None = None
     """Stop when a reading is older than this many seconds. Robots allow 0.5 by default."""
-
-
-class DriverSettings(AcceptSettings, TaskSettings, CameraSettings, DeviceSettings, MotionSettings):
-    """Everything that is needed to open a robot."""
-
     teleop: str | None = None
     """The teleoperator for takeovers (interventions): gamepad, leader, or a module:function."""
     gamepad_axes: Annotated[list[int], BeforeValidator(as_list), Field(min_length=1)] | None = None
@@ -183,11 +235,8 @@ class FleetSettings(DriverSettings):
     @property
     def is_vector(self) -> bool:
         """Whether the copies can be one Gymnasium vector environment."""
-        plain = MotionSettings.model_fields | AcceptSettings.model_fields
-        extras = DriverSettings.model_fields.keys() - plain.keys()
-        is_plain = self.render == "off" and not self.model_dump(
-            include=extras, exclude_defaults=True
-        )
+        extras = {*TaskSettings.model_fields, *DeviceSettings.model_fields, *TELEOP_KEYS, "render"}
+        is_plain = not self.model_dump(include=extras, exclude_defaults=True)
         return is_plain and self.pace == "lockstep" and self.robot.lower().startswith("gym:")
 
 

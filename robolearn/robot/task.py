@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
+import time
 from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
+from http.server import BaseHTTPRequestHandler
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -14,10 +18,10 @@ import numpy as np
 from robolearn.core.errors import InputError
 from robolearn.core.interfaces import Reading, Robot
 from robolearn.core.spec import Array, Limits, Observation, Spec
-from robolearn.robot.cameras import CameraSettings, open_cameras
+from robolearn.core.web import LocalSite, respond
+from robolearn.robot.cameras import open_cameras
 from robolearn.robot.drivers.hardware import HardwareRobot
 from robolearn.robot.rewards import TaskReward
-from robolearn.robot.screen import Screen
 from robolearn.robot.settings import DriverSettings, TaskSettings
 
 log = logging.getLogger(__name__)
@@ -26,11 +30,14 @@ _EPISODE_SECONDS = 5.0  # the built-in drivers' default time limit
 _CAMERA_START = 2.0  # seconds for a camera that has just been plugged in again
 _MOTIONLESS_RESETS = ("wait", "none")
 
+# These are the values of Yuan and Mahmood (2022), on a monitor 160 units wide and 90 high.
+_SCREEN_SIZE, _DISC_RADIUS, _DISC_SPEED = np.array([160, 90]), 7, 1 / 0.032
+
 
 def needs_task(robot: Robot, settings: DriverSettings) -> bool:
     """Whether the robot is a built-in driver, or the settings ask for any part of a task."""
-    fields = TaskSettings.model_fields | CameraSettings.model_fields
-    is_changed = (getattr(settings, key) != field.default for key, field in fields.items())
+    fields = TaskSettings.model_fields.items()
+    is_changed = (getattr(settings, key) != field.default for key, field in fields)
     return isinstance(robot, HardwareRobot) or any(is_changed)
 
 
@@ -175,3 +182,44 @@ class ResetMoves:
         if self._hardware is None:
             raise InputError("Only the built-in arms can move to a pose", "Do not call move_to")
         self._hardware.move_to(pose)
+
+
+class Screen:
+    """Serves a page for a monitor in front of the robot, with a disc to reach or to follow.
+
+    The page asks for each episode's path, and moves the disc itself, which is smoother.
+    """
+
+    def __init__(self, settings: TaskSettings) -> None:
+        if settings.colour is None:
+            raise InputError("--screen has no colour for its disc", "Give --colour")
+        self._drifts = settings.screen == "track"
+        self._disc: dict[str, Any] = {"colour": settings.colour, "radius": _DISC_RADIUS}
+        self._disc |= {"size": _SCREEN_SIZE.tolist(), "start": (_SCREEN_SIZE / 2).tolist()}
+        self._disc["velocity"] = [0, 0]
+        self._started = math.inf
+        self.site = LocalSite(settings.screen_port, self._answer, "--screen-port")
+        log.info("show %s on the monitor, and click it for the full screen", self.site.url)
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._started = math.inf
+        if self._drifts:
+            angle = rng.uniform(0, 2 * math.pi)
+            self._disc["velocity"] = [_DISC_SPEED * math.cos(angle), _DISC_SPEED * math.sin(angle)]
+        else:
+            self._disc["start"] = rng.uniform(_DISC_RADIUS, _SCREEN_SIZE - _DISC_RADIUS).tolist()
+
+    def start(self) -> None:
+        """Let the disc start to drift, unless it already has."""
+        self._started = min(self._started, time.monotonic())
+
+    def close(self) -> None:
+        self.site.close()
+
+    def _answer(self, request: BaseHTTPRequestHandler) -> None:
+        if request.path == "/disc":
+            seconds = time.monotonic() - self._started
+            disc = self._disc | {"seconds": seconds if seconds >= 0 else None}
+            respond(request, "application/json", json.dumps(disc).encode())
+        else:
+            respond(request, "text/html", (files(__package__) / "screen.html").read_bytes())

@@ -1,13 +1,14 @@
-"""Diagnostics that find in a robot's steps why it may not learn, and suggest a remedy."""
+"""Diagnostics: the findings of a check, and the signs in a robot's steps that it may not learn."""
 
 from __future__ import annotations
 
 from collections import deque
 from collections.abc import Sequence
-from typing import TypedDict
+from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
+from robolearn.core.errors import RobolearnError
 from robolearn.core.outliers import RewardClipper
 from robolearn.core.spec import Array, Box, Spec
 from robolearn.core.step import Source, Step
@@ -151,3 +152,22 @@ def saturation(spec: Spec, actions: Sequence[Array]) -> dict[str, float]:
 
 def action_names(spec: Spec) -> list[str]:
     return list(spec.action.names) or [f"action {n + 1}" for n in range(spec.action.shape[0])]
+
+
+class Finding(NamedTuple):
+    """The result of one check, as `check` and `doctor` print it."""
+
+    level: Literal["ok", "note", "wrong"]
+    text: str
+    remedy: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.level:7}{self.text}" + (f"\n{'':7}{self.remedy}" if self.remedy else "")
+
+
+def expect(holds: object, good: str, bad: str, remedy: str) -> Finding:
+    return Finding("ok", good) if holds else Finding("wrong", bad, remedy)
+
+
+def failure(error: RobolearnError) -> Finding:
+    return Finding("wrong", error.cause, error.remedy)

@@ -11,11 +11,20 @@ import time
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 from typing import Any, SupportsFloat
+
+import numpy as np
+from PIL import Image
+
+from robolearn.core.files import writing
+from robolearn.core.plugins import extra
 
 Event = dict[str, Any]
 
 _QUEUE_SIZE = 4096
+
+_TENSORBOARD_BYTES = 2**16  # at once, so that a long history does not hold up the supervisor
 
 
 class EventWriter:
@@ -131,3 +140,39 @@ def last_episodes(path: Path, count: int) -> list[Event]:
         while len(found) < count and (start := data.rfind(b'{"kind": "episode"', 0, end)) >= 0:
             found[:0], end = parse_events([data[start : data.find(b"\n", start)]]), start
     return found
+
+
+def require_tensorboard() -> ModuleType:
+    return extra("tensorboardX", "tensorboard", "TensorBoard output")
+
+
+class TensorBoard:
+    """Converts events for TensorBoard, from the first on, so that none is missing or repeated."""
+
+    def __init__(self, events: Path, images: Path, folder: Path) -> None:
+        library = require_tensorboard()
+        self._tail, self._images, self._steps = Tail(events), images, 0
+        with writing(folder):
+            for earlier in folder.glob("events.out.tfevents.*"):
+                earlier.unlink()
+            self._writer = library.SummaryWriter(str(folder), flush_secs=5)
+
+    def catch_up(self) -> None:
+        self._write(self._tail.events(_TENSORBOARD_BYTES))
+
+    def _write(self, events: list[Event]) -> None:
+        for event in events:
+            self._steps = event.get("steps", self._steps)
+            when = {"global_step": self._steps, "walltime": event["time"]}
+            for name, value in curves(event).items():
+                self._writer.add_scalar(f"{event['kind']}/{name}", value, **when)
+            if event["kind"] == "set":
+                self._writer.add_text("set", json.dumps(event["settings"]), **when)
+            elif event["kind"] == "image":
+                with suppress(OSError), Image.open(self._images / event["file"]) as image:
+                    pixels = np.asarray(image.convert("RGB"))
+                    self._writer.add_image("last_frames", pixels, dataformats="HWC", **when)
+
+    def close(self) -> None:
+        self._write(self._tail.events())
+        self._writer.close()

@@ -22,8 +22,8 @@ from typing import Any, NamedTuple
 from robolearn.core.errors import InputError
 from robolearn.core.files import Lock
 from robolearn.core.process import Shutdown
+from robolearn.testing.devices import Device, EmulatorSettings, Switches
 from robolearn.testing.devices.create2 import Create2
-from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
 from robolearn.testing.devices.dynamixel import Dynamixel
 from robolearn.testing.devices.serial_robot import SerialRobot
 from robolearn.testing.devices.so101 import So101

@@ -27,7 +27,7 @@ from robolearn.core import plugins
 from robolearn.core.errors import InputError
 from robolearn.core.web import LocalSite, respond
 from robolearn.robot.drivers.so101 import NAMES
-from robolearn.testing.devices.device import EmulatorSettings, Switches
+from robolearn.testing.devices import EmulatorSettings, Switches
 from robolearn.testing.devices.servos import TOP_SPEED, Motor
 from robolearn.testing.devices.so101 import HOME, PUSH_HOME
 

@@ -211,7 +211,7 @@ class Create2(HardwareRobot):
             cause = f"The Create's frames of {self._wrong_size} bytes are not laid out as asked for"
             return Fault(cause, "Its model or firmware is not one that this driver knows")
         remedy = "Press its Clean button to wake it, and check the cable and --baud"
-        return Fault(f"There are no sound sensor frames on {self._port.path}", remedy)
+        return Fault(f"There are no valid sensor frames on {self._port.path}", remedy)
 
     def _engage(self) -> None:
         if not self._port.is_plugged or time.monotonic() - self._heard_at > TIMEOUT:

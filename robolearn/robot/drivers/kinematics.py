@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import Literal
 
 import numpy as np
 
@@ -12,9 +12,7 @@ from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
 from robolearn.core.settings import flag
 from robolearn.core.spec import Array, Box
-
-if TYPE_CHECKING:
-    from robolearn.robot.settings import DriverSettings
+from robolearn.robot.settings import DriverSettings
 
 Vector = tuple[float, float, float]
 

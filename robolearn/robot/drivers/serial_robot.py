@@ -114,7 +114,7 @@ class SerialRobot(HardwareRobot):
                     cause = f"The firmware answers with {len(reply.data)} bytes, not {size}"
                     raise Fault(cause, _SEE_PROTOCOL)
                 return reply.data
-        cause = f"There is no sound answer on {self.line.port.path}"
+        cause = f"There is no valid answer on {self.line.port.path}"
         raise Fault(cause, "Check the cable, the firmware and --baud")
 
     def _floats(self, code: int, data: bytes, count: int) -> Array:

@@ -86,7 +86,7 @@ class ServoBus(ABC):
                 raise Fault(f"{cause}, not {register.size}", remedy)
         silent = ", ".join(self.names[id_] for id_ in missing)
         raise Fault(
-            f"There is no sound answer from {silent}",
+            f"There is no valid answer from {silent}",
             "Check the servos' power, the cables up to the first of them, and --baud",
         )
 

@@ -237,12 +237,8 @@ class Routes:
         if file := self._files.get(path):
             return f"{_CONTENT_TYPES[file.suffix]}; charset=utf-8", file.read_bytes()
         if path == "/metrics":
-            from robolearn.telemetry.dashboard import prometheus
-
             self.access.check_metrics(request)
-            return prometheus.CONTENT_TYPE, prometheus.exposition(
-                read_status(self._run, exact=False)
-            )
+            return views.PROMETHEUS_TYPE, views.exposition(read_status(self._run, exact=False))
         self.access.check_read(request)
         parameters = dict(parse_qsl(query))
         match path.split("/")[1:]:

@@ -1,17 +1,19 @@
-"""Converts steps to the JSON that the page shows: a robot's live preview, or a stored episode."""
+"""The bodies of the dashboard's replies: live previews, stored episodes and Prometheus metrics."""
 
 from __future__ import annotations
 
 import base64
 import io
 from collections.abc import Iterable
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, cast
 
 import numpy as np
 
 from robolearn.core.spec import Array, Box, Spec
 from robolearn.core.step import Step
 from robolearn.data.run import Run
+from robolearn.data.status import Status
 from robolearn.telemetry.diagnostics import action_names
 from robolearn.telemetry.metrics import end_reason
 from robolearn.telemetry.plots import as_image
@@ -20,6 +22,27 @@ from robolearn.wire.v1.control_pb2 import Glimpse
 
 _REPLY_TIMEOUT = 1.0
 _MAX_SIZE, _MAX_FRAMES = (480, 480), 600
+
+PROMETHEUS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
+
+_COUNTERS = {
+    "steps": "Transitions that the server has seen",
+    "stored_steps": "Transitions that are safe on disk",
+    "updates": "Updates of the learner",
+    "episodes": "Completed episodes",
+    "missed_deadlines": "Fallbacks and skipped ticks",
+    "refused_messages": "Messages that a service refused",
+}
+_GAUGES = {
+    "running": "Whether any service of the run is alive",
+    "pinned": "Whether the policy is pinned",
+    "policy_version": "The version of the policy that drives",
+    "policy_age": "Seconds since that policy arrived",
+    "mean_return": "The mean return of the last ten episodes",
+    "unassisted_success": "The share of those that succeeded with no intervention",
+    "steps_per_second": "Over the last few seconds",
+    "updates_per_second": "Over the last few seconds",
+}
 
 
 def live(run: Run, robot: int) -> dict[str, Any]:
@@ -83,3 +106,28 @@ def _data_url(frame: Array, kind: str) -> str:
     image.thumbnail(_MAX_SIZE)
     image.save(file, kind, quality=85, compress_level=1)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def exposition(status: Status) -> bytes:
+    """Return a run's status as Prometheus metrics."""
+    from prometheus_client import generate_latest  # here, because most runs are never scraped
+    from prometheus_client.metrics_core import CounterMetricFamily, GaugeMetricFamily
+
+    metrics = [
+        family(f"robolearn_{key}", description, float(status[key]))
+        for family, known in ((CounterMetricFamily, _COUNTERS), (GaugeMetricFamily, _GAUGES))
+        for key, description in known.items()
+        if status[key] is not None
+    ]
+    latency = {key: value / 1000 for key, value in (status["latency_ms"] or {}).items()}
+    processes = {role: len(pids) for role, pids in status["pids"].items()}
+    findings = {finding["kind"]: 1 for finding in status["findings"]}
+    for name, description, label, values in (
+        ("latency_seconds", "Of the last thousand answers", "statistic", latency),
+        ("processes", "That are alive on this machine", "role", processes),
+        ("finding", "A sign that the run may not learn", "kind", findings),
+    ):
+        metrics.append(gauge := GaugeMetricFamily(f"robolearn_{name}", description, labels=[label]))
+        for key, value in values.items():
+            gauge.add_metric([key], value)
+    return generate_latest(cast(Any, SimpleNamespace(collect=lambda: metrics)))

@@ -10,7 +10,7 @@ import math
 import struct
 
 from robolearn.robot.drivers import create2 as oi
-from robolearn.testing.devices.device import Device, EmulatorSettings
+from robolearn.testing.devices import Device, EmulatorSettings
 
 OFF, PASSIVE, SAFE, FULL = range(4)
 

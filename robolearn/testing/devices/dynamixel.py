@@ -8,7 +8,7 @@ from robolearn.robot.drivers import dynamixel as dxl
 from robolearn.robot.drivers.dynamixel import DynamixelBus
 from robolearn.robot.drivers.serial_port import Packet
 from robolearn.robot.drivers.servo_bus import PING, REBOOT, Register
-from robolearn.testing.devices.device import EmulatorSettings
+from robolearn.testing.devices import EmulatorSettings
 from robolearn.testing.devices.servos import TICK, TOP_SPEED, Motor, Servo, Servos
 
 _ID, _PROFILE_VELOCITY = Register(7, 1), Register(112, 4)

@@ -7,7 +7,7 @@ import struct
 
 from robolearn.robot.drivers import serial_robot
 from robolearn.robot.drivers.serial_port import Packet
-from robolearn.testing.devices.device import Device, EmulatorSettings
+from robolearn.testing.devices import Device, EmulatorSettings
 from robolearn.testing.devices.servos import Motor
 
 _SPEED, _STOPS, _TIME_OUT = 90.0, (-120, 120), 0.25  # degrees and seconds

@@ -12,7 +12,7 @@ from typing import ClassVar
 from robolearn.robot.drivers import servo_bus as codes
 from robolearn.robot.drivers.serial_port import Packet
 from robolearn.robot.drivers.servo_bus import BROADCAST, Register, ServoBus
-from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
+from robolearn.testing.devices import Device, EmulatorSettings, Switches
 
 TOP_SPEED = 270.0
 FULL_LOAD = 8.0  # the error at which it pushes as hard as it can

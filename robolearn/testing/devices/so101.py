@@ -9,7 +9,7 @@ from robolearn.robot.drivers import so101
 from robolearn.robot.drivers.serial_port import Packet
 from robolearn.robot.drivers.servo_bus import Register
 from robolearn.robot.drivers.so101 import FeetechBus
-from robolearn.testing.devices.device import EmulatorSettings
+from robolearn.testing.devices import EmulatorSettings
 from robolearn.testing.devices.servos import TICK, TOP_SPEED, Motor, Servo, Servos
 
 STOPS = ((-110, 110), (-100, 100), (-97, 97), (-95, 95), (-160, 160), (-10, 100))  # degrees

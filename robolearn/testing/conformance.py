@@ -1,29 +1,164 @@
-"""`robolearn check`: a policy server that misbehaves, to see if a client follows robot.proto."""
+"""`robolearn check`: conformance checks for a user's Robot class, and for a client."""
 
 from __future__ import annotations
 
 import time
-from collections.abc import Iterator
-from typing import Any
+from collections import defaultdict
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from typing import Any, TypeVar, cast
 
 import numpy as np
 
+from robolearn.core.clock import Ticker
 from robolearn.core.errors import InputError, RobolearnError
-from robolearn.core.spec import Array, Box
+from robolearn.core.interfaces import Reading
+from robolearn.core.spec import Array, Box, Observation
 from robolearn.core.step import Source, Step
-from robolearn.testing.findings import Finding, expect, failure
+from robolearn.robot.driver import Driver
+from robolearn.robot.guard import Guard
+from robolearn.robot.settings import DriverSettings
+from robolearn.telemetry.diagnostics import Finding, expect, failure
 from robolearn.wire import codec
 from robolearn.wire.sockets import Router
 from robolearn.wire.v1 import robot_pb2 as pb
 
-_STEPS, _WRONG_ANSWERS = 40, 3
+_SIMULATED_STEPS, _REAL_STEPS = 2000, 50
+_HARDWARE_EFFORT = 0.2  # of the way from holding still to a random action
+
+T = TypeVar("T")
+
+_CLIENT_STEPS, _WRONG_ANSWERS = 40, 3
 _TIMEOUT = 3.0  # seconds, beyond three periods
 _RESET_TIMEOUT = 60.0
-_GENTLE = 0.05  # of an action's range, either side of its middle
+_ANSWER_SPREAD = 0.05  # of an action's range, either side of its middle
 _SEE = "See the comments in robot.proto"
 
 
+def check_robot(settings: DriverSettings, may_move: bool) -> Iterator[Finding]:
+    """Check that a Robot class does what the control loop relies on."""
+    with closing(Driver.open(settings)) as robot:
+        try:
+            yield from _RobotCheck(robot).findings(may_move)
+        except RobolearnError as error:
+            yield failure(error)
+
+
+class _RobotCheck:
+    def __init__(self, robot: Driver) -> None:
+        self._robot, self._spec, self._guard = robot, robot.spec, Guard(robot.spec, robot.limits)
+        self._seconds: dict[str, list[float]] = defaultdict(list)
+        self._applied: list[Array] = []
+
+    def findings(self, may_move: bool) -> Iterator[Finding]:
+        robot, is_simulated = self._robot, self._spec.simulated
+        yield Finding("ok", "The spec and the limits are valid")
+        if not (is_simulated or robot.hardware or robot.limits.min_position is not None):
+            yield Finding("note", "Its joints have no range", "Declare one in `limits`")
+        robot.stop()
+        robot.stop()
+        with ThreadPoolExecutor(1) as thread:
+            thread.submit(robot.estop).result()
+        yield Finding("ok", "stop() and estop() can be called at any time")
+        if not (is_simulated or may_move):
+            yield Finding("note", "The rest would move it", "Clear its way, and add --move")
+            return
+        readings = self._episode(_SIMULATED_STEPS if is_simulated else _REAL_STEPS)
+        yield Finding("ok", f"{len(readings)} readings fit the spec")
+        yield from self._actions_and_times()
+        yield from self._observations_and_rewards(readings)
+        if is_simulated:
+            yield expect(
+                all(map(_are_alike, readings, self._episode(20))),
+                "A seed repeats its episode",
+                "The same seed and actions give other observations",
+                "Draw all randomness from a generator that reset(seed) seeds",
+            )
+
+    def _episode(self, most_steps: int) -> list[Reading]:
+        robot, rng = self._robot, np.random.default_rng(0)
+        try:
+            robot.engage()
+            readings = [robot.reset(0)]
+            self._guard.reset()
+            ticker = Ticker(self._spec.period, 1.0)
+            while len(readings) <= most_steps and not _is_last(readings[-1]):
+                action = self._action(rng, cast(Observation, readings[-1].observation))
+                self._applied.append(self._timed("apply", robot.apply, action))
+                if not self._spec.simulated:
+                    ticker.wait()
+                readings.append(self._timed("read", robot.read))
+        finally:
+            robot.stop()
+        return readings
+
+    def _action(self, rng: np.random.Generator, seen: Observation) -> Array:
+        space = self._spec.action
+        if not isinstance(space, Box):
+            return self._guard.filter(rng.integers(space.counts), seen)[0]
+        action = rng.uniform(space.low, space.high)
+        if not self._spec.simulated:
+            self._guard.reset()
+            still = self._guard.filter(None, seen)[0]
+            action = still + _HARDWARE_EFFORT * (action - still)
+        return self._guard.filter(action, seen)[0]
+
+    def _timed(self, name: str, call: Callable[..., T], *arguments: object) -> T:
+        began = time.monotonic()
+        result = call(*arguments)
+        self._seconds[name].append(time.monotonic() - began)
+        return result
+
+    def _actions_and_times(self) -> Iterator[Finding]:
+        if not self._applied:
+            yield Finding("wrong", "reset() gives a reading that ends the episode", "Start afresh")
+            return
+        if isinstance(space := self._spec.action, Box):
+            yield expect(
+                _inside(self._applied, space),
+                "apply() returns actions within the range",
+                "apply() returns actions outside the action's range",
+                "Return what was sent in the units of the spec, not in the motors' own",
+            )
+        read, apply = (1000 * np.median(self._seconds[name]) for name in ("read", "apply"))
+        times = f"read() takes {read:.1f} ms and apply() {apply:.1f} ms"
+        is_quick = read + apply < 500 * self._spec.period
+        remedy = "Do not sleep or wait for a sensor in them, or raise --period"
+        yield expect(is_quick, times, f"{times}, which is over half a period", remedy)
+
+    def _observations_and_rewards(self, readings: list[Reading]) -> Iterator[Finding]:
+        if max(each.age for each in readings) > self._robot.limits.max_sensor_age:
+            remedy = "`age` is the seconds since the capture, not the time of it"
+            yield Finding("wrong", "Readings are older than max_sensor_age", remedy)
+        for name, space in self._spec.observations.items():
+            values = np.array([each.observation[name] for each in readings])
+            if (values == values[0]).all():
+                yield Finding("note", f"'{name}' never changed", "A goal need not; a sensor should")
+            elif isinstance(space, Box) and not _inside(values, space):
+                yield Finding("note", f"'{name}' leaves its bounds", "Check its units")
+        if len({each.reward for each in readings[1:]}) == 1:
+            yield Finding("note", "The reward never changed", "A sparse one takes long to find")
+        if self._spec.simulated and not _is_last(readings[-1]):
+            remedy = "Set `truncated` at a time limit, or give --episode-steps"
+            yield Finding("note", f"The episode did not end in {_SIMULATED_STEPS} steps", remedy)
+
+
+def _is_last(reading: Reading) -> bool:
+    return reading.terminated or reading.truncated
+
+
+def _are_alike(one: Reading, other: Reading) -> bool:
+    return all(np.array_equal(value, other.observation[k]) for k, value in one.observation.items())
+
+
+def _inside(values: Array | list[Array], space: Box) -> bool:
+    return bool(np.allclose(np.clip(values, space.low, space.high), values, 1e-4, 1e-6))
+
+
 class ClientCheck:
+    """A policy server that misbehaves, to see whether a client follows robot.proto."""
+
     def __init__(self, router: Router, may_move: bool) -> None:
         self._router, self._may_move = router, may_move
         self._peer, self._session, self._period = b"", 0, 0.0
@@ -50,7 +185,7 @@ class ClientCheck:
         codec.check_version(hello.protocol_version)
         self._spec, self._is_lockstep = codec.decode_spec(hello.spec), hello.lockstep
         self._period = self._spec.period
-        yield Finding("ok", "Its Hello and its spec are sound")
+        yield Finding("ok", "Its Hello and its spec are valid")
         for _ in range(2):
             self._send(wait=pb.Wait(reason="the check to begin"))
             self._next("hello", _TIMEOUT, "After a Wait, it did not say Hello again")
@@ -58,7 +193,7 @@ class ClientCheck:
 
     def _steady_steps(self) -> Iterator[Finding]:
         step, gaps, followed = self._unanswered_step(), [], 0
-        for _ in range(_STEPS):
+        for _ in range(_CLIENT_STEPS):
             began, action = time.monotonic(), self._answer(step)
             outcome = self._next_step()
             if outcome.follows(step):
@@ -137,7 +272,7 @@ class ClientCheck:
     def _answer(self, step: Step, session: int = 0, episode: int = 0, index: int = 0) -> Array:
         """Send a gentle action. The three numbers are offsets that address it wrongly."""
         if isinstance(space := self._spec.action, Box):
-            share = 0.5 + self._rng.uniform(-_GENTLE, _GENTLE, space.shape)
+            share = 0.5 + self._rng.uniform(-_ANSWER_SPREAD, _ANSWER_SPREAD, space.shape)
             action = (space.low + share * np.subtract(space.high, space.low)).astype(space.dtype)
         else:
             action = self._rng.integers(space.counts)

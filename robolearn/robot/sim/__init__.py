@@ -1,1 +1,0 @@
-"""Simulators that ship with the package."""
