@@ -73,14 +73,11 @@ def continued(run: Spec, robot: Spec) -> Spec:
     Joints and cameras keep their first values unless accepted, so small changes cannot add up.
     """
     old, new = run.provenance, robot.provenance
-    joints = (
-        {**old.joints, **new.joints} if "joints" in new.accepted else {**new.joints, **old.joints}
-    )
-    crops = (
-        {**old.cameras, **new.cameras}
-        if "cameras" in new.accepted
-        else {**new.cameras, **old.cameras}
-    )
+    joints, crops = {**new.joints, **old.joints}, {**new.cameras, **old.cameras}
+    if "joints" in new.accepted:
+        joints = {**old.joints, **new.joints}
+    if "cameras" in new.accepted:
+        crops = {**old.cameras, **new.cameras}
     accepted = [*old.accepted, *new.accepted]
     merged = replace(old, joints=joints, cameras=crops, reward=new.reward or old.reward)
     simulated = run.simulated and robot.simulated

@@ -67,10 +67,8 @@ def set_dropped(run: Run, episodes: Iterable[EpisodeId], dropped: bool) -> None:
             if ((session, episode) in already) != dropped
         ]
         if added:
-            write_atomically(
-                _amendments_path(run),
-                "\n".join([*_lines(_amendments_path(run)), *added, ""]).encode(),
-            )
+            path = _amendments_path(run)
+            write_atomically(path, "\n".join([*_lines(path), *added, ""]).encode())
 
 
 def _amendments_path(run: Run) -> Path:

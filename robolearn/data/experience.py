@@ -127,7 +127,7 @@ class ExperienceLog:
         spec = _spec(path)
         if self._max_bytes is None and not (spec and spec.simulated):
             return False
-        return all(each.step.source != SOURCE_HUMAN for each in _records(journal.Reader(path)))
+        return all(each.step.source != SOURCE_HUMAN for each in records(journal.Reader(path)))
 
 
 def tally(folder: Path, repair: bool = False) -> Counts:
@@ -135,7 +135,7 @@ def tally(folder: Path, repair: bool = False) -> Counts:
     files, counted = _newest(folder, steps=0)
     for path in files:
         reader = journal.Reader(path)
-        for record in _records(reader):
+        for record in records(reader):
             counted.count(record)
         if repair:
             if reader.torn_bytes:
@@ -213,9 +213,10 @@ def _read(folder: Path, newest: int | None) -> Iterator[tuple[Path, int, Record]
     files = journal.files_in(folder) if newest is None else _newest(folder, newest)[0]
     counted = Counts()
     for path in files:
-        counted = _counts_before(path) or counted
+        if header := _header(path):
+            counted = _header_counts(header)
         reader = journal.Reader(path)
-        for record in _records(reader):
+        for record in records(reader):
             counted.count(record)
             yield path, counted.steps, record
         if lost := reader.damaged_bytes + reader.torn_bytes:
@@ -238,21 +239,15 @@ def _newest(folder: Path, steps: int) -> tuple[list[Path], Counts]:
 
 @lru_cache(maxsize=4096)
 def _count(path: Path, changed: int) -> int:
-    return sum(record.step.index > 0 for record in _records(journal.Reader(path)))
+    return sum(record.step.index > 0 for record in records(journal.Reader(path)))
 
 
 def _spec(path: Path) -> Spec | None:
     return Spec.from_json(header["spec"]) if (header := _header(path)) else None
 
 
-def _counts_before(path: Path) -> Counts | None:
-    return _header_counts(header) if (header := _header(path)) else None
-
-
 def _header_counts(header: dict[str, Any]) -> Counts:
-    return Counts(
-        header["steps"], {int(key): number for key, number in header["sequences"].items()}
-    )
+    return Counts(header["steps"], {int(key): n for key, n in header["sequences"].items()})
 
 
 def _header(path: Path) -> dict[str, Any] | None:
@@ -260,7 +255,8 @@ def _header(path: Path) -> dict[str, Any] | None:
     return json.loads(entry) if entry.startswith(b"{") else None
 
 
-def _records(reader: journal.Reader) -> Iterator[Record]:
+def records(reader: journal.Reader) -> Iterator[Record]:
+    """Yield a file's records, passing over its header and any entry that is not a record."""
     for _, entry in reader:
         if not entry.startswith(b"{"):
             try:

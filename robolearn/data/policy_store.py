@@ -76,7 +76,7 @@ class PolicyStore:
                 raise NewerFormatError(path, found, FORMAT)
             label = Label(**{key: str(value) for key, value in fields.items()})
         except (OSError, ValueError, KeyError, TypeError, AttributeError) as error:
-            remedy = f"The weights beside it may be whole: save {path.with_name(_WEIGHTS)} anew"
+            remedy = f"Its weights may be intact: save {path.with_name(_WEIGHTS)} again"
             raise InputError(f"{path} is unreadable", remedy) from error
         is_current = _key(label.name) == path.parent.name  # not after a rename that was cut short
         return label if is_current else replace(label, name=path.parent.name)

@@ -33,6 +33,7 @@ SERVICE_NAMES = {"serve": "server", "learn": "learner"}
 _HEALTHY, _UNKNOWN = ("running", "connected"), ("silent", "unknown")  # of a robot's states
 _REPLY_TIMEOUT = 0.3
 _INTERVAL = 0.2
+_URL_FILE = "watch.url"
 _REPORTS_TO_DIAGNOSE = 150  # half a minute of updates, which the learner's diagnostics need
 _ON_DISK = ("steps_on_disk", "log_bytes", "deleted_steps")
 _SERVICES = ("serve", "learn")
@@ -51,22 +52,14 @@ def announcing(run: Run, url: str, token: str) -> Iterator[str]:
             run.live.mkdir(exist_ok=True)
             if lock.acquire():
                 stack.callback(lock.release)
-                for path, text in ((_url_file(run), url), (_link_file(run), link)):
+                for path, text in ((run.live / _URL_FILE, url), (_link_file(run), link)):
                     write_atomically(path, text.encode(), durable=False)
                     stack.callback(path.unlink, missing_ok=True)
         yield link
 
 
-def dashboard_url(run: Run) -> str | None:
-    return _read_announcement(run, _url_file(run))
-
-
 def dashboard_link(run: Run) -> str | None:
     return _read_announcement(run, _link_file(run))
-
-
-def _url_file(run: Run) -> Path:
-    return run.live / "watch.url"
 
 
 def _link_file(run: Run) -> Path:
@@ -272,7 +265,7 @@ def read_status(run: Run, exact: bool = True, ask_robots: bool = False) -> Statu
         "pinned": loaded.get("pinned", False),
         "missed_deadlines": serve.get("missed_deadlines", 0),
         "checkpoint": str(checkpoint) if checkpoint else None,
-        "dashboard": dashboard_url(run),
+        "dashboard": _read_announcement(run, run.live / _URL_FILE),
         "pids": {
             "robot": robot_pids,
             "serve": [pids["serve"]] if pids["serve"] else [],

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -202,24 +203,18 @@ class Camera:
         return cv2.cvtColor(shrunk, cv2.COLOR_BGR2RGB)
 
 
-def open_cameras(settings: TaskSettings) -> list[Camera]:
-    sources, cameras = settings.sources, []
+def open_cameras(settings: TaskSettings) -> Iterator[Camera]:
+    """Open one camera at a time, so that the caller can close those before one that fails."""
+    sources = settings.sources
     crops = {plain_key(name): box for name, box in read_assignments(settings.camera_crop).items()}
     if len(sources) > MAX_CAMERAS:
-        raise SettingsError(
-            f"{len(sources)} cameras are over the limit of {MAX_CAMERAS}", "Use fewer"
-        )
+        cause = f"{len(sources)} cameras are over the limit of {MAX_CAMERAS}"
+        raise SettingsError(cause, "Use fewer")
     for name in crops.keys() - sources.keys():
         cause = f"There is no camera '{name}' to crop{suggestion(name, sources)}"
         raise SettingsError(cause, "Use the NAME of a --camera NAME=SOURCE")
-    try:
-        for name, source in sources.items():
-            cameras.append(Camera(name, source, crops.get(name), settings))
-    except InputError:
-        for camera in cameras:
-            camera.close()
-        raise
-    return cameras
+    for name, source in sources.items():
+        yield Camera(name, source, crops.get(name), settings)
 
 
 def _window(name: str, crop: Any, frame: Array) -> tuple[slice, slice]:

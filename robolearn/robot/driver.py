@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import math
 import traceback
-from collections.abc import Callable, Container
+from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, TypeVar
 
@@ -14,10 +14,10 @@ import numpy as np
 from robolearn.core import plugins
 from robolearn.core.errors import InputError, RobolearnError, describe
 from robolearn.core.interfaces import Reading, Robot
-from robolearn.core.settings import flag, read_assignments
+from robolearn.core.settings import read_assignments
 from robolearn.core.spec import Array, Limits, Spec, as_frame, conform
 from robolearn.core.step import MAX_REWARD
-from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.robot.drivers.hardware import HardwareRobot, closing_on_error
 from robolearn.robot.rewards import reward_definition
 from robolearn.robot.settings import DeviceSettings, DriverSettings
 from robolearn.robot.task import Task, needs_task
@@ -68,15 +68,12 @@ class Driver(Robot):
 
     @classmethod
     def open(
-        cls, settings: DriverSettings, usual_period: float | None = None, filmed: bool = False
+        cls, settings: DriverSettings, default_period: float | None = None, filmed: bool = False
     ) -> Driver:
-        """Open `settings.robot`. `usual_period` serves an environment that declares no period."""
-        robot = _construct(settings, usual_period, filmed)
-        try:
+        """Open `settings.robot`. `default_period` serves an environment that declares no period."""
+        robot = _construct(settings, default_period, filmed)
+        with closing_on_error(robot.close):
             return cls(robot, settings)
-        except RobolearnError:
-            robot.close()
-            raise
 
     def halt_when(self, halted: Callable[[], bool]) -> None:
         """Make a built-in driver stop moving, even during a reset, as soon as `halted()`."""
@@ -136,13 +133,13 @@ class Driver(Robot):
         return Reading(observation, reward, terminated, truncated, age, self.success, intervened)
 
 
-def _construct(settings: DriverSettings, usual_period: float | None, filmed: bool) -> Robot:
+def _construct(settings: DriverSettings, default_period: float | None, filmed: bool) -> Robot:
     name = settings.robot
     if name.lower().startswith("gym:"):
         from robolearn.robot.gym import GymRobot
 
-        _refuse_device_settings(settings)
-        return GymRobot.make(name[len("gym:") :], settings, usual_period, filmed)
+        settings.refuse(*DeviceSettings.model_fields)
+        return GymRobot.make(name[len("gym:") :], settings, default_period, filmed)
     if settings.render != "off":
         raise InputError("--render is for Gymnasium environments", "Leave it out")
     try:
@@ -156,24 +153,17 @@ def _construct(settings: DriverSettings, usual_period: float | None, filmed: boo
         )
     arguments = read_assignments(settings.env_arg)
     if issubclass(kind, HardwareRobot):
-        _refuse_device_settings(settings, allowed=kind.takes)
+        settings.refuse(*(key for key in DeviceSettings.model_fields if key not in kind.takes))
         if arguments:
             raise InputError(f"{name} takes no --env-arg", "Leave it out")
         return kind(settings)
     takes = inspect.signature(kind).parameters
-    _refuse_device_settings(settings, allowed=takes)
+    settings.refuse(*(key for key in DeviceSettings.model_fields if key not in takes))
     for key in ("targets", *DeviceSettings.model_fields):
         if key in takes and (value := getattr(settings, key)) is not None:
             arguments[key] = value
     _check_arguments(kind, "--env-arg", **arguments)
     return _call("__init__", lambda: kind(**arguments), InputError)
-
-
-def _refuse_device_settings(settings: DriverSettings, allowed: Container[str] = ()) -> None:
-    """Refuse settings that the robot would ignore, since the user may rely on them for safety."""
-    for key in DeviceSettings.model_fields:
-        if key not in allowed and getattr(settings, key) is not None:
-            raise InputError(f"The robot '{settings.robot}' takes no {flag(key)}", "Leave it out")
 
 
 def _check_arguments(call: Callable[..., object], flag: str, /, *args: Any, **named: Any) -> None:
@@ -183,7 +173,7 @@ def _check_arguments(call: Callable[..., object], flag: str, /, *args: Any, **na
     except TypeError as error:
         names = ", ".join(list(signature.parameters)[len(args) :])
         raise InputError(
-            f"The robot's {call.__name__}() cannot be called so: {error}",
+            f"The robot's {call.__name__}() cannot take these arguments: {error}",
             f"With {flag} it takes {names}" if names else f"Leave out {flag}",
         ) from error
 

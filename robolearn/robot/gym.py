@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
@@ -40,10 +40,10 @@ class GymRobot(Robot):
         self,
         env: gymnasium.Env[Any, Any],
         settings: DriverSettings,
-        usual_period: float | None = None,
+        default_period: float | None = None,
     ) -> None:
         self._env, self._hardware = ApiCheck(env), settings.hardware
-        period = settings.period or _period(env, settings, usual_period)
+        period = settings.period or _period(env, settings, default_period)
         if self._hardware and not env.has_wrapper_attr("stop"):
             raise InputError(
                 "With --hardware, the environment must be able to stop the machine",
@@ -75,7 +75,7 @@ class GymRobot(Robot):
 
     @classmethod
     def make(
-        cls, name: str, settings: DriverSettings, usual_period: float | None, filmed: bool = False
+        cls, name: str, settings: DriverSettings, default_period: float | None, filmed: bool = False
     ) -> GymRobot:
         options = read_assignments(settings.env_arg)
         if filmed or settings.render != "off":
@@ -84,7 +84,7 @@ class GymRobot(Robot):
         with explaining_errors(name, settings):
             env = gymnasium.make(name, disable_env_checker=True, **options)
         try:
-            return cls(env, settings, usual_period)
+            return cls(env, settings, default_period)
         except InputError:
             env.close()
             raise
@@ -165,19 +165,16 @@ def _intervention_key(info: Mapping[str, Any]) -> str | None:
     )
 
 
-def unbatch_info(infos: Mapping[str, Any], index: int) -> dict[str, Any]:
-    """Return the part of a vector environment's infos that one copy's robot reads."""
-    return _unbatched(infos, index, _INFO_KEYS)
-
-
-def _unbatched(infos: Mapping[str, Any], index: int, keys: Any) -> dict[str, Any]:
-    """Take one copy's values. Gymnasium's mask `_key` says which copies have `key`."""
+def unbatch_info(
+    infos: Mapping[str, Any], index: int, keys: Iterable[str] = _INFO_KEYS
+) -> dict[str, Any]:
+    """Take one copy's values from a vector's infos. The mask `_key` says which have `key`."""
     found = {}
     for key in keys:
         if key in infos and infos.get(f"_{key}", {index: True})[index]:
             value = infos[key]
             is_nested = isinstance(value, Mapping)
-            found[key] = _unbatched(value, index, value) if is_nested else value[index]
+            found[key] = unbatch_info(value, index, value) if is_nested else value[index]
     return {key: value for key, value in found.items() if value is not None}
 
 
@@ -214,13 +211,13 @@ def explaining_errors(name: str, settings: DriverSettings) -> Iterator[None]:
         ) from error
 
 
-def _period(env: gymnasium.Env[Any, Any], settings: DriverSettings, usual: float | None) -> float:
+def _period(env: gymnasium.Env[Any, Any], settings: DriverSettings, default: float | None) -> float:
     if dt := getattr(env.unwrapped, "dt", None):
         return float(dt)
     if fps := env.metadata.get("render_fps"):
         return 1 / float(fps)
-    if usual or settings.pace == "lockstep":
-        return usual or _NOMINAL_PERIOD
+    if default or settings.pace == "lockstep":
+        return default or _NOMINAL_PERIOD
     raise InputError(
         "The environment has neither `dt` nor `render_fps`, so its period is unknown",
         "Give the seconds per step with --period",

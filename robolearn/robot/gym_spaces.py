@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -60,13 +61,11 @@ def observation_parts(space: spaces.Space[Any], path: Path = ()) -> list[Observa
     if isinstance(space, spaces.Box):
         cameras = list(_cameras(space))
         scale = _scale_check(name, space, bool(cameras))
-        if cameras:
+        if cameras:  # They share one value, so only the first checks its scale.
             names = [name] if len(cameras) == 1 else [f"{name}.{i}" for i in range(len(cameras))]
             return [
-                ObservationPart(
-                    name, image, path, shape, convert, scale if name == names[0] else None
-                )
-                for name, (image, convert) in zip(names, cameras, strict=True)
+                ObservationPart(names[i], image, path, shape, convert, None if i else scale)
+                for i, (image, convert) in enumerate(cameras)
             ]
         box = Box(space.low.tolist(), space.high.tolist())
         return [ObservationPart(name, box, path, shape, np.ravel, scale)]
@@ -74,12 +73,8 @@ def observation_parts(space: spaces.Space[Any], path: Path = ()) -> list[Observa
         size = int(np.prod(shape))
         return [ObservationPart(name, Box([0] * size, [1] * size), path, shape, np.ravel)]
     if isinstance(space, spaces.Discrete | spaces.MultiDiscrete):
-        start = space.start
-        return [
-            ObservationPart(
-                name, _discrete(space), path, shape, lambda value: np.ravel(value - start)
-            )
-        ]
+        ours, start = _discrete(space), space.start
+        return [ObservationPart(name, ours, path, shape, lambda value: np.ravel(value - start))]
     raise InputError(
         f"Observation '{name}' is a {type(space).__name__} space, which a network cannot take",
         "Wrap the environment so that it gives boxes or discrete values",
@@ -121,15 +116,12 @@ def _cameras(space: spaces.Box) -> Iterator[tuple[Image, Callable[[Array], Array
     if min(height, width) < _MIN_IMAGE_SIDE:
         return
 
-    def converter(index: int) -> Callable[[Array], Array]:
-        if is_bytes:
-            return lambda value: as_stack(value)[index]
-        return lambda value: (
-            (as_stack(value)[index] * (255 / top)).round().clip(0, 255).astype("u1")
-        )
+    def picture(index: int, value: Array) -> Array:
+        pixels = as_stack(value)[index]
+        return pixels if is_bytes else (pixels * (255 / top)).round().clip(0, 255).astype("u1")
 
     for index in range(pictures):
-        yield Image(height, width, channels), converter(index)
+        yield Image(height, width, channels), partial(picture, index)
 
 
 def _planes(stack: Array) -> Array:
@@ -138,9 +130,8 @@ def _planes(stack: Array) -> Array:
 
 
 def _discrete(space: spaces.Discrete[Any] | spaces.MultiDiscrete) -> Discrete:
-    return Discrete(
-        np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
-    )
+    counts = space.n if isinstance(space, spaces.Discrete) else space.nvec
+    return Discrete(np.ravel(counts).tolist())
 
 
 def action_adapter(space: spaces.Space[Any]) -> tuple[Box | Discrete, Callable[[Array], Any]]:
@@ -237,7 +228,7 @@ class ScaleCheck:
             f"{self._high:g}, but its values are from {round(self._min, 3):g} to "
             f"{round(self._max, 3):g}",
             "Scale it to the declared range, or declare the one that it has: 0 to 1, or 0 to 255. "
-            "Then start a new run, since any frames stored so far are spoilt",
+            "Then start a new run, since any frames stored so far have the wrong scale",
         )
 
 

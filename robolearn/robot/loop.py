@@ -59,9 +59,8 @@ class ControlLoop:
         self._robot, self._client, self._shutdown, self._clock = robot, client, shutdown, clock
         self.period = period = robot.spec.period
         self.is_hardware = not robot.spec.simulated
-        self._ticker = (
-            Ticker(period, settings.deadline, clock) if settings.pace == "realtime" else None
-        )
+        is_realtime = settings.pace == "realtime"
+        self._ticker = Ticker(period, settings.deadline, clock) if is_realtime else None
         self._watchdog = max(settings.watchdog, 3 * period)
         self.guard = Guard(robot.spec, robot.limits)
         self.latch = Latch(robot.spec.simulated, robot.estop)
@@ -97,7 +96,8 @@ class ControlLoop:
             raise InputError("Only a recording can redo an episode", "Mark it as a failure")
         if verb in ("steer", "takeover"):
             if self._teleop is None:
-                raise InputError("Evaluations and vectors cannot be steered", "Pause or stop it")
+                cause = "Evaluations and vector environments cannot be steered"
+                raise InputError(cause, "Pause or stop it")
             return self._teleop.command(verb, detail)
         return self.latch.command(verb)
 

@@ -34,6 +34,7 @@ from robolearn.robot.settings import DriverSettings
 
 REACTION_TIME = 0.5  # seconds for a person to see what happened and press a key
 _GYMNASIUM_ARGUMENTS = ("max_episode_steps", "render_mode")  # These do not affect the reward.
+_CONSTANTS = (int, float, str, list, tuple, dict, np.ndarray, np.generic)
 
 
 class TaskReward:
@@ -200,9 +201,7 @@ def _source(function: Callable[..., Any], visited: set[object]) -> str:
             value = module.get(name)
             if inspect.isfunction(value) and value.__globals__ is module and value not in visited:
                 parts.append(_source(value, visited))
-            elif isinstance(
-                value, int | float | str | list | tuple | dict | np.ndarray | np.generic
-            ):
+            elif isinstance(value, _CONSTANTS):
                 parts.append(json.dumps(value, default=_as_json))
     return "\n".join(parts)
 

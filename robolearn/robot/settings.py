@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import inspect
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, Field
 
 from robolearn.core import plugins
@@ -28,7 +29,7 @@ from robolearn.core.settings import (
     flag,
     plain_key,
 )
-from robolearn.core.spec import MAX_ROBOTS, Control
+from robolearn.core.spec import MAX_ROBOTS, Array, Control
 from robolearn.core.step import Pace
 from robolearn.data.run import TELEOP_KEYS
 from robolearn.wire.endpoint import DEFAULT_SERVER, JpegQuality, ListenerSettings
@@ -181,6 +182,20 @@ class DriverSettings(AcceptSettings, TaskSettings, DeviceSettings):
     leader_calibration: str | None = None
     """The leader's calibration file. The default is the ranges in its servos."""
 
+    def refuse(self, *keys: str) -> None:
+        """Refuse settings that the robot would ignore, since the user may rely on them."""
+        for key in keys:
+            if getattr(self, key) is not None:
+                raise InputError(f"The robot '{self.robot}' takes no {flag(key)}", "Leave it out")
+
+    def limit(self, key: str, names: Sequence[str], default: float | Array) -> Array:
+        """Return a limit's setting, or else `default`, with one value for each of `names`."""
+        given = getattr(self, key)
+        if given is not None and len(given) not in (1, len(names)):
+            remedy = f"Give one, or one for each of {', '.join(names)}"
+            raise InputError(f"{flag(key)} has {len(given)} values", remedy)
+        return np.array(np.broadcast_to(default if given is None else given, len(names)), float)
+
     def load_function(self, key: str) -> Callable[..., Any] | None:
         """Import the function that a setting names, if any, and check its signature now."""
         if (name := getattr(self, key)) is None:
@@ -193,7 +208,7 @@ class DriverSettings(AcceptSettings, TaskSettings, DeviceSettings):
         try:
             inspect.signature(function).bind(*parameters)
         except (TypeError, ValueError) as error:
-            raise InputError(f"{name} cannot be called so: {error}", remedy) from error
+            raise InputError(f"{name} has the wrong signature: {error}", remedy) from error
         return function
 
 

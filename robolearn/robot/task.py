@@ -7,8 +7,9 @@ import logging
 import math
 import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
 from http.server import BaseHTTPRequestHandler
 from importlib.resources import files
 from typing import Any
@@ -20,7 +21,7 @@ from robolearn.core.interfaces import Reading, Robot
 from robolearn.core.spec import Array, Limits, Observation, Spec
 from robolearn.core.web import LocalSite, respond
 from robolearn.robot.cameras import open_cameras
-from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.robot.drivers.hardware import HardwareRobot, Reset
 from robolearn.robot.rewards import TaskReward
 from robolearn.robot.settings import DriverSettings, TaskSettings
 
@@ -47,17 +48,14 @@ class Task(Robot):
         self._rng = np.random.default_rng()
         self._unscored_action: Array | None = None
         self._steps, self._is_engaged = 0, False
-        self._reset_moves = ResetMoves(robot, settings)
+        self._reset_moves = _reset_moves(robot, settings)
         self._end_function = settings.load_function("end_function")
         for name in settings.sources.keys() & robot.spec.observations.keys():
             raise InputError(f"The robot has a '{name}' already", "Give the camera another NAME")
         with ExitStack() as resources:
-            self.cameras = open_cameras(settings)
-            for camera in self.cameras:
-                resources.callback(camera.close)
+            self.cameras = [resources.enter_context(closing(c)) for c in open_cameras(settings)]
             self.spec = self._with_cameras(robot.spec)
-            self.reward = TaskReward(self.spec, limits, settings)
-            resources.callback(self.reward.close)
+            self.reward = resources.enter_context(closing(TaskReward(self.spec, limits, settings)))
             self.screen = Screen(settings) if settings.screen else None
             if self.screen:
                 resources.callback(self.screen.close)
@@ -82,7 +80,8 @@ class Task(Robot):
             self._rng = np.random.default_rng(seed)
         if self.screen:
             self.screen.reset(self._rng)
-        self._reset_moves.run(self._rng)
+        for move in self._reset_moves:
+            move(self._rng)
         self._steps = 0
         self.reward.reset()
         reading = self._robot.reset(seed, **options)
@@ -156,32 +155,23 @@ class Task(Robot):
         return replace(reading, observation={**reading.observation, **images}, age=age)
 
 
-class ResetMoves:
-    """The moves before the robot's own reset(). The control loop handles `--reset wait`."""
+def _reset_moves(robot: Robot, settings: DriverSettings) -> list[Reset]:
+    """Return the moves before the robot's own reset(). The control loop handles `--reset wait`."""
+    hardware = robot if isinstance(robot, HardwareRobot) else None
+    known, default = (hardware.resets, hardware.default_reset) if hardware else ({}, "none")
+    requested: Sequence[str] = settings.reset or (default,)
+    kinds = [kind for kind in requested if kind not in _MOTIONLESS_RESETS]
+    for kind in set(kinds) - set(known):
+        choices = ", ".join([*known, *_MOTIONLESS_RESETS])
+        remedy = f"Give --reset some of {choices}, or a --reset-function"
+        raise InputError(f"This robot cannot reset by '{kind}'", remedy)
+    if function := settings.load_function("reset_function"):
+        return [partial(function, hardware.move_to if hardware else _cannot_move_to)]
+    return [known[kind] for kind in kinds]
 
-    def __init__(self, robot: Robot, settings: DriverSettings) -> None:
-        self._hardware = hardware = robot if isinstance(robot, HardwareRobot) else None
-        self._function = settings.load_function("reset_function")
-        known, default = (hardware.resets, hardware.default_reset) if hardware else ({}, "none")
-        requested: Sequence[str] = settings.reset or (default,)
-        kinds = [kind for kind in requested if kind not in _MOTIONLESS_RESETS]
-        for kind in set(kinds) - set(known):
-            choices = ", ".join([*known, *_MOTIONLESS_RESETS])
-            remedy = f"Give --reset some of {choices}, or a --reset-function"
-            raise InputError(f"This robot cannot reset by '{kind}'", remedy)
-        self._moves = [known[kind] for kind in kinds]
 
-    def run(self, rng: np.random.Generator) -> None:
-        if self._function:
-            self._function(self._move_to, rng)
-        else:
-            for move in self._moves:
-                move(rng)
-
-    def _move_to(self, pose: Sequence[float]) -> None:
-        if self._hardware is None:
-            raise InputError("Only the built-in arms can move to a pose", "Do not call move_to")
-        self._hardware.move_to(pose)
+def _cannot_move_to(pose: Sequence[float]) -> None:
+    raise InputError("Only the built-in arms can move to a pose", "Do not call move_to")
 
 
 class Screen:

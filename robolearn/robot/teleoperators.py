@@ -125,7 +125,7 @@ class Joystick(Teleoperator):
     def set_axes(self, axes: Sequence[float] | None) -> None:
         """Set the axes, from any thread, until they time out. None ends the intervention."""
         if not isinstance(self._space, Box):
-            raise InputError("Choices cannot be steered with axes", "Give --teleop a function")
+            raise InputError("Axes cannot steer discrete actions", "Give --teleop a function")
         if axes is not None and (len(axes) != len(self._space.low) or not np.isfinite(axes).all()):
             remedy = f"Give {len(self._space.low)} numbers from -1 to 1"
             raise InputError(f"The axes cannot be {list(axes)}", remedy)
@@ -153,9 +153,8 @@ class ScriptedTeleoperator(Teleoperator):
             return None if action is None else np.asarray(action, float).reshape(self._shape)
         except Exception as error:
             remedy = f"Have it return None, or an action of {self._shape[0]} numbers"
-            raise RobolearnError(
-                f"The --teleop function failed: {describe(error)}", remedy
-            ) from error
+            cause = f"The --teleop function failed: {describe(error)}"
+            raise RobolearnError(cause, remedy) from error
 
 
 class Gamepad(Joystick):

@@ -15,19 +15,19 @@ from robolearn.telemetry.events import Event
 
 RECENT_EPISODES = 10
 LATENCY_EDGES = (0.0005, 0.001, 0.002, 0.004, 0.008, 0.016, 0.032, 0.064, 0.128)  # seconds
-_MAX_OPEN_EPISODES = 1024
+_MAX_OPEN_EPISODES, _MAX_LATENCIES = 1024, 1000
+_RATE_SECONDS = 3.0
 
 
 class Rate:
     """Measures how fast a counter has grown over the last few seconds."""
 
-    def __init__(self, window: float = 3.0) -> None:
-        self._window = window
+    def __init__(self) -> None:
         self._samples: deque[tuple[float, int]] = deque()
 
     def measure(self, count: int) -> float:
         now = time.monotonic()
-        while len(self._samples) > 1 and self._samples[1][0] < now - self._window:
+        while len(self._samples) > 1 and self._samples[1][0] < now - _RATE_SECONDS:
             self._samples.popleft()
         self._samples.append((now, count))
         then, before = self._samples[0]
@@ -37,8 +37,8 @@ class Rate:
 class Latencies:
     """Keeps the most recent latencies, which are added in seconds."""
 
-    def __init__(self, size: int = 1000) -> None:
-        self._recent: deque[float] = deque(maxlen=size)
+    def __init__(self) -> None:
+        self._recent: deque[float] = deque(maxlen=_MAX_LATENCIES)
         self.add = self._recent.append
 
     def milliseconds(self) -> dict[str, float] | None:
@@ -111,12 +111,11 @@ class RecentEpisodes:
     def report(self) -> dict[str, float | None]:
         recent = self._events.copy()
         has_success = any(each.get("success") is not None for each in recent)
+        unassisted = fmean(map(is_unassisted_success, recent)) if has_success else None
         return {
             "episodes": self.count,
             "mean_return": fmean(each["return"] for each in recent) if recent else None,
-            "unassisted_success": fmean(map(is_unassisted_success, recent))
-            if has_success
-            else None,
+            "unassisted_success": unassisted,
         }
 
 

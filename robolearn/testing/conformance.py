@@ -189,7 +189,7 @@ class ClientCheck:
         for _ in range(2):
             self._send(wait=pb.Wait(reason="the check to begin"))
             self._next("hello", _TIMEOUT, "After a Wait, it did not say Hello again")
-        yield Finding("ok", "It waits until it is welcome")
+        yield Finding("ok", "It waits for a Welcome")
 
     def _steady_steps(self) -> Iterator[Finding]:
         step, gaps, followed = self._unanswered_step(), [], 0
@@ -246,7 +246,7 @@ class ClientCheck:
         self._send(welcome=pb.Welcome(run_id="check"))
         self._step = None
         self._next_step()
-        return Finding("ok", "It starts anew when the server has restarted")
+        return Finding("ok", "It opens a session again when the server has restarted")
 
     def _unanswered_step(self) -> Step:
         while self._step is None or self._step.is_last:

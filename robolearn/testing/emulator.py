@@ -138,9 +138,8 @@ class Emulator:
 
         world = World(self.device.motors, settings)
         self.device.physics = world.advance
-        with closing(
-            Renderer(world, settings.camera_port, lambda: self.device.switches)
-        ) as renderer:
+        renderer = Renderer(world, settings.camera_port, lambda: self.device.switches)
+        with closing(renderer):
             yield renderer.site.url + ("front" if settings.push else "wrist")
 
     def switch(self, **changes: Any) -> None:
@@ -179,10 +178,8 @@ class Running(NamedTuple):
 
 
 def running_emulators() -> list[Running]:
-    ports = (path.with_suffix("") for path in sorted(runtime_folder().glob("emulated-*.control")))
-    return [
-        Running(p) for p in ports if socket_lock(p.with_suffix(".control")).holder() is not None
-    ]
+    sockets = sorted(runtime_folder().glob("emulated-*.control"))
+    return [Running(p.with_suffix("")) for p in sockets if socket_lock(p).holder() is not None]
 
 
 def emulator_at(port: str) -> Running | None:

@@ -143,10 +143,10 @@ class World:
             return
         parts = list(zip(motors, self._joints, self._actuators, strict=True))
         for motor, _, actuator in parts:
-            told = math.degrees(actuator.ctrl[0])
+            target = math.degrees(actuator.ctrl[0])
             most = min(motor.max_speed, TOP_SPEED) * steps * STEP
-            told += min(max(motor.goal - told, -most), most)
-            actuator.ctrl[0] = math.radians(told if motor.powered else motor.position)
+            target += min(max(motor.goal - target, -most), most)
+            actuator.ctrl[0] = math.radians(target if motor.powered else motor.position)
         load_mujoco().mj_step(self.model, self.data, int(steps))
         for motor, joint, actuator in parts:
             if motor.blocked or not motor.powered:  # it is wherever a hand holds it
@@ -172,14 +172,8 @@ class World:
 
     def _place_cube(self) -> None:
         cube, turn = self.data.joint("cube"), self._rng.uniform(0, math.pi)
-        cube.qpos[:] = [
-            *self._rng.uniform(*self._patch),
-            CUBE,
-            math.cos(turn),
-            0,
-            0,
-            math.sin(turn),
-        ]
+        place = self._rng.uniform(*self._patch)
+        cube.qpos[:] = [*place, CUBE, math.cos(turn), 0, 0, math.sin(turn)]
         cube.qvel[:] = 0
 
 

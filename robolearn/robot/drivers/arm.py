@@ -1,11 +1,12 @@
 """The base class of robot arms, and the action modes that they can be controlled in.
 
-Every move of an arm, whether a policy or a reset asks for it, passes through one guard.
+An action mode converts an action into the speeds of all joints, and back. Its `limits` hold only
+what the fallback needs, because every move, of a policy or a reset, passes the arm's own guard.
 """
 
 from __future__ import annotations
 
-from abc import ABC, abstractmethod
+from abc import abstractmethod
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import ClassVar
@@ -33,20 +34,7 @@ _AT_CORNER = 0.1  # degrees from a path's corner at which the next line may star
 _POSE_DRAWS = 100
 
 
-class ActionMode(ABC):
-    """Converts an action into the speeds of all joints, and such speeds into an action."""
-
-    space: Box
-    limits: Limits  # only what the fallback needs: the arm's own guard has the rest
-
-    @abstractmethod
-    def speeds(self, action: Array, pose: Array) -> Array: ...
-
-    @abstractmethod
-    def action(self, speeds: Array, pose: Array) -> Array: ...
-
-
-class JointActions(ActionMode):
+class JointActions:
     """Joint-space control: a velocity, a delta or a position for each joint that moves."""
 
     def __init__(self, joints: Joints, control: Control, period: float) -> None:
@@ -70,7 +58,7 @@ class JointActions(ActionMode):
         return (speeds * self._stride + self._is_absolute * pose)[self._moving]
 
 
-class TipActions(ActionMode):
+class TipActions:
     """Cartesian control: a move of the tip in x, y and z, then a delta for each further joint.
 
     The gripper keeps the tilt that it has at home, as far as it can reach so.
@@ -158,7 +146,7 @@ class Arm(HardwareRobot):
             Spec({"pose": whole}, whole, self.period), Limits("velocity", "pose", *bounds)
         )
 
-    def _choose_action_mode(self, control: Control) -> ActionMode:
+    def _choose_action_mode(self, control: Control) -> JointActions | TipActions:
         if not self.settings.move_tip:
             return JointActions(self.joints, control, self.period)
         if self.joints.workspace is None or control != "delta":

@@ -62,7 +62,7 @@ class Travel(NamedTuple):
     most: float
     designed: float | None = None
 
-    def objection(self, name: str, ticks: int) -> str | None:
+    def problem(self, name: str, ticks: int) -> str | None:
         """Return why a range of so many ticks is implausible for the joint, or None."""
         if self.least <= (degrees := ticks * TICK) <= self.most:
             return None

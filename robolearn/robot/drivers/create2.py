@@ -22,7 +22,7 @@ from robolearn.core.errors import Fault, InputError, RobolearnError
 from robolearn.core.interfaces import Reading
 from robolearn.core.spec import Array, Box, Limits, Spec
 from robolearn.robot.drivers.deadman import Deadman
-from robolearn.robot.drivers.hardware import MAX_TEMPERATURE, HardwareRobot
+from robolearn.robot.drivers.hardware import MAX_TEMPERATURE, HardwareRobot, closing_on_error
 from robolearn.robot.drivers.serial_port import TIMEOUT, Framer, Packet, Port
 from robolearn.robot.settings import DriverSettings
 
@@ -134,8 +134,8 @@ class Create2(HardwareRobot):
 
     def __init__(self, settings: DriverSettings) -> None:
         super().__init__(settings)
-        self._refuse("control", "min_position", "max_position")
-        self._fastest = fastest = self._limit("max_speed", _WHEELS, _DEFAULT_SPEED)
+        settings.refuse("control", "min_position", "max_position")
+        self._fastest = fastest = settings.limit("max_speed", _WHEELS, _DEFAULT_SPEED)
         if not ((fastest > 0) & (fastest <= _TOP_SPEED)).all():
             raise InputError(f"The wheels cannot do {fastest} mm/s", "Keep --max-speed up to 500")
         wheels = Box((-fastest).tolist(), fastest.tolist(), "mm/s")
@@ -147,15 +147,12 @@ class Create2(HardwareRobot):
         self._deadman: Deadman | None = None
         self._timeout = max(0.2, 3 * self.period)  # the deadman's
         self._commanded = self._speeds = np.zeros(2)
-        self._odometry, self._heard_at = Odometry(WHEELBASE), -math.inf
+        self._odometry, self._last_frame_at = Odometry(WHEELBASE), -math.inf
         self._sensors: dict[int, int] = {}
-        self._may_roll = self._may_be_moved = False
+        self._may_be_rolling = self._may_be_moved = False
         self._closed = threading.Event()
-        try:
+        with closing_on_error(self._port.close):
             self._connect()
-        except RobolearnError:
-            self._port.close()
-            raise
         threading.Thread(target=self._keep_stopping, daemon=True).start()
 
     def _connect(self) -> None:
@@ -169,9 +166,9 @@ class Create2(HardwareRobot):
         """Discard old sensor frames, and wait for one that was sent after the last command."""
         time.sleep(2 * FRAME_SECONDS)
         self._port.discard()
-        self._may_be_moved |= time.monotonic() - self._heard_at > _UNWATCHED_SECONDS
+        self._may_be_moved |= time.monotonic() - self._last_frame_at > _UNWATCHED_SECONDS
         last, self._framer, self._sensors = self._sensors, StreamFramer(), {}
-        self._heard_at, self._wrong_size = time.monotonic(), 0
+        self._last_frame_at, self._wrong_size = time.monotonic(), 0
         frames: list[dict[int, int]] = []
         while not frames:
             frames = self._listen(FRAME_SECONDS)
@@ -186,14 +183,14 @@ class Create2(HardwareRobot):
         for packet in self._framer.feed(self._port.receive(timeout)):
             if (values := decode_sensors(packet.data)) and tuple(values) == _STREAMED:
                 frames.append(values)
-                self._sensors, self._heard_at = values, time.monotonic()
+                self._sensors, self._last_frame_at = values, time.monotonic()
             else:
                 self._wrong_size = len(packet.data)
         if len(frames) > 1:
             rolled = [self._follow(*pair) for pair in pairwise(frames)]
             self._speeds = np.mean(rolled, axis=0) / FRAME_SECONDS
-        if time.monotonic() - self._heard_at > TIMEOUT:
-            raise self._silence()
+        if time.monotonic() - self._last_frame_at > TIMEOUT:
+            raise self._timeout_fault()
         return frames
 
     def _follow(self, before: dict[int, int], after: dict[int, int]) -> tuple[float, float]:
@@ -206,7 +203,7 @@ class Create2(HardwareRobot):
             self._odometry.forget()
         return left, right
 
-    def _silence(self) -> Fault:
+    def _timeout_fault(self) -> Fault:
         if self._wrong_size and not self._sensors:
             cause = f"The Create's frames of {self._wrong_size} bytes are not laid out as asked for"
             return Fault(cause, "Its model or firmware is not one that this driver knows")
@@ -214,7 +211,7 @@ class Create2(HardwareRobot):
         return Fault(f"There are no valid sensor frames on {self._port.path}", remedy)
 
     def _engage(self) -> None:
-        if not self._port.is_plugged or time.monotonic() - self._heard_at > TIMEOUT:
+        if not self._port.is_plugged or time.monotonic() - self._last_frame_at > TIMEOUT:
             self._connect()  # it may have gone to sleep
         if self._deadman is None or not self._deadman.is_alive:
             self._deadman = Deadman(self._port.descriptor, encode_wheels(0, 0), self._timeout)
@@ -224,7 +221,7 @@ class Create2(HardwareRobot):
         self._check()
 
     def _read(self) -> Reading:
-        if time.monotonic() - self._heard_at > max(TIMEOUT, 2 * self.period):
+        if time.monotonic() - self._last_frame_at > max(TIMEOUT, 2 * self.period):
             self._await_fresh_frame()
         self._listen()
         if self._engaged:
@@ -235,7 +232,7 @@ class Create2(HardwareRobot):
             "bumpers": [float(bool(sensors[BUMPS] & mask)) for mask in _BUMPERS],
             "lights": [sensors[key] / 4095 for key in LIGHTS],
         }
-        return Reading(seen, age=time.monotonic() - self._heard_at)  # type: ignore[arg-type]
+        return Reading(seen, age=time.monotonic() - self._last_frame_at)  # type: ignore[arg-type]
 
     def _check(self) -> None:
         sensors, now = self._sensors, time.monotonic()
@@ -269,7 +266,7 @@ class Create2(HardwareRobot):
     def _drive(self, speeds: Array) -> None:
         if self._deadman:
             self._deadman.feed()
-        self._may_roll |= bool(speeds.any())
+        self._may_be_rolling |= bool(speeds.any())
         self._port.send(encode_wheels(*speeds.astype(int).tolist()))
         self._commanded = speeds
 
@@ -286,25 +283,21 @@ class Create2(HardwareRobot):
         """Repeat a stop until frames show that the cable is in: unplugged, it would drive on."""
         while not self._closed.wait(_REPEAT_SECONDS):
             with self._lock, suppress(RobolearnError):
-                if self._engaged or not self._may_roll or self._closed.is_set():
+                if self._engaged or not self._may_be_rolling or self._closed.is_set():
                     continue
                 if not self._port.is_plugged:
                     self._release_deadman()
                     self._port.open()
-                is_heard = self._port.receive(2 * FRAME_SECONDS)
-                self._port.send(
-                    2 * encode_wheels(0, 0)
-                )  # the first may only end one that was cut off
-                self._may_roll = not is_heard
+                is_connected = self._port.receive(2 * FRAME_SECONDS)
+                # The first of the two may only complete a command that was cut off.
+                self._port.send(2 * encode_wheels(0, 0))
+                self._may_be_rolling = not is_connected
 
     def _go_to_random_pose(self, rng: np.random.Generator) -> None:
         """Back off a little, if it knows the floor there, and turn on the spot."""
         turn = rng.uniform(-_HALF_TURN, _HALF_TURN)
-        for wheels, seconds in (
-            ((-1, -1), 0.5),
-            (np.sign([-turn, turn]), abs(turn)),
-            ((0, 0), 0.3),
-        ):
+        moves = [([-1, -1], 0.5), (np.sign([-turn, turn]).tolist(), abs(turn)), ([0, 0], 0.3)]
+        for wheels, seconds in moves:
             for _ in self._ticks(seconds):
                 self.read()
                 self.apply(np.multiply(wheels, _RESET_SPEED))

@@ -9,10 +9,11 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from robolearn.core.errors import Fault, InputError, RobolearnError
+from robolearn.core.errors import Fault, InputError
 from robolearn.core.spec import Array, JointFrame
 from robolearn.robot.drivers.calibration import TICK, TURN, Calibration, Servo, Sweep, Travel
-from robolearn.robot.drivers.kinematics import Joint, Joints
+from robolearn.robot.drivers.hardware import closing_on_error
+from robolearn.robot.drivers.kinematics import Joint
 from robolearn.robot.drivers.serial_port import Framer, Packet, Port
 from robolearn.robot.drivers.servo_arm import DEFAULT_SPEED, MARGIN, ServoArm, ServoState
 from robolearn.robot.drivers.servo_bus import BROADCAST, PING, REBOOT, Register, Reply, ServoBus
@@ -148,6 +149,7 @@ class Dynamixel(ServoArm):
     )
     alarms, goal_register = ALARMS, GOAL_POSITION
     position_register, torque_register = POSITION, TORQUE
+    calibration_registers = (OFFSET, MIN_POSITION, MAX_POSITION)  # the limits include the offset
     has_fixed_names = False
     bus: DynamixelBus
 
@@ -170,7 +172,7 @@ class Dynamixel(ServoArm):
         if named and set(settings.servos or ()) - set(named):
             cause = f"{settings.calibration} has only the servos {sorted(named)}"
             raise InputError(cause, "Run `robolearn calibrate`, or change --servos")
-        try:
+        with closing_on_error(port.close):
             ids = list(settings.servos or named)
             for port.baud in [settings.baud] if settings.baud else BAUDS:
                 port.open()
@@ -182,28 +184,15 @@ class Dynamixel(ServoArm):
                 raise Fault(cause, "Check their power and cables, and --baud")
             bus.names = {id_: named.get(id_, f"servo_{id_}") for id_ in ids or found}
             _check_models(bus)
-        except RobolearnError:
-            port.close()
-            raise
         return bus
-
-    @classmethod
-    def stored_calibration(cls, bus: ServoBus) -> Calibration:
-        """Read the servos' calibration. Their limits bound the goal, so they include the offset."""
-        columns = map(bus.read, (OFFSET, MIN_POSITION, MAX_POSITION))
-        return {
-            name: Servo(id=id_, homing_offset=offset, range_min=low, range_max=high)
-            for (id_, name), offset, low, high in zip(bus.names.items(), *columns, strict=True)
-        }
 
     @classmethod
     def calibrated(cls, bus: ServoBus, sweeps: Mapping[str, Sweep]) -> Calibration:
         """Keep the offsets, and bound each range to one turn and to the servo's own limits."""
         calibration = cls.stored_calibration(bus)
         middles = [(sweeps[name].low + sweeps[name].high) // 2 for name in calibration]
-        rows = zip(
-            calibration.items(), middles, cls.recount(bus, calibration, middles), strict=True
-        )
+        remapped = cls.remap(bus, calibration, middles)
+        rows = zip(calibration.items(), middles, remapped, strict=True)
         for (name, servo), reported, middle in rows:
             low, high, home = (tick - reported + middle for tick in sweeps[name])
             if high - low >= TURN:
@@ -235,7 +224,7 @@ class Dynamixel(ServoArm):
         return Travel(12, 300 if name in _HINGES else 360)
 
     @classmethod
-    def recount(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
+    def remap(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
         """Choose the turn that is centred on the range, because a servo forgets whole turns."""
         positions = []
         columns = (bus.names.values(), reported, bus.read(OFFSET), bus.read(MODE))
@@ -258,10 +247,10 @@ class Dynamixel(ServoArm):
         return f"the limits {low} to {high}, and its calibration goes from {ends}"
 
     @classmethod
-    def _objection(cls, name: str, servo: Servo) -> str | None:
+    def _problem(cls, name: str, servo: Servo) -> str | None:
         if max(map(abs, (servo.homing_offset, servo.range_min, servo.range_max))) > _FURTHEST:
             return f"gives {name} an offset or a range beyond the ±{_FURTHEST} that a servo counts"
-        return super()._objection(name, servo)
+        return super()._problem(name, servo)
 
     def _verify(self) -> None:
         models = _check_models(self.bus)
@@ -290,7 +279,7 @@ class Dynamixel(ServoArm):
         super()._align()
         if not self._is_wheels:
             reported = self.bus.median(POSITION)
-            positions = self.recount(self.bus, self._calibration, reported)
+            positions = self.remap(self.bus, self._calibration, reported)
             self._zero = self._origin + np.subtract(reported, positions)
 
     def _joint(self, name: str, low: float, high: float, home: float | None) -> Joint:
@@ -298,9 +287,6 @@ class Dynamixel(ServoArm):
             low, high = -math.inf, math.inf
         default = min(DEFAULT_SPEED, self._top_speed)
         return Joint(name, low + MARGIN, high - MARGIN, default, self._top_speed, home)
-
-    def _joints(self, joints: list[Joint], pose: Array) -> Joints:
-        return Joints(joints, pose, self.settings, "deg")
 
     def _read_states(self) -> list[ServoState]:
         replies, states = self.bus.read_block(STATE), []
@@ -326,15 +312,14 @@ class Dynamixel(ServoArm):
             self._hold_here()
         bus.write_all(TORQUE, 1)
         bus.write_all(WATCHDOG, self._watchdog)
-        self._heard_at = time.monotonic()
+        self._last_contact = time.monotonic()
 
     def _set_modes(self) -> None:
         bus = self.bus
         modes, torques = bus.read(MODE), bus.read(TORQUE)
         wanted = [VELOCITY_MODE] * len(modes) if self._by_speed else self._position_modes(modes)
-        for name, mode, should, torque in zip(
-            bus.names.values(), modes, wanted, torques, strict=True
-        ):
+        rows = zip(bus.names.values(), modes, wanted, torques, strict=True)
+        for name, mode, should, torque in rows:
             if torque and mode != should:
                 remedy = "Support the arm, and switch its power off and on"
                 raise Fault(f"The servo {name} is held in another mode, and would go limp", remedy)
@@ -346,7 +331,7 @@ class Dynamixel(ServoArm):
         That mode keeps to one turn and to the servo's limits. Other joints get the extended mode.
         """
         reported, wanted = self.bus.median(POSITION), []
-        positions = self.recount(self.bus, self._calibration, reported)
+        positions = self.remap(self.bus, self._calibration, reported)
         stored = self.stored_calibration(self.bus).items()
         for (name, own), mode, count, ticks in zip(stored, modes, reported, positions, strict=True):
             servo, offset = self._calibration[name], own.homing_offset
@@ -364,9 +349,10 @@ class Dynamixel(ServoArm):
 
     def _sense(self) -> tuple[Array, Array]:
         """Re-arm the servos first if this computer stalled long enough to trip their watchdog."""
-        if self._engaged and time.monotonic() - self._heard_at > self._watchdog * _WATCHDOG_UNIT:
+        quiet = time.monotonic() - self._last_contact if self._engaged else 0.0
+        if quiet > self._watchdog * _WATCHDOG_UNIT:
             self._power_on()
-        self._heard_at = time.monotonic()
+        self._last_contact = time.monotonic()
         return super()._sense()
 
     @property

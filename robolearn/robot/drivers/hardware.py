@@ -6,6 +6,7 @@ import threading
 import time
 from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
@@ -13,9 +14,6 @@ import numpy as np
 from robolearn.core.clock import Ticker
 from robolearn.core.errors import Fault, InputError
 from robolearn.core.interfaces import Reading, Robot
-from robolearn.core.settings import (
-    flag,
-)
 from robolearn.core.spec import Array
 from robolearn.robot.settings import DriverSettings
 
@@ -25,6 +23,16 @@ if TYPE_CHECKING:
 MAX_TEMPERATURE = 60.0  # °C
 
 Reset = Callable[[np.random.Generator], None]
+
+
+@contextmanager
+def closing_on_error(close: Callable[[], None]) -> Iterator[None]:
+    """Release a device whose set-up fails, since nobody else has a reference to it yet."""
+    try:
+        yield
+    except BaseException:
+        close()
+        raise
 
 
 class HardwareRobot(Robot):
@@ -108,19 +116,6 @@ class HardwareRobot(Robot):
     @property
     def _may_move(self) -> bool:
         return self._engaged and not self.halted()
-
-    def _limit(self, key: str, names: Sequence[str], default: float | Array) -> Array:
-        """Return a limit from the settings, or else `default`, with one value for each name."""
-        given = getattr(self.settings, key)
-        if given is not None and len(given) not in (1, len(names)):
-            remedy = f"Give one, or one for each of {', '.join(names)}"
-            raise InputError(f"{flag(key)} has {len(given)} values", remedy)
-        return np.array(np.broadcast_to(default if given is None else given, len(names)), float)
-
-    def _refuse(self, *keys: str) -> None:
-        for key in keys:
-            if getattr(self.settings, key) is not None:
-                raise InputError(f"{self.settings.robot} takes no {flag(key)}", "Leave it out")
 
     @property
     def _sensor_age(self) -> float:

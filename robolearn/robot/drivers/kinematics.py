@@ -10,7 +10,6 @@ import numpy as np
 
 from robolearn.core.errors import InputError
 from robolearn.core.plugins import suggestion
-from robolearn.core.settings import flag
 from robolearn.core.spec import Array, Box
 from robolearn.robot.settings import DriverSettings
 
@@ -124,12 +123,8 @@ class Joints:
 
     def setting(self, key: str, default: Array) -> Array:
         """Return `default`, with the user's values for the joints that move."""
-        values, given = default.copy(), getattr(self._settings, key)
-        if given is not None and len(given) not in (1, len(self.moving)):
-            moving = ", ".join(self.names[index] for index in self.moving)
-            cause = f"{flag(key)} has {len(given)} values"
-            raise InputError(cause, f"Give one, or one for each of {moving}")
-        values[self.moving] = values[self.moving] if given is None else given
+        values, moving = default.copy(), [self.names[index] for index in self.moving]
+        values[self.moving] = self._settings.limit(key, moving, default[self.moving])
         return values
 
     def pose(self, values: Sequence[float], label: str) -> Array:
@@ -208,7 +203,7 @@ class Joints:
             cause = f"At {label} the tip is outside the workspace, at {self.tip(pose).round(3)}"
             raise InputError(cause, remedy)
 
-    def _check(self, holds: Array, trouble: str, remedy: str) -> None:
+    def _check(self, holds: Array, problem: str, remedy: str) -> None:
         for index in np.flatnonzero(~holds):
             span = f"{self.low[index]:.4g} to {self.high[index]:.4g}"
-            raise InputError(f"The joint {self.names[index]} ({span}) {trouble}", remedy)
+            raise InputError(f"The joint {self.names[index]} ({span}) {problem}", remedy)

@@ -79,18 +79,18 @@ class _RrtConnect:
     def path(self) -> list[Array] | None:
         """Search with a fixed seed, so that the user can expect the same path every time."""
         rng, spread = np.random.default_rng(0), np.zeros(len(self._start))
-        forth: Tree = [(self._start, -1)]
-        back: Tree = [(self._target, -1)]
-        meeting = 0  # in `back`. Only `forth` can close the gap, as only it may be outside
+        forward: Tree = [(self._start, -1)]
+        backward: Tree = [(self._target, -1)]
+        meeting = 0  # in `backward`. Only `forward` may start outside, so it closes the gap
         while self._steps_left > 0:
-            reached = self._grow(forth, back[meeting][0])
-            if forth[reached][0] is back[meeting][0]:
-                return _branch(forth, reached)[::-1] + _branch(back, meeting)[1:]
+            reached = self._grow(forward, backward[meeting][0])
+            if forward[reached][0] is backward[meeting][0]:
+                return _branch(forward, reached)[::-1] + _branch(backward, meeting)[1:]
             spread += _WIDENING * self._joints.degree * self._detours
             around = np.clip([self._between[0] - spread, self._between[1] + spread], *self._range)
-            reached = self._grow(forth, rng.uniform(*around))
-            self._grow(back, rng.uniform(*around))
-            meeting = self._grow(back, forth[reached][0])
+            reached = self._grow(forward, rng.uniform(*around))
+            self._grow(backward, rng.uniform(*around))
+            meeting = self._grow(backward, forward[reached][0])
         return None
 
     def _grow(self, tree: Tree, goal: Array) -> int:
@@ -112,9 +112,9 @@ class _RrtConnect:
         joints, tip, distance = self._joints, self._joints.tip(start), np.linalg.norm(goal - start)
         low, high = np.minimum(self._box[0], tip), np.maximum(self._box[1], tip)
         least, most = np.minimum(self._range[0], start), np.maximum(self._range[1], start)
-        pose = (
-            goal if distance <= self._stride else start + (goal - start) * self._stride / distance
-        )
+        pose = goal
+        if distance > self._stride:
+            pose = start + (goal - start) * self._stride / distance
         if ((pose < least) | (pose > most)).any():
             pose = np.clip(pose, least, most)
         self._steps_left -= 1
@@ -123,11 +123,8 @@ class _RrtConnect:
             tip = joints.tip(pose)
             if not (crossed := (tip < low) | (tip > high)).any():
                 is_near = np.linalg.norm(pose - start) < 2 * self._stride
-                return (
-                    pose
-                    if is_near and (not walls.any() or _is_clear(joints, start, pose))
-                    else None
-                )
+                is_free = is_near and (not walls.any() or _is_clear(joints, start, pose))
+                return pose if is_free else None
             walls |= crossed
             error = (np.clip(tip, low + _INSET, high - _INSET) - tip)[walls]
             free = (self._detours & (least < pose) & (pose < most))[:REACHING]

@@ -42,7 +42,7 @@ class Port:
         try:
             self._serial = serial.Serial(self.path, self.baud, timeout=0, exclusive=True)
         except (OSError, termios.error, ValueError, OverflowError) as error:
-            raise _refusal(self.path, self.baud, error) from error
+            raise _open_error(self.path, self.baud, error) from error
         with suppress(ValueError):  # few adapters have it; an FTDI holds replies 16 ms without
             self._serial.set_low_latency_mode(True)
         self.descriptor, self._readable = self._serial.fileno(), select.poll()
@@ -54,9 +54,6 @@ class Port:
         with suppress(Fault):
             self.discard()
         return self._serial is not None
-
-    def seconds_for(self, count: int) -> float:
-        return count * _BITS_PER_BYTE / self.baud
 
     def send(self, data: bytes) -> None:
         try:
@@ -93,7 +90,7 @@ class Port:
         return Fault(f"The port {self.path} is unplugged", "Plug it in again")
 
 
-def _refusal(path: str, baud: int, error: Exception) -> InputError:
+def _open_error(path: str, baud: int, error: Exception) -> InputError:
     match getattr(error, "errno", None):
         case errno.ENOENT:
             remedy = "Check the cable and the power; `robolearn init` lists the ports"
@@ -195,7 +192,7 @@ class Line:
         port.discard()  # a late reply does not say what it answers
         port.send(request)
         now = self._asked_at = time.monotonic()
-        due = now + port.seconds_for(len(request) + reply_bytes)
+        due = now + (len(request) + reply_bytes) * _BITS_PER_BYTE / port.baud
         slack = max(3 * self._latency + 0.002, self.min_wait)
         deadline = now + wait if wait else due + slack
         while len(data) < reply_bytes and (more := port.receive(deadline - now)):
@@ -204,12 +201,9 @@ class Line:
         if len(data) < reply_bytes:
             self._latency = min(2 * self._latency, _LONGEST_LATENCY)
         else:
-            self._update_latency(now - due)
+            self._latency += 0.2 * (min(max(now - due, 0.0005), _LONGEST_LATENCY) - self._latency)
         framer = self._framer()
         packets, extra = framer.feed(data), 0
         while framer.is_mid_packet and extra < _LONGEST_PACKET and (more := port.receive(slack)):
             packets, extra = packets + framer.feed(more), extra + len(more)
         return packets + framer.feed(b"", ended=True) if framer.is_mid_packet else packets
-
-    def _update_latency(self, latency: float) -> None:
-        self._latency += 0.2 * (min(max(latency, 0.0005), _LONGEST_LATENCY) - self._latency)

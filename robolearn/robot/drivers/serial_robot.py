@@ -8,10 +8,10 @@ from binascii import crc_hqx
 
 import numpy as np
 
-from robolearn.core.errors import Fault, InputError, RobolearnError
+from robolearn.core.errors import Fault, InputError
 from robolearn.core.interfaces import Reading
 from robolearn.core.spec import Array, Box, Control, Limits, Spec
-from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.robot.drivers.hardware import HardwareRobot, closing_on_error
 from robolearn.robot.drivers.serial_port import TIMEOUT, Framer, Line, Packet, Port
 from robolearn.robot.settings import DriverSettings
 
@@ -56,16 +56,13 @@ class SerialRobot(HardwareRobot):
 
     def __init__(self, settings: DriverSettings) -> None:
         super().__init__(settings)
-        self._refuse("control")
+        settings.refuse("control")
         self.line = Line(Port(settings.port, settings.baud or BAUD), SerialRobotFramer)
         self._numbers = itertools.cycle(range(256))
-        try:
+        with closing_on_error(self.close):
             self.line.port.open()
             self._description = self._ask(DESCRIBE, timeout=BOOT_SECONDS)
             self._describe(self._description)
-        except RobolearnError:
-            self.close()
-            raise
 
     def _describe(self, data: bytes) -> None:
         if data[:1] != bytes([VERSION]):
@@ -76,7 +73,7 @@ class SerialRobot(HardwareRobot):
             ranges = struct.unpack(f"<{2 * actions}f", data[HEAD.size :])
             control = CONTROLS[control]
         except (struct.error, IndexError) as error:
-            cause = f"The firmware's description of {len(data)} bytes makes no sense"
+            cause = f"The firmware's description of {len(data)} bytes is malformed"
             raise InputError(cause, _SEE_PROTOCOL) from error
         if milliseconds / 1000 < 2 * self.period:
             cause = f"The firmware's time-out of {milliseconds} ms is less than two periods"
@@ -107,7 +104,7 @@ class SerialRobot(HardwareRobot):
             for reply in self.line.exchange(encode(request), OVERHEAD + (size or 0)):
                 if reply[:2] == (request.id, FAULT):
                     text = "".join(filter(str.isprintable, reply.data.decode(errors="replace")))
-                    raise Fault(f"The robot says: {text}", "Put that right")
+                    raise Fault(f"The robot says: {text}", "Fix what its firmware reports")
                 if reply[:2] != (request.id, code + REPLY):
                     continue
                 if size not in (None, len(reply.data)):

@@ -11,7 +11,7 @@ from typing import ClassVar, NamedTuple
 
 import numpy as np
 
-from robolearn.core.errors import Fault, InputError, RobolearnError
+from robolearn.core.errors import Fault, InputError
 from robolearn.core.spec import Array, JointFrame
 from robolearn.robot.drivers.arm import Arm
 from robolearn.robot.drivers.calibration import (
@@ -21,9 +21,8 @@ from robolearn.robot.drivers.calibration import (
     Travel,
     read_calibration,
 )
-from robolearn.robot.drivers.hardware import MAX_TEMPERATURE
-from robolearn.robot.drivers.kinematics import Joint, Joints
-from robolearn.robot.drivers.serial_port import Port
+from robolearn.robot.drivers.hardware import MAX_TEMPERATURE, closing_on_error
+from robolearn.robot.drivers.kinematics import Chain, Joint, Joints
 from robolearn.robot.drivers.servo_bus import Register, ServoBus
 from robolearn.robot.settings import DriverSettings
 
@@ -47,16 +46,12 @@ class ServoState(NamedTuple):
 
 
 class HealthMonitor:
-    def __init__(
-        self,
-        names: Sequence[str],
-        alarms: Mapping[int, str],
-        max_load: float,
-        max_temperature: float,
-        may_stall: Sequence[str] = (),
-    ) -> None:
-        self._names, self._alarms, self._may_stall = names, alarms, may_stall
-        self._max_load, self._max_temperature = max_load, max_temperature
+    """Watches the servos for alarms, heat and stalls. A gripper stalls whenever it holds."""
+
+    def __init__(self, arm: ServoArm) -> None:
+        self._names, self._alarms, self._may_stall = arm.joints.names, arm.alarms, arm.grippers
+        self._max_load = arm.settings.max_load or MAX_LOAD
+        self._max_temperature = arm.settings.max_temperature or MAX_TEMPERATURE
         self.forget()
 
     def forget(self) -> None:
@@ -89,9 +84,9 @@ class HealthMonitor:
         if state.temperature >= self._max_temperature:
             remedy = "Support the arm, and switch its power off until it has cooled"
             return Fault(f"The joint {name} is overheated, at {state.temperature:g} °C", remedy)
-        troubles = [text for mask, text in self._alarms.items() if state.alarms & mask]
-        trouble = " and ".join(troubles) or f"reports the error {state.alarms:#04x}"
-        return Fault(f"The joint {name} {trouble}", "Check its load and its power supply")
+        alarms = [text for mask, text in self._alarms.items() if state.alarms & mask]
+        problem = " and ".join(alarms) or f"reports the error {state.alarms:#04x}"
+        return Fault(f"The joint {name} {problem}", "Check its load and its power supply")
 
 
 class ServoArm(Arm):
@@ -105,22 +100,22 @@ class ServoArm(Arm):
     goal_register: ClassVar[Register]
     position_register: ClassVar[Register]
     torque_register: ClassVar[Register]
+    calibration_registers: ClassVar[tuple[Register, ...]]  # the offset and the two limits
     has_fixed_names: ClassVar[bool]  # or else a calibration names the joints
-    grippers: tuple[str, ...] = ()  # these stall whenever they hold something
+    chain: ClassVar[Chain | None] = None
+    tip_joints: ClassVar[Sequence[str]] = ()  # those that --move-tip moves by default
+    grippers: tuple[str, ...] = ()
 
     def __init__(self, settings: DriverSettings) -> None:
         super().__init__(settings)
         path = settings.calibration
         from_file = read_calibration(path) if path else None
         self.bus = self.open_bus(settings, from_file)
-        self.line = self.bus.line
-        try:
+        self.line, self._port = self.bus.line, self.bus.line.port
+        with closing_on_error(self.close):
             self._calibration = from_file or self.stored_calibration(self.bus)
             self._verify()
             self._set_up()
-        except RobolearnError:
-            self.close()
-            raise
 
     @classmethod
     @abstractmethod
@@ -128,8 +123,12 @@ class ServoArm(Arm):
         """Connect and check the servos' models, without writing to them."""
 
     @classmethod
-    @abstractmethod
-    def stored_calibration(cls, bus: ServoBus) -> Calibration: ...
+    def stored_calibration(cls, bus: ServoBus) -> Calibration:
+        columns = map(bus.read, cls.calibration_registers)
+        return {
+            name: Servo(id=id_, homing_offset=offset, range_min=low, range_max=high)
+            for (id_, name), offset, low, high in zip(bus.names.items(), *columns, strict=True)
+        }
 
     @classmethod
     @abstractmethod
@@ -147,7 +146,7 @@ class ServoArm(Arm):
 
     @classmethod
     @abstractmethod
-    def recount(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
+    def remap(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
         """Convert positions that the servos report now into the ticks of a calibration."""
 
     @classmethod
@@ -165,21 +164,22 @@ class ServoArm(Arm):
     @classmethod
     def check(cls, bus: ServoBus, calibration: Calibration, source: str | None = None) -> None:
         """Refuse a calibration that is implausible for this arm. `source` names its file."""
-        if objection := cls.objection(calibration):
+        if reason := cls.problem(calibration):
             source = source or f"The calibration in the servos on {bus.line.port.path}"
             remedy = "Run `robolearn calibrate` on this arm, and move each joint to both its ends"
-            raise InputError(f"{source} {objection}", remedy)
+            raise InputError(f"{source} {reason}", remedy)
         cls._check_pose(bus, calibration)
 
     @classmethod
-    def objection(cls, calibration: Calibration) -> str | None:
+    def problem(cls, calibration: Calibration) -> str | None:
         """Return why a calibration is implausible for any arm of this kind, or None."""
-        return next(filter(None, (cls._objection(*each) for each in calibration.items())), None)
+        reasons = (cls._problem(*each) for each in calibration.items())
+        return next(filter(None, reasons), None)
 
     @classmethod
-    def _objection(cls, name: str, servo: Servo) -> str | None:
-        if objection := cls.travel(name).objection(name, servo.range_max - servo.range_min):
-            return objection
+    def _problem(cls, name: str, servo: Servo) -> str | None:
+        if reason := cls.travel(name).problem(name, servo.range_max - servo.range_min):
+            return reason
         if servo.home is not None and (degrees := servo.degrees_outside(servo.home)):
             return f"gives {name} a home {degrees:.0f}° outside its range"
         return None
@@ -187,7 +187,7 @@ class ServoArm(Arm):
     @classmethod
     def _check_pose(cls, bus: ServoBus, calibration: Calibration) -> None:
         """Refuse a joint that is outside its range, because torque would make it leap."""
-        positions = cls.recount(bus, calibration, bus.median(cls.position_register))
+        positions = cls.remap(bus, calibration, bus.median(cls.position_register))
         for name, ticks in zip(bus.names.values(), positions, strict=True):
             if degrees := calibration[name].degrees_outside(ticks):
                 raise InputError(
@@ -200,8 +200,8 @@ class ServoArm(Arm):
         path, calibration = self.settings.calibration, self._calibration
         if cause := self.disagreement(self.stored_calibration(self.bus), calibration):
             remedy = "Give the calibration of this arm, or run `robolearn calibrate`"
-            if objection := self.objection(calibration):
-                cause += f". Besides, that {objection}"
+            if reason := self.problem(calibration):
+                cause += f". Besides, that {reason}"
             elif path:
                 restore = f"`robolearn calibrate --restore {shlex.quote(path)}`"
                 remedy += f". If it is this arm's, {restore} puts it back"
@@ -218,9 +218,6 @@ class ServoArm(Arm):
 
     @abstractmethod
     def _joint(self, name: str, low: float, high: float, home: float | None) -> Joint: ...
-
-    @abstractmethod
-    def _joints(self, joints: list[Joint], pose: Array) -> Joints: ...
 
     @abstractmethod
     def _read_states(self) -> list[ServoState]: ...
@@ -240,25 +237,16 @@ class ServoArm(Arm):
             joints.append(self._joint(name, ends[0], ends[1], home))
         self._measured = self._goal = self.measure()
         self._measured_at, self._speeds = time.monotonic(), np.zeros(len(joints))
-        self._describe(self._joints(joints, self._measured))
+        moving = self.tip_joints if self.settings.move_tip else None
+        self._describe(Joints(joints, self._measured, self.settings, "deg", self.chain, moving))
         frames = dict(zip(servos, self._frames(), strict=True))
         self.spec = replace(self.spec, provenance=replace(self.spec.provenance, joints=frames))
         self._lead = np.maximum(_LEAD, self.joints.max_speed * max(_LEAD_SECONDS, 2 * self.period))
-        self._health = HealthMonitor(
-            self.joints.names,
-            self.alarms,
-            self.settings.max_load or MAX_LOAD,
-            self.settings.max_temperature or MAX_TEMPERATURE,
-            self.grippers,
-        )
+        self._health = HealthMonitor(self)
 
     def _align(self) -> None:
         """Find the tick that each servo reports when its joint is 0."""
         self._zero = self._origin
-
-    @property
-    def _port(self) -> Port:
-        return self.bus.line.port
 
     @property
     def pose(self) -> Array:
@@ -281,11 +269,14 @@ class ServoArm(Arm):
         self._goal = np.where(holds, goal, self._measured)
         self.bus.write(self.goal_register, self._to_ticks(self._goal))
 
+    def _read_ticks(self) -> list[int]:
+        return [each.ticks for each in self._read_states()]
+
     def _steady_ticks(self) -> list[int]:
         """Return the positions once two readings in a row agree."""
-        ticks = [each.ticks for each in self._read_states()]
+        ticks = self._read_ticks()
         for _ in range(_STEADY_READINGS):
-            before, ticks = ticks, [each.ticks for each in self._read_states()]
+            before, ticks = ticks, self._read_ticks()
             if (apart := abs(np.subtract(before, ticks))).max() <= _AGREEMENT:
                 return ticks
         name = self.joints.names[apart.argmax()]
@@ -304,7 +295,7 @@ class ServoArm(Arm):
         """Return the joint positions with no health checks, for an arm that is moved by hand."""
         if not self._port.is_plugged:
             self._port.open()
-        return self._from_ticks([each.ticks for each in self._read_states()])
+        return self._from_ticks(self._read_ticks())
 
     def _stuck(self) -> Array:
         return abs(self._goal - self._measured) > 0.9 * self._lead
@@ -323,7 +314,7 @@ class ServoArm(Arm):
         """Hold the pose, because without torque the arm would fall. A gripper keeps its grip."""
         if not any(self.bus.read(self.torque_register)):
             return  # it is limp, and may be anywhere
-        here = self._from_ticks([each.ticks for each in self._read_states()])
+        here = self._from_ticks(self._read_ticks())
         if (abs(here - self._goal) > self._lead).any():  # a bad packet, or it was moved by hand
             here = self._from_ticks(self._steady_ticks())
         grips = np.isin(self.joints.names, self.grippers)

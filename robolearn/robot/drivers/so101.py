@@ -10,10 +10,11 @@ import struct
 from collections.abc import Mapping
 from typing import ClassVar
 
-from robolearn.core.errors import InputError, RobolearnError
-from robolearn.core.spec import Array, JointFrame
+from robolearn.core.errors import InputError
+from robolearn.core.spec import JointFrame
 from robolearn.robot.drivers.calibration import TICK, TURN, Calibration, Servo, Sweep, Travel
-from robolearn.robot.drivers.kinematics import SO101, Chain, Joint, Joints
+from robolearn.robot.drivers.hardware import closing_on_error
+from robolearn.robot.drivers.kinematics import SO101, Chain, Joint
 from robolearn.robot.drivers.serial_port import Framer, Packet, Port
 from robolearn.robot.drivers.servo_arm import DEFAULT_SPEED, MARGIN, ServoArm, ServoState
 from robolearn.robot.drivers.servo_bus import Register, Reply, ServoBus
@@ -66,14 +67,14 @@ _TRAVELS = {
 }
 
 # The most that LeRobot sets. At the factory's values an arm shakes, and a gripper burns out.
-_CALM_GAIN = 16
+_MAX_P_GAIN = 16
 _GRIPPER_LIMITS = {
     MAX_TORQUE: 500,
     TORQUE_LIMIT: 500,
     PROTECTION_CURRENT: 250,
     OVERLOAD_TORQUE: 25,
 }
-_KEPT = {
+_CALIBRATION_REGISTERS = {
     "homing_offset": OFFSET,  # which the servo applies, so we must not
     "range_min": MIN_POSITION,
     "range_max": MAX_POSITION,
@@ -130,7 +131,8 @@ class So101(ServoArm):
     alarms, goal_register, grippers = ALARMS, GOAL, ("gripper",)
     position_register, torque_register = POSITION, TORQUE
     chain: ClassVar[Chain | None] = SO101
-    has_fixed_names = True
+    calibration_registers = tuple(_CALIBRATION_REGISTERS.values())
+    has_fixed_names, tip_joints = True, (*NAMES[:4], "gripper")
     roll_reach: ClassVar[float] = 160.0  # degrees either way, whatever a calibration says
 
     @classmethod
@@ -142,20 +144,9 @@ class So101(ServoArm):
         port = Port(settings.port, settings.baud or BAUD)
         port.open()
         bus = FeetechBus(port, dict(zip(ids, NAMES, strict=True)))
-        try:
+        with closing_on_error(port.close):
             _check_models(bus)
-        except RobolearnError:
-            port.close()
-            raise
         return bus
-
-    @classmethod
-    def stored_calibration(cls, bus: ServoBus) -> Calibration:
-        columns = map(bus.read, _KEPT.values())
-        return {
-            name: Servo(id=id_, homing_offset=offset, range_min=low, range_max=high)
-            for (id_, name), offset, low, high in zip(bus.names.items(), *columns, strict=True)
-        }
 
     @classmethod
     def calibrated(cls, bus: ServoBus, sweeps: Mapping[str, Sweep]) -> Calibration:
@@ -178,7 +169,7 @@ class So101(ServoArm):
         bus.write_all(LOCK, 0)
         bus.write_all(MODE, 0)
         bus.write(PHASE, phases)
-        for field, register in _KEPT.items():
+        for field, register in _CALIBRATION_REGISTERS.items():
             bus.write(register, [getattr(calibration[name], field) for name in NAMES])
         bus.write_all(LOCK, 1)
 
@@ -187,23 +178,23 @@ class So101(ServoArm):
         return _TRAVELS[name]
 
     @classmethod
-    def recount(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
+    def remap(cls, bus: ServoBus, calibration: Calibration, reported: list[int]) -> list[int]:
         rows = zip(NAMES, reported, bus.read(OFFSET), strict=True)
         return [(at + now - calibration[name].homing_offset) % TURN for name, at, now in rows]
 
     @classmethod
     def _difference(cls, stored: Servo, servo: Servo) -> str | None:
-        for field in _KEPT:
+        for field in _CALIBRATION_REGISTERS:
             if (found := getattr(stored, field)) != (expected := getattr(servo, field)):
                 return f"the {field} {found}, and its calibration {expected}"
         return None
 
     @classmethod
-    def _objection(cls, name: str, servo: Servo) -> str | None:
+    def _problem(cls, name: str, servo: Servo) -> str | None:
         if servo.has_factory_range and not servo.homing_offset and name != "wrist_roll":
             return f"is the factory's, so {name} is not calibrated"
-        if objection := super()._objection(name, servo):
-            return objection
+        if reason := super()._problem(name, servo):
+            return reason
         if servo.range_min < 0 or servo.range_max >= TURN:
             ends = f"{servo.range_min} to {servo.range_max}"
             return f"gives {name} the range {ends}, and its servo counts from 0 to {TURN - 1}"
@@ -237,10 +228,6 @@ class So101(ServoArm):
         margin = 0 if name in self.grippers else MARGIN
         return Joint(name, low + margin, high - margin, DEFAULT_SPEED, _TOP_SPEED, home)
 
-    def _joints(self, joints: list[Joint], pose: Array) -> Joints:
-        moving = [*NAMES[:4], "gripper"] if self.settings.move_tip else None
-        return Joints(joints, pose, self.settings, "deg", self.chain, moving)
-
     def _read_states(self) -> list[ServoState]:
         """Read all servos. It decodes the signs itself, for speed, since it runs on every tick."""
         states = []
@@ -256,7 +243,7 @@ class So101(ServoArm):
         """Lock the EEPROM first, so that the limits are set without wearing it."""
         bus = self.bus
         bus.update(LOCK, [1] * len(NAMES))
-        bus.cap(P_GAIN, dict.fromkeys(NAMES, _CALM_GAIN))
+        bus.cap(P_GAIN, dict.fromkeys(NAMES, _MAX_P_GAIN))
         for register, most in _GRIPPER_LIMITS.items():
             bus.cap(register, {"gripper": most})
         self._hold_here()
@@ -275,5 +262,5 @@ def _check_models(bus: ServoBus) -> None:
         if model != STS3215:
             raise InputError(
                 f"The servo {name} is model {model}, and an STS3215 is {STS3215}",
-                "Use STS3215 servos: other models keep other things in the same registers",
+                "Use STS3215 servos: other models have other control tables",
             )

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from robolearn.core import plugins
-from robolearn.core.errors import Fault, InputError, RobolearnError, describe
+from robolearn.core.errors import Fault, InputError, describe
 from robolearn.core.spec import Array
 from robolearn.robot.drivers.arm import Arm
-from robolearn.robot.drivers.hardware import MAX_TEMPERATURE
+from robolearn.robot.drivers.hardware import MAX_TEMPERATURE, closing_on_error
 from robolearn.robot.drivers.kinematics import UR5, Joint, Joints
 from robolearn.robot.drivers.serial_port import TIMEOUT
 from robolearn.robot.settings import DriverSettings
@@ -45,7 +45,7 @@ class Ur(Arm):
             raise InputError("No UR controller is named", "Give its address as --host")
         if settings.min_position is None or settings.max_position is None:
             remedy = "Give --min-position and --max-position, as launch/ur5-reach.toml does"
-            raise InputError("An arm this strong may not roam its whole range", remedy)
+            raise InputError("A UR arm is too strong to run without position limits", remedy)
         receiving, self._controlling = (
             plugins.extra(f"rtde_{part}", "ur", "A UR arm", "ur-rtde")
             for part in ("receive", "control")
@@ -57,11 +57,8 @@ class Ur(Arm):
         self._stamp, self._stamped_at = math.nan, 0.0
         with self._errors_as_faults():
             self._receive = receiving.RTDEReceiveInterface(settings.host)
-        try:
+        with closing_on_error(self.close):
             self._set_up()
-        except RobolearnError:
-            self.close()
-            raise
         threading.Thread(target=self._keep_at_rest, daemon=True).start()
 
     def _set_up(self) -> None:
@@ -110,11 +107,11 @@ class Ur(Arm):
             raise RuntimeError("it refuses the watchdog")
         self._fed_at = time.monotonic()
 
-    def _await(self, condition: Callable[[], bool], trouble: str) -> None:
+    def _await(self, condition: Callable[[], bool], problem: str) -> None:
         end = time.monotonic() + _START_SECONDS
         while not condition():
             if time.monotonic() > end:
-                raise RuntimeError(trouble)
+                raise RuntimeError(problem)
             time.sleep(_IDLE_SECONDS)
 
     def _has_watchdog(self) -> bool:

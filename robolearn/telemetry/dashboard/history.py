@@ -34,7 +34,6 @@ from robolearn.data.status import disk_usage, last_report
 from robolearn.telemetry.dashboard import views
 from robolearn.telemetry.events import Event, Tail, curves, cut_reasons, parse_events
 from robolearn.telemetry.metrics import end_reason, is_unassisted_success, moving_mean
-from robolearn.wire import codec
 from robolearn.wire.v1.learner_pb2 import Record
 from robolearn.wire.v1.robot_pb2 import SOURCE_HUMAN
 
@@ -143,9 +142,7 @@ class EpisodeIndex:
             del self._read_to[path]
             self._sizes.pop(path, None)
         for episode in (*self.episodes, *self._open.values()):
-            episode.segments = [
-                segment for segment in episode.segments if segment.path not in deleted
-            ]
+            episode.segments = [each for each in episode.segments if each.path not in deleted]
         left = (episode for episode in self.episodes if episode.length > 0)
         self.episodes = sorted(left, key=_first_transition)
 
@@ -158,12 +155,7 @@ def _read(path: Path, start: int) -> Iterator[tuple[int, Record]]:
     """Yield each record from that offset on, with the offset of its end."""
     reader = journal.Reader(path)
     reader.end = max(reader.end, start)
-    for _, entry in reader:
-        try:
-            if not entry.startswith(b"{"):  # the file's header
-                yield reader.end, codec.parse(Record, entry)
-        except InputError:
-            continue
+    return ((reader.end, record) for record in experience.records(reader))
 
 
 class History:
@@ -196,9 +188,8 @@ class History:
             listed = [self._describe(number, dropped) for number in numbers]
         else:
             count = len(self._episodes) // 4
-            listed = list(
-                map(_describe_event, range(count - len(self._recent) + 1, count + 1), self._recent)
-            )
+            numbered = enumerate(self._recent, count - len(self._recent) + 1)
+            listed = [_describe_event(*each) for each in numbered]
         return {
             "charts": self._episode_charts() | self._scalar_charts(),
             "episodes": listed,
@@ -320,9 +311,8 @@ def _mean_of_ten(values: Array) -> Array:
 
 
 def _chart(steps: Array, lines: dict[str, Array]) -> Chart:
-    kept = np.unique(np.linspace(0, len(steps) - 1, min(len(steps), _MAX_POINTS)).round()).astype(
-        int
-    )
+    places = np.linspace(0, len(steps) - 1, min(len(steps), _MAX_POINTS))
+    kept = np.unique(places.round().astype(int))
     chart: Chart = {"steps": steps[kept].tolist()}
     for name, line in lines.items():
         chart[name] = [float(f"{each:.5g}") if np.isfinite(each) else None for each in line[kept]]

@@ -60,11 +60,6 @@ class DashboardSettings(Settings):
     dashboard: Annotated[str, BeforeValidator(_as_address)] | None = None
     """The dashboard's PORT, HOST:PORT to reach it from a phone, or off. Default: 7540, if free."""
 
-    @property
-    def dashboard_address(self) -> tuple[str, int]:
-        host, _, port = (self.dashboard or str(DEFAULT_PORT)).rpartition(":")
-        return host or LOOPBACK, int(port)
-
 
 class Forbidden(RobolearnError):
     """The request lacks the token, or comes from another site."""
@@ -139,9 +134,8 @@ def send_command(run: Run, command: Mapping[str, Any]) -> str:
             return "; ".join(control.tell_robots("arm", run.id))
         case {"verb": str(verb), "pid": int(pid)} if verb in _ROBOT_VERBS:
             axes = command.get("axes")
-            return _send_to_robot(
-                run, verb, pid, " ".join(map(str, axes)) if isinstance(axes, list) else ""
-            )
+            detail = " ".join(map(str, axes)) if isinstance(axes, list) else ""
+            return _send_to_robot(run, verb, pid, detail)
         case {"verb": str(verb)} if verb in _SERVER_VERBS:
             return _send_to_server(run, verb, str(command.get("ref", "")))
     raise InputError("The dashboard has no such control", "See docs/dashboard.md")
@@ -186,10 +180,11 @@ def dashboard(run: Run, settings: DashboardSettings) -> Iterator[str | None]:
     if settings.dashboard == "off":
         yield None
         return
-    host, port = settings.dashboard_address
+    host, _, port = (settings.dashboard or str(DEFAULT_PORT)).rpartition(":")
+    host = host or LOOPBACK
     routes = Routes(run, Access(host))
     try:
-        site = LocalSite(port, routes.answer, "--dashboard", host)
+        site = LocalSite(int(port), routes.answer, "--dashboard", host)
     except InputError:
         if settings.dashboard is not None:
             raise
@@ -238,7 +233,8 @@ class Routes:
             return f"{_CONTENT_TYPES[file.suffix]}; charset=utf-8", file.read_bytes()
         if path == "/metrics":
             self.access.check_metrics(request)
-            return views.PROMETHEUS_TYPE, views.exposition(read_status(self._run, exact=False))
+            status = read_status(self._run, exact=False)
+            return views.PROMETHEUS_TYPE, views.exposition(status)
         self.access.check_read(request)
         parameters = dict(parse_qsl(query))
         match path.split("/")[1:]:
@@ -274,9 +270,8 @@ class Routes:
     def _policies(self) -> list[dict[str, str]]:
         saved = reversed(self._run.checkpoints().items())
         own = [{"name": f"step {step:,}", "ref": str(path)} for step, path in saved]
-        return own + [
-            {"name": name, "ref": str(PolicyStore().path(name))} for name in PolicyStore().names()
-        ]
+        store = PolicyStore()
+        return own + [{"name": name, "ref": str(store.path(name))} for name in store.names()]
 
 
 def _read_command(request: BaseHTTPRequestHandler) -> Any:

@@ -22,6 +22,7 @@ _PEN, _SIGHT = 600.0, 150.0  # mm: how far it can go from the middle, and see
 _LIGHTS = (1.1, 0.6, 0.2, -0.2, -0.6, -1.1)  # radians from ahead, left first
 _CLIFFS = [cmath.rect(155, angle) for angle in (1.1, 0.25, -0.25, -1.1)]  # mm, left first
 _SUPPORTS = (oi.WHEELBASE / 2 * 1j, oi.WHEELBASE / 2 * -1j, 130)  # the wheels and the caster
+_BATTERY = {22: 15_500, 25: 2400, 26: 2700}  # the packets of its millivolts, charge and capacity
 _RADIUS = 170.0  # mm
 _ACCELERATION = 2000.0  # mm/s²
 
@@ -31,7 +32,7 @@ class Create2(Device):
 
     def __init__(self, settings: EmulatorSettings) -> None:
         super().__init__(settings)
-        self.mode, self.told, self.speeds = OFF, [0.0, 0.0], [0.0, 0.0]  # left first
+        self.mode, self.goals, self.speeds = OFF, [0.0, 0.0], [0.0, 0.0]  # left first
         self.place, self.heading = 0j, 1 + 0j
         self.edge = settings.edge or math.inf
         self.is_dropped = False  # its wheels hang free: it was lifted, or it has fallen
@@ -54,12 +55,12 @@ class Create2(Device):
         self.mode = _MODES.get(code, self.mode)
         match code:
             case oi.WHEELS if self.mode >= SAFE:
-                self.told = list(struct.unpack(">hh", data)[::-1])
+                self.goals = list(struct.unpack(">hh", data)[::-1])
             case oi.DRIVE if self.mode >= SAFE:
                 speed, radius = struct.unpack(">hh", data)
                 turn = 0 if radius in (0, *_STRAIGHT) else speed * oi.WHEELBASE / 2 / radius
                 speed, turn = (0, speed * radius) if abs(radius) == 1 else (speed, turn)
-                self.told = [speed - turn, speed + turn]
+                self.goals = [speed - turn, speed + turn]
             case oi.STREAM:
                 self._streamed, self._is_streaming = data, bool(data)
             case oi.PAUSE:
@@ -73,7 +74,7 @@ class Create2(Device):
         if self.mode == SAFE and (self.switches.cliff or self.is_dropped or self._stops_at_cliff()):
             self.mode = PASSIVE
         if self.mode < SAFE:
-            self.told = [0.0, 0.0]
+            self.goals = [0.0, 0.0]
         self._drive(seconds)
         self._due -= seconds
         if self._due > 0:
@@ -91,14 +92,14 @@ class Create2(Device):
 
     def _stops_at_cliff(self) -> bool:
         """Return whether safe mode stops it: at a cliff, unless it reverses on a wide radius."""
-        left, right = self.told
+        left, right = self.goals
         speed, turn = (left + right) / 2, abs(right - left) / oi.WHEELBASE
         return -speed < _RADIUS * turn and any(map(self._is_over_edge, _CLIFFS))
 
     def _drive(self, seconds: float) -> None:
         most = _ACCELERATION * seconds
         for side, speed in enumerate(self.speeds):
-            speed += min(max(min(max(self.told[side], -500), 500) - speed, -most), most)
+            speed += min(max(min(max(self.goals[side], -500), 500) - speed, -most), most)
             self.speeds[side] = 0.0 if side + 1 in self.switches.stalled else speed
             self._rolled[side] += self.speeds[side] * seconds
         left, right = self.speeds
@@ -119,9 +120,7 @@ class Create2(Device):
             oi.OVERCURRENTS: 0x10 * (1 in switches.overloaded) | 0x08 * (2 in switches.overloaded),
             oi.TEMPERATURE: 75 if switches.overheated else 30,
             oi.MODE: self.mode,
-            22: 15_500,
-            25: 2400,
-            26: 2700,  # the battery's millivolts, charge and capacity
+            **_BATTERY,
             **dict(zip(oi.CLIFFS, cliffs, strict=True)),
             **dict(zip(oi.ENCODERS, counts, strict=True)),
             **dict(zip(oi.LIGHTS, lights, strict=True)),

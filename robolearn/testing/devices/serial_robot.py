@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import struct
 
-from robolearn.robot.drivers import serial_robot
+from robolearn.robot.drivers import serial_robot as protocol
 from robolearn.robot.drivers.serial_port import Packet
 from robolearn.testing.devices import Device, EmulatorSettings
 from robolearn.testing.devices.servos import Motor
@@ -15,59 +15,56 @@ _PAIR = struct.Struct("<2f")
 
 
 class SerialRobot(Device):
-    default_baud = serial_robot.BAUD
+    default_baud = protocol.BAUD
 
     def __init__(self, settings: EmulatorSettings) -> None:
         super().__init__(settings)
         self.motors = [Motor(0.0, *_STOPS, powered=True) for _ in range(2)]
         self.is_armed, self._since_command, self._quiet = False, 0.0, 0.0
         self.control = "velocity"  # or "position", as a firmware for servos would say
-        self._framer = serial_robot.SerialRobotFramer()
+        self._framer = protocol.SerialRobotFramer()
 
     def receive(self, data: bytes) -> list[bytes]:
         if self._quiet > 0.02:
-            self._framer = serial_robot.SerialRobotFramer()
+            self._framer = protocol.SerialRobotFramer()
         self._quiet = 0.0
         packets = [] if self.switches.silent else self._framer.feed(data)
-        return [serial_robot.encode(Packet(each.id, *self._execute(each))) for each in packets]
+        return [protocol.encode(Packet(each.id, *self._execute(each))) for each in packets]
 
     def _execute(self, request: Packet) -> tuple[int, bytes]:
         data = b""
-        if request.code in (serial_robot.ARM, serial_robot.APPLY, serial_robot.HOME) and (
-            trouble := self._trouble()
-        ):
+        moves = request.code in (protocol.ARM, protocol.APPLY, protocol.HOME)
+        if moves and (fault := self._fault()):
             self._disarm()
-            return serial_robot.FAULT, trouble.encode()
+            return protocol.FAULT, fault.encode()
         match request.code:
-            case serial_robot.DESCRIBE:
-                control = serial_robot.CONTROLS.index(self.control)
-                data = serial_robot.HEAD.pack(
-                    serial_robot.VERSION, control, 1, 2, 2, round(1000 * _TIME_OUT)
+            case protocol.DESCRIBE:
+                control = protocol.CONTROLS.index(self.control)
+                data = protocol.HEAD.pack(
+                    protocol.VERSION, control, 1, 2, 2, round(1000 * _TIME_OUT)
                 )
                 data += 2 * _PAIR.pack(-_SPEED, _SPEED)
-            case serial_robot.READ:
+            case protocol.READ:
                 data = _PAIR.pack(*(motor.position for motor in self.motors))
-            case serial_robot.ARM:
+            case protocol.ARM:
                 self.is_armed = True
-            case serial_robot.STOP:
+            case protocol.STOP:
                 self._disarm()
-            case serial_robot.APPLY | serial_robot.HOME if not self.is_armed:
-                return serial_robot.FAULT, b"it is not armed"
-            case serial_robot.APPLY if len(request.data) == _PAIR.size:
+            case protocol.APPLY | protocol.HOME if not self.is_armed:
+                return protocol.FAULT, b"it is not armed"
+            case protocol.APPLY if len(request.data) == _PAIR.size:
                 values = [min(max(each, -_SPEED), _SPEED) for each in _PAIR.unpack(request.data)]
                 for motor, value in zip(self.motors, values, strict=True):
                     self._drive(motor, value)
                 data, self._since_command = _PAIR.pack(*values), 0.0
-            case serial_robot.HOME:
+            case protocol.HOME:
                 for motor in self.motors:
                     motor.goal, motor.max_speed = 0.0, _SPEED
-                data, self._since_command = (
-                    bytes([all(abs(m.position) < 0.5 for m in self.motors)]),
-                    0.0,
-                )
+                is_home = all(abs(motor.position) < 0.5 for motor in self.motors)
+                data, self._since_command = bytes([is_home]), 0.0
             case _:
-                return serial_robot.FAULT, b"it does not know that request"
-        return request.code + serial_robot.REPLY, data + b"\0\0" * self.switches.odd_layout
+                return protocol.FAULT, b"it does not know that request"
+        return request.code + protocol.REPLY, data + b"\0\0" * self.switches.odd_layout
 
     def _drive(self, motor: Motor, value: float) -> None:
         if self.control == "position":
@@ -75,10 +72,10 @@ class SerialRobot(Device):
         else:
             motor.goal, motor.max_speed = math.copysign(math.inf, value), abs(value)
 
-    def _trouble(self) -> str | None:
-        for trouble in ("stalled", "overloaded", "overheated"):
-            for number in getattr(self.switches, trouble):
-                return f"motor {number} is {trouble}"
+    def _fault(self) -> str | None:
+        for fault in ("stalled", "overloaded", "overheated"):
+            for number in getattr(self.switches, fault):
+                return f"motor {number} is {fault}"
         return None
 
     def _disarm(self) -> None:

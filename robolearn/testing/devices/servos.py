@@ -94,9 +94,8 @@ class Servo(ABC):
         return self.bus.unpack(register, self.read(register.address, register.size))
 
     def __setitem__(self, register: Register, value: int) -> None:
-        self.table[register.address : register.address + register.size] = self.bus.pack(
-            register, value
-        )
+        address, size, _ = register
+        self.table[address : address + size] = self.bus.pack(register, value)
 
     def read(self, address: int, size: int) -> bytes:
         return bytes(self.table[address : address + size])

@@ -35,7 +35,7 @@ _FACTORY = {
     so101.LOCK: 1,
 }
 # Owners report shaking at the factory's gain, and none at half of it. Its size is made up.
-_CALM_GAIN, _SHAKE, _SHAKE_RATE, _SHAKE_SECONDS = 16, 1.0, 10.0, 0.2  # degrees and Hz
+_STABLE_GAIN, _SHAKE, _SHAKE_RATE, _SHAKE_SECONDS = 16, 1.0, 10.0, 0.2  # degrees and Hz
 
 
 class Sts3215(Servo):
@@ -95,12 +95,11 @@ class Sts3215(Servo):
         motor.goal = motor.position + (goal - self._ticks) * TICK + self._shake()
         motor.max_speed = abs(self[_GOAL_SPEED]) * TICK or TOP_SPEED
         effort = min(1000 * abs(motor.load), self[so101.TORQUE_LIMIT])
-        self._strained = (
-            self._strained + seconds if effort > 10 * self[so101.OVERLOAD_TORQUE] else 0
-        )
+        is_strained = effort > 10 * self[so101.OVERLOAD_TORQUE]
+        self._strained = self._strained + seconds if is_strained else 0
 
     def _shake(self) -> float:
-        if self[so101.P_GAIN] <= _CALM_GAIN or self._clock - self._goal_changed > _SHAKE_SECONDS:
+        if self[so101.P_GAIN] <= _STABLE_GAIN or self._clock - self._goal_changed > _SHAKE_SECONDS:
             return 0.0
         return _SHAKE * math.sin(math.tau * _SHAKE_RATE * self._clock)
 
