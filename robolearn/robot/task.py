@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+import json
 import logging
 import math
+import time
 from collections.abc import Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from dataclasses import replace
+from functools import partial
+from http.server import BaseHTTPRequestHandler
+from importlib.resources import files
 from typing import Any
 
 import numpy as np
@@ -14,10 +19,10 @@ import numpy as np
 from robolearn.core.errors import InputError
 from robolearn.core.interfaces import Reading, Robot
 from robolearn.core.spec import Array, Limits, Observation, Spec
-from robolearn.robot.cameras import CameraSettings, open_cameras
-from robolearn.robot.drivers.hardware import HardwareRobot
+from robolearn.core.web import LocalSite, respond
+from robolearn.robot.cameras import open_cameras
+from robolearn.robot.drivers.hardware import HardwareRobot, Reset
 from robolearn.robot.rewards import TaskReward
-from robolearn.robot.screen import Screen
 from robolearn.robot.settings import DriverSettings, TaskSettings
 
 log = logging.getLogger(__name__)
@@ -26,11 +31,14 @@ _EPISODE_SECONDS = 5.0  # the built-in drivers' default time limit
 _CAMERA_START = 2.0  # seconds for a camera that has just been plugged in again
 _MOTIONLESS_RESETS = ("wait", "none")
 
+# These are the values of Yuan and Mahmood (2022), on a monitor 160 units wide and 90 high.
+_SCREEN_SIZE, _DISC_RADIUS, _DISC_SPEED = np.array([160, 90]), 7, 1 / 0.032
+
 
 def needs_task(robot: Robot, settings: DriverSettings) -> bool:
     """Whether the robot is a built-in driver, or the settings ask for any part of a task."""
-    fields = TaskSettings.model_fields | CameraSettings.model_fields
-    is_changed = (getattr(settings, key) != field.default for key, field in fields.items())
+    fields = TaskSettings.model_fields.items()
+    is_changed = (getattr(settings, key) != field.default for key, field in fields)
     return isinstance(robot, HardwareRobot) or any(is_changed)
 
 
@@ -40,17 +48,14 @@ class Task(Robot):
         self._rng = np.random.default_rng()
         self._unscored_action: Array | None = None
         self._steps, self._is_engaged = 0, False
-        self._reset_moves = ResetMoves(robot, settings)
+        self._reset_moves = _reset_moves(robot, settings)
         self._end_function = settings.load_function("end_function")
         for name in settings.sources.keys() & robot.spec.observations.keys():
             raise InputError(f"The robot has a '{name}' already", "Give the camera another NAME")
         with ExitStack() as resources:
-            self.cameras = open_cameras(settings)
-            for camera in self.cameras:
-                resources.callback(camera.close)
+            self.cameras = [resources.enter_context(closing(c)) for c in open_cameras(settings)]
             self.spec = self._with_cameras(robot.spec)
-            self.reward = TaskReward(self.spec, limits, settings)
-            resources.callback(self.reward.close)
+            self.reward = resources.enter_context(closing(TaskReward(self.spec, limits, settings)))
             self.screen = Screen(settings) if settings.screen else None
             if self.screen:
                 resources.callback(self.screen.close)
@@ -75,7 +80,8 @@ class Task(Robot):
             self._rng = np.random.default_rng(seed)
         if self.screen:
             self.screen.reset(self._rng)
-        self._reset_moves.run(self._rng)
+        for move in self._reset_moves:
+            move(self._rng)
         self._steps = 0
         self.reward.reset()
         reading = self._robot.reset(seed, **options)
@@ -149,29 +155,61 @@ class Task(Robot):
         return replace(reading, observation={**reading.observation, **images}, age=age)
 
 
-class ResetMoves:
-    """The moves before the robot's own reset(). The control loop handles `--reset wait`."""
+def _reset_moves(robot: Robot, settings: DriverSettings) -> list[Reset]:
+    """Return the moves before the robot's own reset(). The control loop handles `--reset wait`."""
+    hardware = robot if isinstance(robot, HardwareRobot) else None
+    known, default = (hardware.resets, hardware.default_reset) if hardware else ({}, "none")
+    requested: Sequence[str] = settings.reset or (default,)
+    kinds = [kind for kind in requested if kind not in _MOTIONLESS_RESETS]
+    for kind in set(kinds) - set(known):
+        choices = ", ".join([*known, *_MOTIONLESS_RESETS])
+        remedy = f"Give --reset some of {choices}, or a --reset-function"
+        raise InputError(f"This robot cannot reset by '{kind}'", remedy)
+    if function := settings.load_function("reset_function"):
+        return [partial(function, hardware.move_to if hardware else _cannot_move_to)]
+    return [known[kind] for kind in kinds]
 
-    def __init__(self, robot: Robot, settings: DriverSettings) -> None:
-        self._hardware = hardware = robot if isinstance(robot, HardwareRobot) else None
-        self._function = settings.load_function("reset_function")
-        known, default = (hardware.resets, hardware.default_reset) if hardware else ({}, "none")
-        requested: Sequence[str] = settings.reset or (default,)
-        kinds = [kind for kind in requested if kind not in _MOTIONLESS_RESETS]
-        for kind in set(kinds) - set(known):
-            choices = ", ".join([*known, *_MOTIONLESS_RESETS])
-            remedy = f"Give --reset some of {choices}, or a --reset-function"
-            raise InputError(f"This robot cannot reset by '{kind}'", remedy)
-        self._moves = [known[kind] for kind in kinds]
 
-    def run(self, rng: np.random.Generator) -> None:
-        if self._function:
-            self._function(self._move_to, rng)
+def _cannot_move_to(pose: Sequence[float]) -> None:
+    raise InputError("Only the built-in arms can move to a pose", "Do not call move_to")
+
+
+class Screen:
+    """Serves a page for a monitor in front of the robot, with a disc to reach or to follow.
+
+    The page asks for each episode's path, and moves the disc itself, which is smoother.
+    """
+
+    def __init__(self, settings: TaskSettings) -> None:
+        if settings.colour is None:
+            raise InputError("--screen has no colour for its disc", "Give --colour")
+        self._drifts = settings.screen == "track"
+        self._disc: dict[str, Any] = {"colour": settings.colour, "radius": _DISC_RADIUS}
+        self._disc |= {"size": _SCREEN_SIZE.tolist(), "start": (_SCREEN_SIZE / 2).tolist()}
+        self._disc["velocity"] = [0, 0]
+        self._started = math.inf
+        self.site = LocalSite(settings.screen_port, self._answer, "--screen-port")
+        log.info("show %s on the monitor, and click it for the full screen", self.site.url)
+
+    def reset(self, rng: np.random.Generator) -> None:
+        self._started = math.inf
+        if self._drifts:
+            angle = rng.uniform(0, 2 * math.pi)
+            self._disc["velocity"] = [_DISC_SPEED * math.cos(angle), _DISC_SPEED * math.sin(angle)]
         else:
-            for move in self._moves:
-                move(rng)
+            self._disc["start"] = rng.uniform(_DISC_RADIUS, _SCREEN_SIZE - _DISC_RADIUS).tolist()
 
-    def _move_to(self, pose: Sequence[float]) -> None:
-        if self._hardware is None:
-            raise InputError("Only the built-in arms can move to a pose", "Do not call move_to")
-        self._hardware.move_to(pose)
+    def start(self) -> None:
+        """Let the disc start to drift, unless it already has."""
+        self._started = min(self._started, time.monotonic())
+
+    def close(self) -> None:
+        self.site.close()
+
+    def _answer(self, request: BaseHTTPRequestHandler) -> None:
+        if request.path == "/disc":
+            seconds = time.monotonic() - self._started
+            disc = self._disc | {"seconds": seconds if seconds >= 0 else None}
+            respond(request, "application/json", json.dumps(disc).encode())
+        else:
+            respond(request, "text/html", (files(__package__) / "screen.html").read_bytes())

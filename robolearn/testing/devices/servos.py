@@ -12,7 +12,7 @@ from typing import ClassVar
 from robolearn.robot.drivers import servo_bus as codes
 from robolearn.robot.drivers.serial_port import Packet
 from robolearn.robot.drivers.servo_bus import BROADCAST, Register, ServoBus
-from robolearn.testing.devices.device import Device, EmulatorSettings, Switches
+from robolearn.testing.devices import Device, EmulatorSettings, Switches
 
 TOP_SPEED = 270.0
 FULL_LOAD = 8.0  # the error at which it pushes as hard as it can
@@ -94,9 +94,8 @@ class Servo(ABC):
         return self.bus.unpack(register, self.read(register.address, register.size))
 
     def __setitem__(self, register: Register, value: int) -> None:
-        self.table[register.address : register.address + register.size] = self.bus.pack(
-            register, value
-        )
+        address, size, _ = register
+        self.table[address : address + size] = self.bus.pack(register, value)
 
     def read(self, address: int, size: int) -> bytes:
         return bytes(self.table[address : address + size])
