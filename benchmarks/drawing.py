@@ -14,7 +14,7 @@ from bench import report, scratch
 
 import robolearn
 from robolearn.data.run import Run
-from robolearn.robot.sim.draw import Draw
+from robolearn.robot.simulators import Draw
 
 ROBOT, EPISODES = {"robot": "sim-draw", "pace": "lockstep"}, 200
 

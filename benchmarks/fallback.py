@@ -15,7 +15,7 @@ import numpy as np
 from bench import report, scratch, support
 
 from robolearn.core.step import Source
-from robolearn.robot.sim.reach import PERIOD
+from robolearn.robot.simulators import PERIOD
 
 
 def oversleep(seconds: float) -> float:

@@ -17,7 +17,7 @@ from bench import report, scratch, support
 
 from robolearn.core.step import Step
 from robolearn.data.experience import ExperienceLog
-from robolearn.robot.sim.reach import Reach
+from robolearn.robot.simulators import Reach
 from robolearn.wire import codec
 from robolearn.wire.v1.learner_pb2 import Record
 

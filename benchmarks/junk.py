@@ -12,7 +12,7 @@ from contextlib import suppress
 import zmq
 from bench import fuzz, report, scratch, support
 
-from robolearn.robot.sim.reach import Reach
+from robolearn.robot.simulators import Reach
 
 
 def flood(context: zmq.Context[zmq.Socket[bytes]], endpoint: str, count: int) -> None:

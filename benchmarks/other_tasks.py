@@ -17,7 +17,7 @@ import numpy as np
 from gymnasium import spaces
 from reach_task import Observation, Outcome, ReachEnv
 
-from robolearn.robot.sim.reach import DISC, MAX_SPEED, SCREEN_HALF_SIZE, Reach
+from robolearn.robot.simulators import DISC, MAX_SPEED, SCREEN_HALF_SIZE, Reach
 
 DISTRACTOR = DISC + 1
 

@@ -12,7 +12,7 @@ from PIL import Image
 
 from robolearn.data.episodes import read_episodes
 from robolearn.data.run import Run
-from robolearn.robot.sim.reach import Reach
+from robolearn.robot.simulators import Reach
 from robolearn.telemetry.events import Tail
 
 EPISODES_SHOWN, EVERY = 7, 4  # every fourth frame, so the film runs at twice the robot's speed

@@ -17,7 +17,7 @@ from support import GOLDEN, ROOT, status
 import robolearn
 from robolearn.cli.main import main
 from robolearn.core.settings import Settings, plain_key
-from robolearn.telemetry.dashboard.prometheus import exposition
+from robolearn.telemetry.dashboard.views import exposition
 
 PLACEHOLDER = re.compile(r"[A-Z_]+(\.\w+|\.\.\.)?")  # such as RUN, RUN... or FILE.onnx
 _LAST = "--end-of-the-command"  # no command takes it, so none can start

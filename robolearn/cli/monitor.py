@@ -16,7 +16,7 @@ from robolearn.core.process import Shutdown
 from robolearn.data.run import Run
 from robolearn.data.status import SERVICE_NAMES, Status, dashboard_link, read_status
 from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
-from robolearn.telemetry.tensorboard import TensorBoard
+from robolearn.telemetry.events import TensorBoard
 
 _UNCONNECTED = "{name}: {state}, not connected to the run's server"
 

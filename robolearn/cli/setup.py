@@ -19,11 +19,10 @@ from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.process import Shutdown, settle
 from robolearn.core.settings import read_settings
 from robolearn.robot.settings import DriverSettings
-from robolearn.testing.check_client import ClientCheck
-from robolearn.testing.check_robot import check_robot
-from robolearn.testing.devices.device import EmulatorSettings, Switches
+from robolearn.telemetry.diagnostics import Finding
+from robolearn.testing.conformance import ClientCheck, check_robot
+from robolearn.testing.devices import EmulatorSettings, Switches
 from robolearn.testing.emulator import DEVICES, Emulator, Running, emulator_at, running_emulators
-from robolearn.testing.findings import Finding
 from robolearn.tools.calibrate import calibrate, restore
 from robolearn.tools.doctor import Doctor, DoctorSettings
 from robolearn.tools.init import ROBOTS, find_cameras, find_ports, write_config

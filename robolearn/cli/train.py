@@ -63,7 +63,7 @@ class DemoSettings(DashboardSettings):
 
 
 def demo_command(parser: Parser, arguments: list[str]) -> None:
-    from robolearn.robot.sim.reach import Reach
+    from robolearn.robot.simulators import Reach
     from robolearn.tools.plot import draw_demo
 
     _, settings = parser.parse_settings(DemoSettings, arguments)

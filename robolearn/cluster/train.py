@@ -20,8 +20,8 @@ from robolearn.data.status import last_report, read_status
 from robolearn.learn.settings import LearningSettings
 from robolearn.robot.settings import DriverSettings, FleetSettings
 from robolearn.serve.settings import ServingSettings
-from robolearn.telemetry import tensorboard
 from robolearn.telemetry.dashboard.server import DashboardSettings, dashboard
+from robolearn.telemetry.events import TensorBoard, require_tensorboard
 from robolearn.telemetry.terminal import Display
 from robolearn.wire import control
 from robolearn.wire.endpoint import Endpoint, runtime_folder
@@ -53,7 +53,7 @@ def train(
     run.check_free(*ROLES)
     run.check_secrets(values)
     if settings.tensorboard:
-        tensorboard.check_installed()
+        require_tensorboard()
     if run.has_data and not settings.resume:
         raise InputError(
             f"{run} already holds a run", "Go on with it with --resume, or choose a new directory"
@@ -83,7 +83,7 @@ def train(
 
         remember_settings()
         if settings.tensorboard:
-            board = tensorboard.TensorBoard(run.events, run.images, run.tensorboard)
+            board = TensorBoard(run.events, run.images, run.tensorboard)
             stack.callback(board.close)
         try:
             if link := stack.enter_context(dashboard(run, settings)):

@@ -10,11 +10,10 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from robolearn.core.clock import Every
-from robolearn.core.compatibility import accepting, check_experience, check_peer
+from robolearn.core.compatibility import accepting, check_experience, check_peer, resized
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.core.spec import Spec
-from robolearn.data.conversion import resized
 from robolearn.data.experience import ExperienceLog
 from robolearn.learn.prefetch import Prefetcher
 from robolearn.learn.publisher import Publisher

@@ -27,8 +27,7 @@ from robolearn.data.batch import (
     Rollouts,
     Transitions,
 )
-from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.data.rollout_buffer import RolloutBuffer, Segment
+from robolearn.data.replay_buffer import ReplayBuffer, RolloutBuffer, Segment
 from robolearn.learn.demonstrations import DemonstrationBuffer, ImitationGate
 from robolearn.learn.settings import Schedule
 

@@ -6,12 +6,11 @@ from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from robolearn.core.compatibility import check_policy
+from robolearn.core.compatibility import check_policy, resized
 from robolearn.core.errors import InputError
 from robolearn.core.spec import Box, Observation, Provenance, Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import Checkpoint
-from robolearn.data.conversion import resized
 from robolearn.policy.loading import build_policy
 
 ALGORITHM = "success-classifier"

@@ -11,12 +11,18 @@ from typing import Any
 import numpy as np
 
 from robolearn.core.clock import Every
-from robolearn.core.compatibility import accepting, check_experience, check_peer, check_policy
+from robolearn.core.compatibility import (
+    accepting,
+    check_experience,
+    check_peer,
+    check_policy,
+    resized,
+    within,
+)
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown, settle
 from robolearn.core.spec import MAX_MESSAGE_BYTES, MAX_ROBOTS, Spec
 from robolearn.core.step import Source, Step
-from robolearn.data.conversion import resized, within
 from robolearn.serve.hot_loading import Loaded, PolicySlot
 from robolearn.serve.learner_link import Forward, LearnerLink
 from robolearn.serve.progress import Progress, Session

@@ -33,7 +33,7 @@ from robolearn.data.status import read_status
 from robolearn.learn.settings import ComputeSettings, LearningSettings
 from robolearn.robot.policy_client import RemoteClient
 from robolearn.robot.settings import DriverSettings, RobotSettings
-from robolearn.robot.sim.reach import Reach
+from robolearn.robot.simulators import Reach
 from robolearn.telemetry.events import Event, Tail
 from robolearn.telemetry.metrics import first_skilled
 from robolearn.telemetry.plots import draw_curves

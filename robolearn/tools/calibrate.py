@@ -124,7 +124,7 @@ def _new_home(arm: type[ServoArm], bus: ServoBus, person: Person, old: Calibrati
     _disable_torque(arm, bus, person)
     for _ in person.do(_GO_HOME):
         pass
-    homes = arm.recount(bus, ranges, bus.median(arm.position_register))
+    homes = arm.remap(bus, ranges, bus.median(arm.position_register))
     pairs = zip(ranges.items(), homes, strict=True)
     return {name: servo.model_copy(update={"home": home}) for (name, servo), home in pairs}
 
@@ -151,7 +151,7 @@ def _sweep(arm: type[ServoArm], tracker: _Tracker, person: Person) -> None:
             return
         if short == asked:
             sweep = tracker.sweeps()[short[0]]
-            objection = arm.travel(short[0]).objection(short[0], sweep.high - sweep.low)
+            objection = arm.travel(short[0]).problem(short[0], sweep.high - sweep.low)
             remedy = "Nothing was changed. See what is in its way, and calibrate again"
             raise InputError(f"The new calibration {objection}", remedy)
         task = f"Move {', '.join(short)} further, to both of its ends"

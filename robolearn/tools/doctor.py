@@ -23,8 +23,8 @@ from robolearn.robot.driver import Driver
 from robolearn.robot.guard import Guard
 from robolearn.robot.settings import DriverSettings
 from robolearn.robot.teleoperators import LeaderArm
+from robolearn.telemetry.diagnostics import Finding, expect, failure
 from robolearn.telemetry.plots import draw_grid
-from robolearn.testing.findings import Finding, expect, failure
 from robolearn.tools.init import latency_timer
 
 _RATES = (50, 40, 30, 25, 20, 15, 10, 5, 2, 1)  # Hz

@@ -17,7 +17,7 @@ from typing import Any
 
 import numpy as np
 
-from robolearn.core.compatibility import check_policy
+from robolearn.core.compatibility import check_policy, resized
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.files import output_path, writing
 from robolearn.core.interfaces import Memory, Policy
@@ -25,7 +25,6 @@ from robolearn.core.process import Shutdown, give_way
 from robolearn.core.spec import Array, Discrete
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint
-from robolearn.data.conversion import resized
 from robolearn.data.run import Run, with_recorded_robot
 from robolearn.policy.loading import (
     Saved,

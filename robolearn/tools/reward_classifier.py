@@ -10,13 +10,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import BeforeValidator, Field
 
-from robolearn.core.compatibility import AcceptSettings, accepting, check_policy
+from robolearn.core.compatibility import AcceptSettings, accepting, check_policy, resized
 from robolearn.core.errors import InputError
 from robolearn.core.files import output_path
 from robolearn.core.settings import Count, Positive, Seed, Weight, as_list
 from robolearn.core.spec import Array, Observation, Spec
 from robolearn.data.checkpoint import SUFFIX
-from robolearn.data.conversion import resized
 from robolearn.data.episodes import Episode, numbered_episodes, outcome, stored_spec
 from robolearn.data.run import Run
 from robolearn.policy.classifier import Classifier, classifier_spec

@@ -16,7 +16,7 @@ from robolearn.algos.registry import configure, find_algorithm
 from robolearn.core.errors import InputError
 from robolearn.data.images import read_images
 from robolearn.data.run import Run
-from robolearn.robot.sim.draw import _SHAPES
+from robolearn.robot.simulators import _SHAPES
 from robolearn.telemetry.events import Tail
 
 MAPS = {"keypoints": "maps", "channels": 4, "crop": 0, "discount": 0.9}

@@ -11,7 +11,7 @@ from robolearn.algos.image_reward import RewardSettings
 from robolearn.algos.registry import configure
 from robolearn.algos.sac_rad import SacRad, SacRadConfig
 from robolearn.nets.encoders import Keypoints
-from robolearn.robot.sim.reach import Reach
+from robolearn.robot.simulators import Reach
 
 
 def test_terminal_rewards_are_learned():

@@ -11,9 +11,14 @@ from server_client import Client, serving
 from support import free_endpoint, make_checkpoint, make_step
 
 from robolearn import Box, Image, InputError, Spec
-from robolearn.core.compatibility import check_experience, check_peer, check_policy, continued
+from robolearn.core.compatibility import (
+    Conversion,
+    check_experience,
+    check_peer,
+    check_policy,
+    continued,
+)
 from robolearn.core.spec import Provenance
-from robolearn.data.conversion import Conversion
 from robolearn.data.run import Run
 from robolearn.nets.inference import package
 from robolearn.robot.driver import Driver

@@ -12,7 +12,7 @@ from robolearn.core.step import Source
 from robolearn.data.batch import Transitions
 from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.robot.sim.reach import Reach
+from robolearn.robot.simulators import Reach
 
 SPEC = Spec({"eye": Image(2, 2, 1), "q": Box([0], [9999])}, Box([0], [2000]), 0.1)
 

@@ -27,7 +27,7 @@ from robolearn.wire import control
 MANUAL = [ROOT / "README.md", *sorted((ROOT / "docs").glob("**/*.md"))]
 PAGES = [*MANUAL, ROOT / "CHANGELOG.md"]  # which may name what is gone
 EXAMPLES = sorted((ROOT / "examples").glob("*.py"))
-SCRIPTS = ("callbacks.py", "bare_client.py")  # test_python.py and test_check.py run these
+SCRIPTS = ("callbacks.py", "bare_client.py")  # test_python.py and test_conformance.py run these
 FOREIGN = re.compile("my_|main_|robolearn_")  # the reader's names, a dataset's, and metrics
 CONFIGS = sorted([*ROOT.glob("launch/*.toml"), *ROOT.glob("examples/*.toml")])
 PLACEMENT_KEYS = ("machine", "replicas", "resources")  # of a topology's tables

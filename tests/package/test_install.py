@@ -10,7 +10,7 @@ import sysconfig
 import pytest
 from support import ROOT, free_endpoint, make_checkpoint
 
-from robolearn.robot.sim.reach import Reach
+from robolearn.robot.simulators import Reach
 
 pytestmark = pytest.mark.slow
 

@@ -9,7 +9,8 @@ from rigs import lapse
 from support import wait_for
 
 from robolearn.core.errors import Fault, InputError
-from robolearn.robot.cameras import Camera, CameraSettings
+from robolearn.robot.cameras import Camera
+from robolearn.robot.settings import TaskSettings
 
 
 def test_frames_are_rgb_cropped_and_resized(emulate, open_robot, video):
@@ -110,7 +111,7 @@ def test_one_bad_frame_is_skipped(webcam, monkeypatch, outcome):
     webcam.rate = 200
     turns = fail(monkeypatch, webcam, "read", outcome)
     turns += [1] * (not isinstance(outcome, ValueError))  # the very first one too
-    with closing(Camera("wrist", "0", None, CameraSettings())) as camera:
+    with closing(Camera("wrist", "0", None, TaskSettings())) as camera:
         turns.append(1)
         wait_for(lambda: not turns)
         number = camera.newest.number
@@ -120,7 +121,7 @@ def test_one_bad_frame_is_skipped(webcam, monkeypatch, outcome):
 
 @pytest.mark.parametrize("failing", ["read", "_prepare"])
 def test_lasting_errors_are_a_fault_that_passes(webcam, monkeypatch, failing):
-    with closing(Camera("wrist", "0", None, CameraSettings())) as camera:
+    with closing(Camera("wrist", "0", None, TaskSettings())) as camera:
         reopening = fail(monkeypatch, cv2, "VideoCapture", RuntimeError())
         turns = fail(monkeypatch, webcam if failing == "read" else camera, failing, cv2.error())
         reopening.append(1)

@@ -34,7 +34,7 @@ class Bench:
     def drive(self, wheels, seconds):
         for _ in range(round(seconds / self.robot.period)):
             applied = self.robot.apply(np.array(wheels, float))
-            assert applied.tolist() == self.device.told or self.device.mode == PASSIVE
+            assert applied.tolist() == self.device.goals or self.device.mode == PASSIVE
             self.sleep(self.robot.period)
             self.robot.read()
         return applied.tolist()

@@ -62,7 +62,7 @@ def test_bad_packets_are_retried_and_a_lasting_loss_stops_it(pair):
     assert {step.source for step in rig.steps if step.index} == {Source.POLICY}
     assert rig.robot.hardware.line is None or rig.robot.hardware.line.retries > 0
     emulator.switch(corrupt=1)
-    assert "no sound" in rig.held()
+    assert "no valid" in rig.held()
     wait_for(lambda: fastest(emulator) < 0.1, 2)
     emulator.switch(corrupt=0)
     rig.arm()
@@ -89,7 +89,7 @@ def test_it_is_plugged_in_again_and_armed(pair):
         ("so101", {"stalled": 3}, "joint elbow_flex has stalled"),
         ("so101", {"overloaded": 2}, "joint shoulder_lift is overloaded"),
         ("so101", {"overheated": 6}, "joint gripper is overheated"),
-        ("so101", {"silent": 4}, "no sound answer from wrist_flex"),
+        ("so101", {"silent": 4}, "no valid answer from wrist_flex"),
         ("dynamixel", {"stalled": 2}, "joint servo_2 has stalled"),
         ("dynamixel", {"overloaded": 1}, "joint servo_1 is overloaded"),
         ("dynamixel", {"overheated": 1}, "joint servo_1 is overheated"),

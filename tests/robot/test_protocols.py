@@ -146,11 +146,11 @@ def test_the_emulators_answer_as_the_manuals_print():
 def test_the_emulated_create_obeys_the_manuals_commands():
     create = Create2(EmulatorSettings())
     create.receive(bytes([128, 145, 0, 200, 255, 56]))
-    assert create.told == [0, 0]  # not in passive mode
+    assert create.goals == [0, 0]  # not in passive mode
     create.receive(bytes([131, 145, 0, 200, 255, 56]))
-    assert create.told == [-200, 200]
+    assert create.goals == [-200, 200]
     create.receive(bytes([137, 255, 56, 1, 244, 148, 2, 29, 13]))
-    assert create.told == [-153, -247]  # -200 mm/s on a radius of 500 mm, with wheels 235 mm apart
+    assert create.goals == [-153, -247]  # -200 mm/s on a radius of 500 mm, with wheels 235 mm apart
     assert create.advance(0.015) == [bytes([19, 5, 29, 0, 0, 13, 0, 190])]
 
 

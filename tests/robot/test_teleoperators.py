@@ -106,7 +106,7 @@ def test_axes_span_the_range_and_positions_move_from_where_they_are():
         ({"teleop": "gampad"}, None, "did you mean 'gamepad'"),
         ({"teleop": "leader"}, None, "only an so101"),
         ({"teleop": "gamepad", "gamepad_axes": [1, 2]}, None, "--gamepad-axes cannot be"),
-        ({"teleop": "robots:Dot"}, None, "cannot be called so"),
+        ({"teleop": "robots:Dot"}, None, "has the wrong signature"),
         ({}, ("steer", "nan"), "axes cannot be"),
         ({}, ("steer", "1 1"), "axes cannot be"),
         ({}, ("steer", "left"), "axes cannot be"),

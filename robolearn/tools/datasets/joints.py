@@ -206,7 +206,7 @@ def _scales(
 def _check_travel(scales: Mapping[str, float]) -> None:
     """Refuse a range that the joint cannot have, because its zero would be in the wrong place."""
     for name in scales.keys() & NAMES:
-        if objection := So101.travel(name).objection(name, round(abs(scales[name]) * 200 / _TICK)):
+        if objection := So101.travel(name).problem(name, round(abs(scales[name]) * 200 / _TICK)):
             cause = f"The recorded arm's calibration {objection}"
             raise InputError(cause, "Record again, or convert it with --scale and --offset")
 

@@ -11,7 +11,7 @@ import PIL.Image
 from robolearn.core.errors import InputError
 from robolearn.core.settings import read_settings
 from robolearn.core.spec import Array, Box, Crop, Image, Space
-from robolearn.robot.cameras import CameraSettings
+from robolearn.robot.settings import TaskSettings
 
 Merge = Literal["last", "mean", "sum"]
 
@@ -96,7 +96,7 @@ class FrameTransform(NamedTuple):
 
 
 def crop_window(
-    name: str, crop: Crop, shape: tuple[int, ...], settings: CameraSettings
+    name: str, crop: Crop, shape: tuple[int, ...], settings: TaskSettings
 ) -> Window | None:
     """Return the crop that gives the robot's view in frames of `shape`, or None for no crop.
 
