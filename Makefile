@@ -33,10 +33,12 @@ lerobot: .venv/installed .lerobot/installed
 extras: .venv/installed
 	ROBOLEARN_TEST_EXTRAS=1 $(BIN)/pytest tests/package/test_extras.py
 
+# Only core/platform.py differs between systems, so only it is type-checked a second time.
 lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
-	$(BIN)/mypy
+	$(BIN)/mypy --platform darwin
+	$(BIN)/mypy --platform linux --cache-dir .mypy_cache/linux -m robolearn.core.platform
 	$(BIN)/lint-imports
 
 docs: .venv/installed

@@ -161,4 +161,5 @@ class Algorithm(nn.Module, ABC):
         if not self.config.scale_rewards:
             return 1.0
         spread = (self.rewards.variance + (size_counts * self.rewards.mean).square()).sqrt()
-        return torch.where(spread > 0, 1 / spread, 1).float()
+        # With no dimensions it can multiply a tensor on mps, although the moments are on the CPU.
+        return torch.where(spread > 0, 1 / spread, 1).float().squeeze()

@@ -119,13 +119,13 @@ class RewardSource(nn.Module):
         return metrics
 
     def picture(self) -> Tensor | None:
-        """Return the newest final frames in a row, above as many targets."""
+        """Return the newest final frames in a row, above as many targets, on the CPU."""
         if not self.episodes:
             return None
         frames, targets = self.finals[self._newest(_PICTURED_FRAMES)].unbind(1)
         if self.examples is not None:
             targets = self.examples[torch.arange(len(frames)) % len(self.examples)]
-        return torch.stack([frames, targets])
+        return torch.stack([frames, targets]).cpu()
 
     def _update_discriminator(self, penalty_weight: float) -> dict[str, Tensor]:
         fake, targets = _to_float(_sample(self.finals[: int(self.episodes)])).unbind(1)
@@ -170,6 +170,13 @@ def gradient_penalty(score: Callable[[Tensor], Tensor], points: Tensor) -> Tenso
     return (gradient.flatten(1).norm(dim=1) - 1).square().mean()
 
 
+class _AveragePool(nn.AdaptiveAvgPool2d):
+    """On mps, torch can pool only to a size that divides the input's, so the CPU does it."""
+
+    def forward(self, maps: Tensor) -> Tensor:
+        return super().forward(maps.cpu() if maps.is_mps else maps).to(maps.device)
+
+
 def _discriminator(channels: int) -> nn.Module:
     """Build it without batch normalisation, which would break the gradient penalty."""
     return nn.Sequential(
@@ -177,7 +184,7 @@ def _discriminator(channels: int) -> nn.Module:
         nn.LeakyReLU(0.2),
         nn.Conv2d(16, 32, 4, stride=2, padding=2),
         nn.LeakyReLU(0.2),
-        nn.AdaptiveAvgPool2d(8),
+        _AveragePool(8),
         nn.Flatten(),
         nn.Linear(32 * 8 * 8, 64),
         nn.LeakyReLU(0.2),

@@ -6,13 +6,13 @@ import errno
 import fcntl
 import hashlib
 import os
-import sys
 import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path, PosixPath
 
+from robolearn.core import platform
 from robolearn.core.errors import InputError, RobolearnError
 
 PARTIAL = ".partial"
@@ -47,7 +47,7 @@ def write_atomically(
                 file.write(data)
                 if durable:
                     file.flush()
-                    os.fsync(file.fileno())
+                    platform.flush_to_disk(file.fileno())
             partial.replace(path)
         finally:
             partial.unlink(missing_ok=True)
@@ -74,7 +74,7 @@ def remove_partials(folder: Path, suffix: str) -> None:
 def sync(path: Path) -> None:
     descriptor = os.open(path, os.O_RDONLY)
     try:
-        os.fsync(descriptor)
+        platform.flush_to_disk(descriptor)
     finally:
         os.close(descriptor)
 
@@ -136,8 +136,8 @@ class Folder:
         self.path = _following_path_type(self)(path)
         match os.environ.get(self._variable, "").split():
             case [pid, descriptor, marker] if pid == str(os.getppid()):
-                with suppress(OSError):  # without /proc, it is opened by name below
-                    self._descriptor = os.open(f"/proc/{pid}/fd/{descriptor}", os.O_DIRECTORY)
+                with suppress(OSError):  # failing that, it is opened by name below
+                    self._descriptor = platform.open_folder_of(pid, descriptor)
                     self._markers.append(marker)
         self._locate()
 
@@ -204,7 +204,7 @@ class Folder:
             if self.is_deleted:  # nothing may be written to a folder that takes its place
                 return f"{self._names[-1]} (deleted)"
             if self._descriptor is not None and not _is_at(self._descriptor, self._names[-1]):
-                if _is_at(self._descriptor, name := _current_name(self._descriptor)):
+                if _is_at(self._descriptor, name := platform.current_path(self._descriptor)):
                     self._names = [*(each for each in self._names if each != name), name]
                 elif not self._markers:  # it is gone, and a reader moves on to its replacement
                     self._release()
@@ -235,13 +235,6 @@ def _following_path_type(folder: Folder) -> type[Path]:
             super().mkdir(mode & PRIVATE if is_inside else mode, parents, exist_ok)
 
     return FollowingPath
-
-
-def _current_name(descriptor: int) -> str:
-    if sys.platform == "darwin":
-        name = fcntl.fcntl(descriptor, fcntl.F_GETPATH, bytes(1024))
-        return os.fsdecode(name.partition(b"\0")[0])
-    return str(Path(f"/proc/self/fd/{descriptor}").readlink())
 
 
 def _is_at(descriptor: int, name: str) -> bool:

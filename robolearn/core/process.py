@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import gc
 import os
-import resource
 import signal
 import struct
 import sys
@@ -17,6 +16,8 @@ import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, suppress
 from queue import SimpleQueue
+
+from robolearn.core import platform
 
 SUPERVISOR_VARIABLE = "ROBOLEARN_SUPERVISOR"
 SETTINGS_VARIABLE = "ROBOLEARN_SETTINGS"
@@ -148,19 +149,8 @@ def give_way(leave_a_core: bool) -> None:
     Priority is not enough: Linux may put all three services on one core while another idles.
     """
     os.nice(10)
-    if leave_a_core and hasattr(os, "sched_setaffinity") and usable_cores() > 1:
-        os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[1:])
-
-
-def allow_all_descriptors() -> None:
-    hard = resource.getrlimit(resource.RLIMIT_NOFILE)[1]
-    resource.setrlimit(resource.RLIMIT_NOFILE, (hard, hard))
-
-
-def usable_cores() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    if leave_a_core:
+        platform.leave_first_core()
 
 
 HEARTBEAT_VARIABLE = "ROBOLEARN_HEARTBEAT"

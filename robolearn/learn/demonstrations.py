@@ -17,6 +17,7 @@ import numpy as np
 from robolearn.core.compatibility import accepting, check_experience
 from robolearn.core.errors import InputError
 from robolearn.core.outliers import RewardClipper
+from robolearn.core.platform import memory_bytes
 from robolearn.core.spec import Array
 from robolearn.core.step import Source, Step
 from robolearn.data import experience
@@ -26,7 +27,6 @@ from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer
 from robolearn.data.run import Run
 from robolearn.learn.gpu import Transfer
-from robolearn.learn.replay import memory_bytes
 
 log = logging.getLogger(__name__)
 

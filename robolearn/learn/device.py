@@ -3,12 +3,8 @@
 from __future__ import annotations
 
 import copy
-import ctypes
 import logging
-import platform
 import time
-from contextlib import suppress
-from pathlib import Path
 
 import torch
 from torch import Tensor
@@ -16,24 +12,32 @@ from torch.nn import functional
 
 from robolearn.algos.base import Algorithm
 from robolearn.core.errors import InputError, describe
-from robolearn.core.process import usable_cores
+from robolearn.core.platform import cpu_has_bfloat16, usable_cores
 from robolearn.data.batch import Rollouts
 from robolearn.data.preprocessing import Inputs
 from robolearn.nets.network import PolicyNetwork, set_precision
 
 log = logging.getLogger(__name__)
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX, _M_ARENA_MAX = -1, -4, -8  # from malloc.h
 _MOST_THREADS = 8  # these networks gain nothing from more
+_MARGIN = 1.3  # how much faster bfloat16 must be than float32
+_NEGLIGIBLE = 0.003  # seconds for a pass; below this the time goes on calls, not on arithmetic
+_LARGEST_BATCH, _PASSES = 64, 4
 
 
 def choose_device(name: str, rank: int = 0) -> torch.device:
-    """Deal the GPUs that work to the learners of a team, by their `rank`."""
+    """Return the device to train on. Data-parallel learners take the GPUs in turn, by `rank`.
+
+    `auto` never takes mps, which has not been shown to train these small networks well or faster.
+    """
+    if name == "mps":
+        return _apple_gpu()
     count = torch.cuda.device_count() if name != "cpu" and torch.cuda.is_available() else 0
     failures = []
     for turn in range(count):
         device = torch.device("cuda", (rank + turn) % count)
         try:
+            torch.cuda.set_device(device)
             _try_kernels(device)
         except Exception as error:  # torch has no common class for what CUDA can raise
             failures.append(f"{device} ({describe(error).splitlines()[0]})")
@@ -52,9 +56,23 @@ def choose_device(name: str, rank: int = 0) -> torch.device:
     return torch.device("cpu")
 
 
+def _apple_gpu() -> torch.device:
+    device, cause = torch.device("mps"), "torch finds no Apple GPU"
+    if torch.backends.mps.is_available():
+        try:
+            _try_kernels(device)
+        except RuntimeError as error:
+            cause = f"torch cannot run on it ({describe(error).splitlines()[0]})"
+        else:
+            return device
+    raise InputError(
+        f"--device mps was asked for, but {cause}",
+        "Use --device cpu, or a Mac with Apple silicon and a recent macOS",
+    )
+
+
 def _try_kernels(device: torch.device) -> None:
     """torch also lists a GPU that is full, or for which it, cuBLAS or cuDNN has no kernels."""
-    torch.cuda.set_device(device)
     ones = torch.ones(8, 8, 3, 3, device=device)
     maps = functional.conv2d(ones, ones).flatten(1)
     (maps @ maps).sum().item()
@@ -69,22 +87,6 @@ def prepare_process(threads: int | None) -> None:
     torch.backends.cudnn.allow_tf32 = torch.backends.cuda.matmul.allow_tf32 = False
 
 
-def tune_allocator() -> None:
-    if platform.libc_ver()[0] == "glibc":
-        # By default each large tensor is mapped, faulted in page by page and unmapped again, which
-        # can take longer than the arithmetic on it. Keep freed memory instead, in one heap.
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_TRIM_THRESHOLD, 2**31 - 1)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_ARENA_MAX, 1)
-
-
-_FLAGS = {"avx512_bf16", "amx_bf16", "bf16"}  # the last is Arm's
-_MARGIN = 1.3  # how much faster it must be
-_NEGLIGIBLE = 0.003  # seconds for a pass; below this the time goes on calls, not on arithmetic
-_LARGEST_BATCH, _PASSES = 64, 4
-
-
 def settle_precision(algorithm: Algorithm, device: torch.device, wanted: str) -> str:
     """Put the algorithm's networks in the precision `wanted`, and return what `auto` came to."""
     if wanted == "auto":
@@ -93,16 +95,10 @@ def settle_precision(algorithm: Algorithm, device: torch.device, wanted: str) ->
         elif device.type == "cuda":
             faster = torch.cuda.is_bf16_supported(including_emulation=False)
         else:
-            faster = cpu_has_bfloat16() and _is_faster(algorithm)
+            faster = device.type == "cpu" and cpu_has_bfloat16() and _is_faster(algorithm)
         wanted = "bfloat16" if faster else "float32"
     set_precision(algorithm, getattr(torch, wanted))
     return wanted
-
-
-def cpu_has_bfloat16() -> bool:
-    with suppress(OSError):
-        return not _FLAGS.isdisjoint(Path("/proc/cpuinfo").read_text().split())
-    return False
 
 
 def _is_faster(algorithm: Algorithm) -> bool:

@@ -2,7 +2,8 @@
 
 Batches are uploaded and weights are downloaded on side streams. Updates are replayed as CUDA
 graphs, which replaces hundreds of small kernel launches by one. Other devices get plain copies and
-plain calls.
+plain calls. A Mac's GPU (mps) crashes the process if two threads use it at once, so only the update
+loop does.
 """
 
 from __future__ import annotations
@@ -55,6 +56,10 @@ class Transfer:
         self.device = device
         self._stream = side_streams(device).upload if device.type == "cuda" else None
 
+    def for_another_thread(self) -> Transfer:
+        """On mps, another thread's batches stay on the CPU until `call_on` uploads them."""
+        return Transfer(torch.device("cpu")) if self.device.type == "mps" else self
+
     def send(self, arrays: ArrayGroup[Array]) -> Any:
         """Return `arrays` as tensors on the device, ready for use on any stream."""
         sent = arrays.map(self._to_tensor)
@@ -91,6 +96,16 @@ class Transfer:
             return nullcontext()
         torch.cuda.set_device(self._stream.device)  # a new thread starts on the first GPU
         return torch.cuda.stream(self._stream)
+
+
+def call_on(
+    device: torch.device, method: Callable[[Any], Metrics], data: ArrayGroup[Tensor]
+) -> Metrics:
+    """Call an algorithm's method on prefetched data. Any thread may read the metrics."""
+    if device.type != "mps":
+        return method(data)
+    metrics = method(data.map(lambda tensor: tensor.to(device)))
+    return {name: value.cpu() for name, value in metrics.items()}
 
 
 class DeviceFrames:

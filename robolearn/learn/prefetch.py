@@ -52,7 +52,8 @@ class Prefetcher:
     def __init__(
         self, sampler: Sampler, transfer: Transfer, step_bytes: int, schedule: Schedule = "free"
     ) -> None:
-        self.sampler, self._transfer, self._inline = sampler, transfer, schedule == "inline"
+        self.sampler, self._inline = sampler, schedule == "inline"
+        self._transfer = transfer.for_another_thread()
         inbox_size = min(_INBOX_STEPS, _INBOX_BYTES // step_bytes)
         self._inbox: queue.Queue[tuple[int, Step]] = queue.Queue(inbox_size)
         self._round_start_steps = self._round_start_rows = 0

@@ -3,17 +3,14 @@
 from __future__ import annotations
 
 import logging
-import os
-import resource
 import shutil
-from contextlib import suppress
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch
 
 from robolearn.core.errors import InputError
+from robolearn.core.platform import memory_bytes
 from robolearn.core.spec import MAX_ROBOTS, Spec
 from robolearn.data import experience, journal
 from robolearn.data.batch import MAX_QUEUED_ROLLOUTS, Needs, Transitions
@@ -31,7 +28,6 @@ log = logging.getLogger(__name__)
 
 _USABLE_SHARE = 0.75  # of memory or disk; networks, batches and checkpoints need the rest
 _RECORD_OVERHEAD = 200  # bytes
-_CGROUP_LIMITS = ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes")
 
 
 def fit_replay(
@@ -108,14 +104,3 @@ def refill_replay(
             trainer.do(marker)
     prefetcher.sampler.resume(trainer.updates)
     return count
-
-
-def memory_bytes() -> int:
-    """Return the least of the machine's memory, its container's, and this process's limit."""
-    limits = [os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")]
-    for path in _CGROUP_LIMITS:
-        with suppress(OSError, ValueError):
-            limits.append(int(Path(path).read_text()))
-    if (address_space := resource.getrlimit(resource.RLIMIT_AS)[0]) != resource.RLIM_INFINITY:
-        limits.append(address_space)
-    return min(limits)

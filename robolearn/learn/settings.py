@@ -40,8 +40,8 @@ class ComputeSettings(Settings):
     """The algorithm: sac-rad, ddpg, ppo, dppo, trpo, a3c, acer, spiral, or your module:Class."""
     preset: str | None = None
     """Hyperparameters to start from, such as paper. The defaults suit the robot and the device."""
-    device: Literal["auto", "cpu", "cuda"] = "auto"
-    """Where to train. auto takes a GPU if torch can run on one."""
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """Where to train. auto takes an NVIDIA GPU if torch can run on one. mps is a Mac's GPU."""
     threads: Count | None = None
     """CPU threads for training. The default leaves one core to the robot and the server."""
     precision: Literal["auto", "float32", "bfloat16"] = "auto"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from typing import NamedTuple
+from collections.abc import Callable, Iterator
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -18,7 +18,10 @@ _PIECE = 2**20  # pixel values
 
 
 class Moments(nn.Module):
-    """A running mean and variance in float64, merged a batch at a time (Chan et al. 1979)."""
+    """A running mean and variance in float64, merged a batch at a time (Chan et al. 1979).
+
+    A Mac's GPU (mps) has no float64, so these stay on the CPU when their network moves there.
+    """
 
     count: Tensor
     mean: Tensor
@@ -32,8 +35,13 @@ class Moments(nn.Module):
         self.register_buffer("mean", torch.zeros(size, dtype=torch.float64))
         self.register_buffer("squares", torch.zeros(shape, dtype=torch.float64))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`Module.to` calls this on each submodule, with a function that moves a tensor."""
+        is_for_mps = fn(torch.zeros(1, device=self.mean.device)).is_mps
+        return self if is_for_mps else super()._apply(fn, recurse)
+
     def add(self, rows: Tensor) -> None:
-        rows = rows.double()
+        rows = rows.to(self.mean.device).double()
         mean = rows.mean(0)
         spread, shift = rows - mean, (mean - self.mean)[None]
         share = len(rows) / (self.count + len(rows))
@@ -60,14 +68,14 @@ class ZFilter(nn.Module):
         self.register_buffer("scale", torch.ones(size))
 
     def add(self, rows: Tensor) -> None:
-        self.moments.add(self._without_glitches(rows))
-        self.mean.copy_(self.moments.mean)
-        self.scale.copy_(1 / (self.moments.variance.sqrt() + 1e-8))
+        self.moments.add(self._without_glitches(rows.to(self.moments.mean.device)))
+        self.mean.copy_(self.moments.mean.float())
+        self.scale.copy_((1 / (self.moments.variance.sqrt() + 1e-8)).float())
 
     def _without_glitches(self, rows: Tensor) -> Tensor:
         """Pull outliers in, because one absurd reading would inflate a variance for good."""
         median = rows.median(0).values
-        centre = torch.where(self.moments.count > 0, self.mean, median)
+        centre = torch.where(self.moments.count > 0, self.mean.to(rows.device), median)
         spread = torch.maximum(self.moments.variance.sqrt().float(), (median - centre).abs())
         spread = torch.maximum(spread, (rows - median).abs().median(0).values)
         is_glitch = (rows - centre).abs() > _GLITCH * spread.clamp(min=1)
@@ -118,8 +126,8 @@ class Colours(nn.Module):
     def add(self, frames: Tensor) -> None:
         self.moments.add(frames.flatten(end_dim=-2))
         variances, axes = torch.linalg.eigh(self.moments.variance)
-        self.mean.copy_(self.moments.mean)
-        self.mix.copy_(axes * (variances + _COLOUR_FLOOR**2).rsqrt() @ axes.T)
+        self.mean.copy_(self.moments.mean.float())
+        self.mix.copy_((axes * (variances + _COLOUR_FLOOR**2).rsqrt() @ axes.T).float())
 
 
 class Normaliser(nn.Module):

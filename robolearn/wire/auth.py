@@ -8,39 +8,34 @@ Each service has a folder of CURVE keys:
     allowed/*.key    the public keys of those that may connect to it
 
 A link without keys stays on this machine, where any user can connect to a loopback port or listen
-on a free one. Linux lists the owner of each TCP socket in /proc. This user and root are trusted.
+on a free one. So the owner of the socket at the other end is looked up, which only Linux allows.
+This user and root are trusted.
 """
 
 from __future__ import annotations
 
-import ipaddress
 import logging
 import os
 import re
 import socket
 import struct
 import threading
-from collections.abc import Iterator
 from contextlib import closing, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
 
 import zmq
 
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, SettingsError
 from robolearn.core.files import writing
+from robolearn.core.platform import parse_host, tcp_sockets_on
 from robolearn.wire.endpoint import Endpoint
 
 log = logging.getLogger(__name__)
 
 _KEY = re.compile(rb"[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}")  # 32 bytes in Z85
-_TABLES = (Path("/proc/net/tcp"), Path("/proc/net/tcp6"))
 _ZAP = "inproc://zeromq.zap.01"  # where ZeroMQ asks whether to complete a handshake: its RFC 27
-
-Host = ipaddress.IPv4Address | ipaddress.IPv6Address
-Address = tuple[Host, int]
 
 
 @dataclass(frozen=True)
@@ -134,10 +129,6 @@ def trusted_users() -> set[int]:
     return {os.geteuid(), 0}
 
 
-def has_socket_table() -> bool:
-    return _TABLES[0].exists()
-
-
 def untrusted_user_at(endpoint: Endpoint) -> int | None:
     """Return the untrusted user who listens at a local endpoint, if one does."""
     owners = set()
@@ -145,8 +136,8 @@ def untrusted_user_at(endpoint: Endpoint) -> int | None:
         with suppress(OSError):
             owners = {endpoint.path.stat().st_uid}
     else:
-        host = _host(endpoint.host.strip("[]"))
-        sockets = _sockets_on(endpoint.port)
+        host = parse_host(endpoint.host.strip("[]"))
+        sockets = tcp_sockets_on(endpoint.port)
         owners = {each.owner for each in sockets if each.host == host or each.host.is_unspecified}
     return min(owners - trusted_users(), default=None)
 
@@ -215,42 +206,10 @@ class UserAuthenticator:
         return True
 
     def _is_trusted(self, connection: socket.socket) -> bool:
-        ours, theirs = _address(*connection.getsockname()), _address(*connection.getpeername())
-        sockets = _sockets_on(theirs[1])
-        owner = next((s.owner for s in sockets if (s.host, s.peer) == (theirs[0], ours)), None)
+        names = connection.getsockname(), connection.getpeername()
+        ours, (host, port) = ((parse_host(name[0]), name[1]) for name in names)
+        sockets = tcp_sockets_on(port)
+        owner = next((s.owner for s in sockets if (s.host, s.peer) == (host, ours)), None)
         if owner is not None and owner not in trusted_users() and self._warning.due():
             log.warning("refused a process of the user %d: it needs --keys or --insecure", owner)
         return owner in trusted_users()
-
-
-class _TcpSocket(NamedTuple):
-    host: Host
-    peer: Address
-    owner: int
-
-
-def _sockets_on(port: int) -> Iterator[_TcpSocket]:
-    """Yield the open sockets on a port. Closed ones are skipped: Linux lists them as root's."""
-    suffix = f":{port:04X}"
-    for table in filter(Path.exists, _TABLES):
-        for line in table.read_text().splitlines():
-            if suffix in line:
-                _, own, peer, _, _, _, _, owner, _, inode, *_ = line.split()
-                if own.endswith(suffix) and inode != "0":
-                    yield _TcpSocket(_parse_address(own)[0], _parse_address(peer), int(owner))
-
-
-def _parse_address(text: str) -> Address:
-    """Parse an address in /proc, which is written as 32-bit words in this machine's byte order."""
-    words, _, port = text.partition(":")
-    packed = b"".join(struct.pack("=I", int(words[i : i + 8], 16)) for i in range(0, len(words), 8))
-    return _host(packed), int(port, 16)
-
-
-def _address(host: str, port: int, *_: Any) -> Address:
-    return _host(host), port
-
-
-def _host(spelling: str | bytes) -> Host:
-    host = ipaddress.ip_address(spelling)
-    return getattr(host, "ipv4_mapped", None) or host

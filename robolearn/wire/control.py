@@ -15,7 +15,8 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 
 from robolearn.core.errors import InputError, RobolearnError
-from robolearn.core.process import Shutdown, allow_all_descriptors
+from robolearn.core.platform import allow_descriptors
+from robolearn.core.process import Shutdown
 from robolearn.wire import codec
 from robolearn.wire.endpoint import Endpoint, runtime_folder
 from robolearn.wire.sockets import Dealer, Router, socket_lock
@@ -24,7 +25,7 @@ from robolearn.wire.v1.control_pb2 import Command, Outcome
 STOPS = ("pause", "stop", "estop")
 PREVIEW = "glimpse"  # the protocol's verb for a preview
 
-_MANY_SOCKETS = 32  # each takes a dozen file descriptors
+_DESCRIPTORS_PER_SOCKET = 32  # each takes a dozen, and the rest of the process needs some too
 _SECONDS_TO_ANSWER = 2.0
 _SECONDS_TO_FIND = 0.5  # that a silent robot, which may be the run's, can delay a stop of the rest
 
@@ -176,8 +177,7 @@ def _poll(
 ) -> Iterator[list[Outcome | None]]:
     """Yield the replies so far, at least once, until all have come or the time is up."""
     command = Command(verb=verb, argument=argument)
-    if len(endpoints) > _MANY_SOCKETS:
-        allow_all_descriptors()
+    allow_descriptors(_DESCRIPTORS_PER_SOCKET * len(endpoints))
     replies: list[Outcome | None] = [None] * len(endpoints)
     deadline = time.monotonic() + timeout
     with ExitStack() as stack:

@@ -17,6 +17,7 @@ from typing import NamedTuple, cast
 import zmq
 from google.protobuf.message import Message
 
+from robolearn.core import platform
 from robolearn.core.errors import InputError, SettingsError
 from robolearn.core.files import Lock
 from robolearn.core.spec import MAX_MESSAGE_BYTES
@@ -24,7 +25,6 @@ from robolearn.wire.auth import (
     KeyAuthenticator,
     Keys,
     UserAuthenticator,
-    has_socket_table,
     trusted_users,
     untrusted_user_at,
 )
@@ -33,6 +33,7 @@ from robolearn.wire.endpoint import Endpoint, ListenerSettings
 log = logging.getLogger(__name__)
 
 _LINGER_MS = 500
+_SELECTABLE_DESCRIPTORS = 1024  # Linux allows a process this many by default, and macOS only 256
 _REPORT_AFTER, _RECONNECT_AFTER = 0.5, 5.0  # seconds of silence
 _HANDSHAKE_FAILED = (
     zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -72,6 +73,7 @@ class _WakeupPipe:
 
 class _Socket:
     def __init__(self, kind: int, endpoint: Endpoint) -> None:
+        platform.allow_descriptors(_SELECTABLE_DESCRIPTORS)
         self.endpoint = endpoint
         self._context = zmq.Context()
         self._socket = self._context.socket(kind)
@@ -206,18 +208,35 @@ class Router(_Socket):
         self._socket.tcp_keepalive = True
         try:
             if endpoint.path is not None:
-                self._lock = _claim(endpoint.path)
-                for user in trusted_users() if has_socket_table() and not insecure else ():
-                    self._socket.set(zmq.IPC_FILTER_UID, user)
-            elif keys is not None:
-                self._socket.curve_secretkey, self._socket.curve_server = keys.secret, True
-                self._authenticator = KeyAuthenticator(self._context, keys)
-            elif has_socket_table() and not insecure:
-                self._authenticator = UserAuthenticator(self._socket)
-            self._bind()
+                self._bind_path(endpoint.path, insecure)
+            else:
+                self._bind_port(keys, insecure)
         except InputError:
             self.close()
             raise
+
+    def _bind_path(self, path: Path, insecure: bool) -> None:
+        self._lock = _claim(path)
+        for user in trusted_users() if platform.has_peer_credentials() and not insecure else ():
+            self._socket.set(zmq.IPC_FILTER_UID, user)
+        self._bind()
+        if not (platform.has_peer_credentials() or insecure):
+            path.chmod(0o600)  # connecting takes permission to write
+
+    def _bind_port(self, keys: Keys | None, insecure: bool) -> None:
+        if keys is not None:
+            self._socket.curve_secretkey, self._socket.curve_server = keys.secret, True
+            self._authenticator = KeyAuthenticator(self._context, keys)
+        elif platform.lists_tcp_owners() and not insecure:
+            self._authenticator = UserAuthenticator(self._socket)
+        elif not insecure:
+            warning = (
+                "on this system, its other users can connect to %s: give --keys, or use ipc://"
+            )
+            log.warning(warning, self.endpoint)
+        self._bind()
+        bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)  # port 0 asks for any free one
+        self.endpoint = replace(self.endpoint, port=int(bound.rpartition(":")[2]))
 
     def _bind(self) -> None:
         try:
@@ -229,9 +248,6 @@ class Router(_Socket):
                 f"Cannot listen on {self.endpoint}: {error.strerror}",
                 "Give --listen a numeric address of this machine and a port above 1023",
             ) from error
-        if self.endpoint.path is None:  # port 0 asks for any free one
-            bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)
-            self.endpoint = replace(self.endpoint, port=int(bound.rpartition(":")[2]))
 
     @property
     def refused_keys(self) -> int:
