@@ -11,9 +11,9 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
-from robolearn.algos.image_reward import RewardSettings, RewardSource
+from robolearn.algos.image_reward import RewardKind, RewardSource
 from robolearn.algos.optim import Adam, AllReduce
-from robolearn.core.settings import LIVE, Natural, Rate, Share
+from robolearn.core.settings import LIVE, Natural, Rate, Share, Weight
 from robolearn.core.spec import Spec
 from robolearn.data.batch import Needs, NewData
 from robolearn.nets.actors import Actor
@@ -26,7 +26,7 @@ BatchSize = Annotated[int, Field(ge=2, le=65536)]
 ReplaySize = Annotated[int, Field(ge=100)]
 
 
-class AlgorithmSettings(RewardSettings, PolicySettings):
+class AlgorithmSettings(PolicySettings):
     warmup_steps: Natural = 200
     """The number of warm-up (seed) steps, with random actions, before the first update."""
     discount: Share = 0.98
@@ -41,6 +41,26 @@ class AlgorithmSettings(RewardSettings, PolicySettings):
     """Keep the policy as it is, with its encoder and normaliser."""
     freeze_critic: Annotated[bool, LIVE] = False
     """Keep the critics, or the value function, as they are."""
+
+    # The reward model, which is in image_reward.py
+    reward: RewardKind = "robot"
+    """Learn from the robot's reward, or from a score of each episode's final frame."""
+    reward_camera: str | None = None
+    """The camera whose final frame is scored. The default is the first besides the target's."""
+    target_camera: str = "target"
+    """The camera that shows each episode's target, if the robot has one."""
+    targets: str | None = None
+    """A folder of target images."""
+    conditioned: bool = True
+    """Score a frame against its own episode's target, and not against targets in general."""
+    discriminator_rate: Rate = 1e-3
+    """The discriminator's learning rate."""
+    discriminator_updates: Annotated[float, Field(ge=0, le=100), LIVE] = 0.03
+    """The number of discriminator updates for each episode."""
+    discriminator_replay: Annotated[int, Field(ge=1, le=2**16)] = 512
+    """The capacity of the discriminator's replay buffer, in final frames."""
+    gradient_penalty: Weight = 20.0
+    """The coefficient of the discriminator's WGAN gradient penalty."""
 
     @property
     def actor_pace(self) -> float:

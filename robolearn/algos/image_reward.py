@@ -7,45 +7,25 @@ alongside the policy, as in SPIRAL (Ganin et al. 2018). It replaces the robot's 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Annotated, Literal
+from typing import TYPE_CHECKING, Literal
 
 import torch
-from pydantic import Field
 from torch import Tensor, nn
 
 from robolearn.algos.optim import Adam, minimise
 from robolearn.core.errors import InputError
-from robolearn.core.settings import LIVE, Rate, Settings, Weight
 from robolearn.core.spec import Image
 from robolearn.data.batch import Batch, NewData, Rollout
 from robolearn.data.preprocessing import Inputs, Preprocessor
+
+if TYPE_CHECKING:
+    from robolearn.algos.base import AlgorithmSettings
 
 RewardKind = Literal["robot", "discriminator", "distance"]
 
 _BATCH_SIZE = 32
 _NORMALISING_FRAMES = 128  # this many recent final frames set the rewards' mean and scale
 _PICTURED_FRAMES = 16
-
-
-class RewardSettings(Settings):
-    reward: RewardKind = "robot"
-    """Learn from the robot's reward, or from a score of each episode's final frame."""
-    reward_camera: str | None = None
-    """The camera whose final frame is scored. The default is the first besides the target's."""
-    target_camera: str = "target"
-    """The camera that shows each episode's target, if the robot has one."""
-    targets: str | None = None
-    """A folder of target images."""
-    conditioned: bool = True
-    """Score a frame against its own episode's target, and not against targets in general."""
-    discriminator_rate: Rate = 1e-3
-    """The discriminator's learning rate."""
-    discriminator_updates: Annotated[float, Field(ge=0, le=100), LIVE] = 0.03
-    """The number of discriminator updates for each episode."""
-    discriminator_replay: Annotated[int, Field(ge=1, le=2**16)] = 512
-    """The capacity of the discriminator's replay buffer, in final frames."""
-    gradient_penalty: Weight = 20.0
-    """The coefficient of the discriminator's WGAN gradient penalty."""
 
 
 class RewardSource(nn.Module):
@@ -56,7 +36,7 @@ class RewardSource(nn.Module):
     credit: Tensor  # discriminator updates that are due
     gauge: Tensor  # the scores' mean and standard deviation, and the largest deviation so far
 
-    def __init__(self, preprocessor: Preprocessor, config: RewardSettings) -> None:
+    def __init__(self, preprocessor: Preprocessor, config: AlgorithmSettings) -> None:
         super().__init__()
         self._camera, self._target = _cameras(preprocessor, config)
         self.image: Image = list(preprocessor.cameras.values())[self._camera]
@@ -100,7 +80,7 @@ class RewardSource(nn.Module):
         distances = torch.cdist(frames.flatten(1), _to_float(self._examples()).flatten(1))
         return -distances.amin(1).square() / frames[0].numel()
 
-    def observe(self, new_data: NewData[Tensor], config: RewardSettings) -> dict[str, Tensor]:
+    def observe(self, new_data: NewData[Tensor], config: AlgorithmSettings) -> dict[str, Tensor]:
         """Store the final frames among the new steps, and train the discriminator."""
         [rows] = new_data.ended.nonzero().T
         if not len(rows):
@@ -192,7 +172,7 @@ def _discriminator(channels: int) -> nn.Module:
     )
 
 
-def _cameras(preprocessor: Preprocessor, config: RewardSettings) -> tuple[int, int | None]:
+def _cameras(preprocessor: Preprocessor, config: AlgorithmSettings) -> tuple[int, int | None]:
     """Return the index of the camera that is scored, and of the one that shows the target."""
     names, cameras = list(preprocessor.cameras), preprocessor.cameras
     others = [name for name in names if name != config.target_camera]

@@ -1,4 +1,4 @@
-"""The built-in rewards, and the relabelling of stored steps when their settings change.
+"""The built-in rewards, the relabelling of stored steps, and the clipping of outliers.
 
 They depend only on what a step stores, so the data layer can recompute them. `robot/rewards.py`
 adds those that need a running robot: the user's functions, a reward classifier and success labels.
@@ -7,6 +7,7 @@ adds those that need a running robot: the user's functions, a reward classifier 
 from __future__ import annotations
 
 import json
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Annotated, NamedTuple
@@ -23,6 +24,8 @@ _DARKEST = 45  # Below this sum of red, green and blue, a pixel's hue is mostly 
 _TIP_TOLERANCE = 0.02  # metres
 _JOINT_TOLERANCE = 0.02  # share of the widest joint's range
 _FALLOFF = 10  # The reward falls to a quarter at this many tolerances from the goal.
+_OUTLIER_RATIO, _TERMINAL_RATIO = 100.0, 10_000.0  # times the largest ordinary reward, or 1
+_USUAL_COUNT, _USUAL_SHARE = 3, 0.01  # Outliers that are this common set a new scale.
 
 Level = Annotated[int, Field(ge=0, le=255)]
 
@@ -182,6 +185,36 @@ class Relabeller:
         if not self._keep_success and (old.goals or new.goals):
             success = now.success
         return replace(step, reward=reward, success=success)
+
+
+class RewardClipper:
+    """Clips outliers, because a single glitch can set the scale of the whole value function.
+
+    It tracks the scale of a task's rewards, so it must be given every reward, in order.
+    """
+
+    def __init__(self) -> None:
+        self._largest, self._count = 1.0, 0
+        self.outliers = 0  # since the scale last changed because of them
+
+    def clip_step(self, step: Step) -> Step:
+        reward = self.clip(step.reward, step.ends_task) if step.is_transition else step.reward
+        return step if reward == step.reward else replace(step, reward=reward)
+
+    def clip(self, reward: float, ends_task: bool = False) -> float:
+        """Return `reward`, clipped to the largest ordinary size if it is an outlier.
+
+        A terminal reward may be far larger than the others. If outliers keep coming, they are the
+        task's real scale and are no longer clipped.
+        """
+        self._count += 1
+        if abs(reward) > self._largest * (_TERMINAL_RATIO if ends_task else _OUTLIER_RATIO):
+            self.outliers += 1
+            if self.outliers < max(_USUAL_COUNT, _USUAL_SHARE * self._count):
+                return math.copysign(self._largest, reward)
+            self.outliers = 0
+        self._largest = max(self._largest, abs(reward))
+        return reward
 
 
 def _mean_square(values: Array, scale: Array) -> float:

@@ -16,8 +16,8 @@ import numpy as np
 
 from robolearn.core.compatibility import accepting, check_experience
 from robolearn.core.errors import InputError
-from robolearn.core.outliers import RewardClipper
 from robolearn.core.platform import memory_bytes
+from robolearn.core.rewards import RewardClipper
 from robolearn.core.spec import Array
 from robolearn.core.step import Source, Step
 from robolearn.data import experience

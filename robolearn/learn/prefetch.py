@@ -10,8 +10,8 @@ from typing import NamedTuple, TypeVar
 
 from torch import Tensor
 
-from robolearn.core.outliers import RewardClipper
 from robolearn.core.process import Shutdown
+from robolearn.core.rewards import RewardClipper
 from robolearn.core.step import Step
 from robolearn.data.batch import ArrayGroup, NewData
 from robolearn.learn.gpu import Transfer

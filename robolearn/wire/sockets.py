@@ -229,14 +229,12 @@ class Router(_Socket):
             self._authenticator = KeyAuthenticator(self._context, keys)
         elif platform.lists_tcp_owners() and not insecure:
             self._authenticator = UserAuthenticator(self._socket)
-        elif not insecure:
-            warning = (
-                "on this system, its other users can connect to %s: give --keys, or use ipc://"
-            )
-            log.warning(warning, self.endpoint)
         self._bind()
         bound = self._socket.getsockopt_string(zmq.LAST_ENDPOINT)  # port 0 asks for any free one
         self.endpoint = replace(self.endpoint, port=int(bound.rpartition(":")[2]))
+        if not (self._authenticator or insecure):
+            warning = "other users can connect to %s on this system: give --keys, or use ipc://"
+            log.warning(warning, self.endpoint)
 
     def _bind(self) -> None:
         try:

@@ -42,7 +42,8 @@ class EmulatedMps(TorchFunctionMode):
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
         name, kwargs = function.__name__, dict(kwargs or {})
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        given = args[0] if name == "__deepcopy__" else (args, kwargs)
+        tensors = [each for each in tree_leaves(given) if isinstance(each, Tensor)]
         is_there = any(map(is_on_mps, tensors))
         if name == "__get__" and is_there:
             answers = {"device": MPS, "is_mps": True, "is_cpu": False}
