@@ -29,8 +29,11 @@ from robolearn.learn.trainer import Trainer, restore
 from robolearn.policy.loading import load_policy
 from robolearn.telemetry.events import EventWriter, Tail
 
-MPS = torch.device("mps")
+MPS, SLOW = torch.device("mps"), [pytest.mark.slow]
 TAKE_BOTH_DEVICES = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
+ROBOTS = {"sac-rad": "Dot", "ddpg": "Dot", "spiral": "Stamp"}
+BRIEF = {"rollout_steps": 20, "batch_size": 8, "epochs": 1, "value_epochs": 1, "policy_steps": 2}
+BRIEF |= {"encoder_delay": 0, "solver_steps": 2, "discriminator_updates": 1, "max_lag": 100}
 
 
 def is_on_mps(tensor):
@@ -127,12 +130,18 @@ def train(folder, algo, device):
     return trainer, algorithm
 
 
-ROBOTS = {"sac-rad": "Dot", "ddpg": "Dot", "spiral": "Stamp"}
-BRIEF = {"rollout_steps": 20, "batch_size": 8, "epochs": 1, "value_epochs": 1, "policy_steps": 2}
-BRIEF |= {"encoder_delay": 0, "solver_steps": 2, "discriminator_updates": 1, "max_lag": 100}
+@pytest.fixture(autouse=True)
+def export_without_emulation(monkeypatch):
+    """The exporter traces a copy on the CPU, and the emulation would only disturb it."""
+
+    def export(*arguments, export=torch.onnx.export, **options):
+        with torch._C.DisableTorchFunction():
+            return export(*arguments, **options)
+
+    monkeypatch.setattr(torch.onnx, "export", export)
 
 
-@pytest.mark.parametrize("algo", BUILT_IN)
+@pytest.mark.parametrize("algo", [pytest.param(a, marks=SLOW * (a != "sac-rad")) for a in BUILT_IN])
 def test_a_learner_keeps_to_what_mps_can_do(tmp_path, algo):
     with EmulatedMps():
         trainer, algorithm = train(tmp_path, algo, MPS)
