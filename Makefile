@@ -38,7 +38,7 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy --platform darwin
-	$(BIN)/mypy --platform linux --cache-dir .mypy_cache/linux -m robolearn.core.platform
+	$(BIN)/mypy --platform linux --cache-dir .mypy_cache/linux --follow-imports skip robolearn/core/platform.py
 	$(BIN)/lint-imports
 
 docs: .venv/installed

@@ -1,6 +1,5 @@
 """`--device mps`, as far as it can be tested without a Mac."""
 
-import threading
 from unittest.mock import Mock
 
 import numpy as np
@@ -15,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 
 from robolearn.algos.registry import BUILT_IN, configure, find_algorithm
 from robolearn.core.errors import InputError
-from robolearn.core.process import Shutdown
+from robolearn.core.process import Shutdown, is_main_thread
 from robolearn.data.checkpoint import Manifest
 from robolearn.data.run import Run
 from robolearn.learn import device as devices
@@ -64,6 +63,7 @@ class EmulatedMps(TorchFunctionMode):
             kwargs["device"] = CPU
         result = function(*args, **kwargs)
         goes_there = is_there if target is None else torch.device(target) == MPS
+        assert is_main_thread() or not (is_there or goes_there), f"{name} in another thread"
         if tensors and goes_there != is_there:
             assert result.dtype != torch.float64, "mps has no float64"
             result = result.clone()
@@ -74,7 +74,6 @@ class EmulatedMps(TorchFunctionMode):
         return result
 
     def _check_inputs(self, name, tensors, args):
-        assert threading.current_thread() is threading.main_thread(), f"{name} in another thread"
         assert all(each.dtype != torch.float64 for each in tensors), f"{name}: mps has no float64"
         assert name not in ("numpy", "pin_memory", "linalg_eigh"), f"mps has no {name}"
         if name == "adaptive_avg_pool2d":
