@@ -15,7 +15,7 @@ from typing import Any
 
 from bench import REACH, report, scratch
 
-from robolearn.core.process import usable_cores
+from robolearn.core.platform import usable_cores
 from robolearn.tools.bench import train_to_skill
 
 VARIANTS: dict[str, dict[str, Any]] = {

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from robolearn.core.process import usable_cores
+from robolearn.core.platform import usable_cores
 from robolearn.wire.endpoint import RUNTIME_VARIABLE
 
 HERE = Path(__file__).resolve().parent

@@ -51,7 +51,7 @@ def sb3(task: str, core: int, seconds: float, seed: int) -> list[Event]:
     from stable_baselines3.common.monitor import Monitor
     from stable_baselines3.common.vec_env import DummyVecEnv, VecFrameStack
 
-    from robolearn.learn.device import tune_allocator
+    from robolearn.core.platform import tune_allocator
 
     torch.set_num_threads(1)
     tune_allocator()

@@ -23,10 +23,11 @@ from bench import report
 from robolearn import Box, Image, Spec
 from robolearn.algos.registry import configure
 from robolearn.algos.sac_rad import SacRad
+from robolearn.core.platform import tune_allocator
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.learn.device import prepare_process, tune_allocator
+from robolearn.learn.device import prepare_process
 from robolearn.policy.loading import load_policy
 
 CASES: dict[str, dict[str, int]] = {

@@ -18,7 +18,7 @@ from typing import Any
 
 from bench import HERE, report
 
-from robolearn.learn.device import cpu_has_bfloat16
+from robolearn.core.platform import cpu_has_bfloat16
 
 # What robolearn's learner sets for itself.
 ALLOCATOR = {

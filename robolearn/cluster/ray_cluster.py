@@ -12,7 +12,7 @@ from typing import Any
 
 from robolearn.core import plugins
 from robolearn.core.errors import InputError
-from robolearn.core.process import usable_cores
+from robolearn.core.platform import usable_cores
 from robolearn.core.settings import Settings
 from robolearn.wire.endpoint import Endpoint
 

@@ -14,6 +14,7 @@ import zlib
 from collections.abc import Iterator
 from pathlib import Path
 
+from robolearn.core import platform
 from robolearn.core.errors import NewerFormatError, RobolearnError
 from robolearn.core.files import write_atomically, writing
 
@@ -47,7 +48,7 @@ class Writer:
 
     def sync(self) -> None:
         with writing(self.path):
-            os.fsync(self._descriptor)
+            platform.flush_to_disk(self._descriptor)
 
     def close(self) -> None:
         os.close(self._descriptor)

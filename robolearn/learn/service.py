@@ -19,6 +19,7 @@ from robolearn.algos.registry import configure, find_algorithm
 from robolearn.core.clock import Every
 from robolearn.core.compatibility import can_recompute, check_experience, continued
 from robolearn.core.errors import InputError
+from robolearn.core.platform import tune_allocator
 from robolearn.core.process import Shutdown, give_way, settle
 from robolearn.core.spec import Spec
 from robolearn.data import experience
@@ -27,7 +28,7 @@ from robolearn.data.images import read_images
 from robolearn.data.run import Run
 from robolearn.data.status import Status, last_report, reporting
 from robolearn.learn.demonstrations import DemonstrationBuffer
-from robolearn.learn.device import choose_device, prepare_process, settle_precision, tune_allocator
+from robolearn.learn.device import choose_device, prepare_process, settle_precision
 from robolearn.learn.diagnostics import LearnerDiagnostics
 from robolearn.learn.distributed import DataParallel, ProcessGroup
 from robolearn.learn.gpu import Transfer

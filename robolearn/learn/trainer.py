@@ -19,7 +19,7 @@ from robolearn.core.process import Shutdown
 from robolearn.data.batch import ArrayGroup
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
-from robolearn.learn.gpu import Download, updater
+from robolearn.learn.gpu import Download, call_on, updater
 from robolearn.learn.prefetch import Prefetcher, StepMarker, Work
 from robolearn.learn.publisher import Publisher
 from robolearn.learn.samplers import Sampler
@@ -152,10 +152,11 @@ class Trainer:
 
     def do(self, work: Work) -> None:
         if isinstance(work, StepMarker):
-            self.metrics = self.metrics | self._algorithm.observe(work.new_data)
+            metrics = call_on(self._device, self._algorithm.observe, work.new_data)
+            self.metrics = self.metrics | metrics
             self.reach(work.steps, work.score)
         else:
-            self.metrics = self.metrics | self._update(work)
+            self.metrics = self.metrics | call_on(self._device, self._update, work)
 
     def reach(self, steps: int, score: float | None) -> None:
         self._manifest = replace(self._manifest, steps=steps, score=score)
@@ -212,7 +213,7 @@ class Trainer:
         self._events.emit("checkpoint", steps=steps, file=path.name)
         if picture is not None:
             path = self._run.images / f"{path.stem}.png"
-            draw_grid(path, picture.cpu().numpy())
+            draw_grid(path, picture.numpy())
             self._events.emit("image", steps=steps, file=path.name)
 
     def _snapshot(self, tensors: dict[str, Tensor]) -> _Snapshot:

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from robolearn.core import plugins
+from robolearn.core import platform, plugins
 from robolearn.core.errors import Fault, InputError, SettingsError, describe
 from robolearn.core.plugins import suggestion
 from robolearn.core.redaction import redact
@@ -48,9 +48,10 @@ class Capture:
         if redact(source) != source:  # OpenCV's and FFmpeg's messages would quote the password.
             getattr(self._cv2.utils, "logging", self._cv2).setLogLevel(0)  # It moved after 4.8.
             os.environ["OPENCV_FFMPEG_LOGLEVEL"] = "-8"
-        source = f"/dev/video{source}" if source.isdecimal() else source
-        self._source = source if self._is_stream else str(Path(source).expanduser().absolute())
-        self.is_file = not self._is_stream and Path(self._source).is_file()
+        source = platform.camera_device(source) if source.isdecimal() else source
+        is_path = not (self._is_stream or source.isdecimal())
+        self._source = str(Path(source).expanduser().absolute()) if is_path else source
+        self.is_file = is_path and Path(self._source).is_file()
         self._capture: Any = None
         self._due = 0.0
         self.claimed_rate: float | None = None
@@ -76,7 +77,7 @@ class Capture:
             options += [_READ_MS, cv2.CAP_PROP_N_THREADS, 1]  # Each thread delays a frame.
             self._capture = cv2.VideoCapture(self._source, cv2.CAP_FFMPEG, options)
         else:
-            self._capture = cv2.VideoCapture(self._source, cv2.CAP_V4L2)
+            self._capture = platform.open_camera(cv2, self._source)
             # Two cameras that do not compress are more than one USB 2 hub can carry.
             self._capture.set(cv2.CAP_PROP_FOURCC, cv2.VideoWriter.fourcc(*"MJPG"))
         rate = self._capture.get(cv2.CAP_PROP_FPS)
@@ -107,6 +108,8 @@ class Capture:
         cause = f"The camera '{self._name}' gives no picture from {self._source}"
         if self._is_stream:
             return InputError(cause, "Check the address, and that the stream is running")
+        if self._source.isdecimal():
+            return InputError(cause, "Allow your terminal to use cameras, or try another number")
         if not Path(self._source).exists():
             return InputError(cause, "There is no such file; `robolearn init` lists the cameras")
         if self.is_file:

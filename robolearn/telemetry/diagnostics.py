@@ -9,7 +9,7 @@ from typing import Literal, NamedTuple, TypedDict
 import numpy as np
 
 from robolearn.core.errors import RobolearnError
-from robolearn.core.outliers import RewardClipper
+from robolearn.core.rewards import RewardClipper
 from robolearn.core.spec import Array, Box, Spec
 from robolearn.core.step import Source, Step
 

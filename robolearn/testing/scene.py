@@ -23,7 +23,7 @@ from typing import Any
 import numpy as np
 from PIL import Image
 
-from robolearn.core import plugins
+from robolearn.core import platform, plugins
 from robolearn.core.errors import InputError
 from robolearn.core.web import LocalSite, respond
 from robolearn.robot.drivers.so101 import NAMES
@@ -31,7 +31,6 @@ from robolearn.testing.devices import EmulatorSettings, Switches
 from robolearn.testing.devices.servos import TOP_SPEED, Motor
 from robolearn.testing.devices.so101 import HOME, PUSH_HOME
 
-_BACKENDS = {"egl": "EGL", "osmesa": "OSMesa"}  # and their libraries; the first can use a GPU
 _TRIAL = (
     "import mujoco; mujoco.Renderer(mujoco.MjModel.from_xml_string('<mujoco/>'), 8, 8).render()"
 )
@@ -64,7 +63,7 @@ def load_mujoco() -> Any:
 
 def _working_backend() -> str:
     """Return a backend that renders. Each is tried in a subprocess, because a failure is final."""
-    for name, library in _BACKENDS.items():
+    for name, library in platform.opengl_backends().items():
         trial, environment = [sys.executable, "-P", "-c", _TRIAL], os.environ | {"MUJOCO_GL": name}
         if find_library(library) is None:
             continue

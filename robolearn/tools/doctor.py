@@ -10,6 +10,7 @@ from typing import Any, cast
 
 import numpy as np
 
+from robolearn.core import platform
 from robolearn.core.clock import Ticker
 from robolearn.core.errors import RobolearnError
 from robolearn.core.files import output_path
@@ -25,7 +26,6 @@ from robolearn.robot.settings import DriverSettings
 from robolearn.robot.teleoperators import LeaderArm
 from robolearn.telemetry.diagnostics import Finding, expect, failure
 from robolearn.telemetry.plots import draw_grid
-from robolearn.tools.init import latency_timer
 
 _RATES = (50, 40, 30, 25, 20, 15, 10, 5, 2, 1)  # Hz
 _DEFAULT_POLICY_MS = {"median": 2, "p99": 4}
@@ -55,7 +55,7 @@ class Doctor:
             if self._settings.teleop == "leader":  # opening it checks its calibration
                 LeaderArm(robot, self._settings).close()
             cameras = robot.task.cameras if robot.task else []
-            if self._settings.port and (timer := latency_timer(self._settings.port)):
+            if self._settings.port and (timer := platform.latency_timer(self._settings.port)):
                 yield _timer_finding(*timer)
             try:
                 began = [camera.newest for camera in cameras]

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import re
 from collections.abc import Iterator, Sequence
 from contextlib import closing
 from pathlib import Path
@@ -11,6 +10,7 @@ from typing import NamedTuple
 
 from serial.tools.list_ports import comports
 
+from robolearn.core import platform
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.files import write_atomically
 from robolearn.robot.cameras import Capture
@@ -18,8 +18,6 @@ from robolearn.robot.drivers.calibration import lerobot_files
 from robolearn.robot.drivers.so101 import So101
 from robolearn.robot.settings import DriverSettings
 from robolearn.testing.emulator import running_emulators
-
-DEVICES, SYSTEM = Path("/dev"), Path("/sys")
 
 _ARMS = ("so101", "so100", "dynamixel")
 ROBOTS = (*_ARMS, "create2", "serial")
@@ -48,21 +46,19 @@ def find_ports() -> Iterator[Found]:
     for port in sorted(comports()):
         if port.vid is not None:
             kind = _ADAPTERS.get((port.vid, port.pid or 0)) or _ADAPTERS.get((port.vid, None))
-            yield Found(_stable_path(Path(port.device), "serial"), port.description, kind)
+            yield Found(platform.stable_path(Path(port.device), "serial"), port.description, kind)
 
 
 def find_cameras() -> Iterator[Found]:
-    """Yield the cameras. The second device that most have, for metadata, is left out."""
-    for folder in sorted(SYSTEM.glob("class/video4linux/video*")):
-        if (folder / "index").read_text().strip() != "0":
-            continue
-        path, name = _stable_path(DEVICES / folder.name, "v4l"), (folder / "name").read_text()
+    for path, name in platform.camera_devices():
         try:
-            with closing(Capture(folder.name, path)) as capture:
+            with closing(Capture(Path(path).name, path)) as capture:
                 height, width, _ = capture.open().shape
-            yield Found(path, f"{name.strip()}, {width}x{height}", camera=path)
+            yield Found(path, f"{name}, {width}x{height}", camera=path)
         except RobolearnError as error:
-            yield Found(path, f"{name.strip()}: {error}")
+            if path.isdecimal():  # The numbers that are tried have passed the last camera.
+                return
+            yield Found(path, f"{name}: {error}")
 
 
 def write_config(
@@ -105,18 +101,6 @@ def _find_lerobot_calibration(port: str, robot: str) -> Path | None:
             continue
         return path
     return None
-
-
-def latency_timer(port: str) -> tuple[Path, int] | None:
-    """Return the file that holds an FTDI adapter's delay, and that delay in ms."""
-    path = SYSTEM / "bus/usb-serial/devices" / Path(port).resolve().name / "latency_timer"
-    found = path.is_file() and re.match(r"\d+", path.read_text())
-    return (path, int(found[0])) if found else None
-
-
-def _stable_path(device: Path, kind: str) -> str:
-    links = sorted(DEVICES.glob(f"{kind}/by-id/*"))
-    return str(next((link for link in links if link.resolve() == device.resolve()), device))
 
 
 _ARM = """
@@ -171,7 +155,7 @@ def _config_text(robot: str, port: str, calibration: Path | None, cameras: Seque
     if calibration:
         text += f"calibration = {_quoted(str(calibration))}\n"
     text += _MOTION[robot] + "\n# Each camera is a device, a video file or a URL.\n"
-    for index, source in enumerate(cameras or ["/dev/video0"]):
+    for index, source in enumerate(cameras or [platform.camera_device("0")]):
         off = "# " * (index > 0 or not cameras)
         text += f"{off}camera.{f'other_{index}' if index else 'main'} = {_quoted(source)}\n"
     text += "# camera_crop.main = [0, 0, 160, 120]  # left, top, width and height\n"

@@ -13,14 +13,15 @@ from torch.nn import functional
 
 from robolearn.algos.registry import configure, find_algorithm
 from robolearn.core.errors import InputError
+from robolearn.core.platform import memory_bytes, tune_allocator
 from robolearn.core.spec import Box, Image, Spec
 from robolearn.core.step import Step
 from robolearn.data.batch import Transitions
 from robolearn.data.checkpoint import Checkpoint, Manifest
 from robolearn.data.replay_buffer import ReplayBuffer
-from robolearn.learn.device import choose_device, prepare_process, settle_precision, tune_allocator
+from robolearn.learn.device import choose_device, prepare_process, settle_precision
 from robolearn.learn.gpu import GraphedUpdates, Transfer, updater
-from robolearn.learn.replay import make_replay, memory_bytes, rows_needed
+from robolearn.learn.replay import make_replay, rows_needed
 from robolearn.learn.settings import ComputeSettings
 from robolearn.policy.loading import build_policy
 
@@ -94,7 +95,7 @@ def measure_updates(seconds: float, values: Mapping[str, Any]) -> dict[str, Any]
     figures = {
         "updates_per_second": round(rate, 3),
         "precision": precision,
-        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else "cpu",
+        "device": torch.cuda.get_device_name(device) if device.type == "cuda" else device.type,
         "threads": torch.get_num_threads(),
         "cuda_graph": isinstance(update, GraphedUpdates) and update.is_recorded,
         "gigaflop_per_update": round(gigaflop, 3),
@@ -132,8 +133,8 @@ def _best_gigaflops(device: torch.device, dtype: torch.dtype, seconds: float) ->
 
 
 def _calls_per_second(call: Callable[[], object], seconds: float, device: torch.device) -> float:
-    on_gpu = device.type == "cuda"
-    finish = torch.cuda.synchronize if on_gpu else torch.cpu.synchronize
+    on_gpu = device.type != "cpu"
+    finish = torch.get_device_module(device).synchronize
     for _ in range(10 if on_gpu else 2):
         call()
     finish()

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from robolearn.core.errors import InputError
-from robolearn.core.outliers import RewardClipper
+from robolearn.core.rewards import RewardClipper
 from robolearn.core.spec import Array, Spec
 from robolearn.core.step import Source
 from robolearn.data.episodes import (

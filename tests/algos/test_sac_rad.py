@@ -7,7 +7,6 @@ from agents import ACTION, BOTH, CPU, STATE, agent_for, fresh, tensors
 from plain_sac import PlainSac
 
 from robolearn import Image, Spec
-from robolearn.algos.image_reward import RewardSettings
 from robolearn.algos.registry import configure
 from robolearn.algos.sac_rad import SacRad, SacRadConfig
 from robolearn.nets.encoders import Keypoints
@@ -101,7 +100,10 @@ def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
     config = configure("sac-rad", Reach.spec, CPU, "paper", {})
     assert config == configure("sac-rad", Reach.spec, torch.device("cuda"), "paper", {})
     unset = set(SacRadConfig.model_fields) - config.model_fields_set
-    assert unset == {*RewardSettings.model_fields, "freeze_actor", "freeze_critic", "pretrained"}
+    reward_model = {"reward", "reward_camera", "target_camera", "targets", "conditioned"}
+    reward_model |= {"discriminator_rate", "discriminator_updates", "discriminator_replay"}
+    reward_model |= {"gradient_penalty"}
+    assert unset == {*reward_model, "freeze_actor", "freeze_critic", "pretrained"}
     assert (config.batch_size, config.n_step, config.warmup_steps) == (128, 1, 1000)
     policy = SacRad(Reach.spec, config, CPU).policy
     assert policy.preprocessor.cameras["image"].shape == (90, 160, 3)

@@ -6,7 +6,7 @@ import torch
 from robots import Counter
 from support import make_step
 
-from robolearn.core.outliers import RewardClipper
+from robolearn.core.rewards import RewardClipper
 from robolearn.data.batch import Transitions
 from robolearn.data.preprocessing import Preprocessor
 from robolearn.data.replay_buffer import ReplayBuffer

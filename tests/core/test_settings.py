@@ -63,7 +63,7 @@ def test_flags_win_and_mirror_the_keys(parse):
         ("steps = 1.5", "'steps' cannot be 1.5"),
         ("period = nan", "'period' cannot be nan"),
         ("discount = 2", "'discount' cannot be 2.*--discount"),
-        ('device = "tpu"', "'auto', 'cpu' or 'cuda'"),
+        ('device = "tpu"', "'auto', 'cpu', 'cuda' or 'mps'"),
         ('preset = "papr"', "did you mean 'paper'"),
         ('algo = "sac"', "no algorithm named 'sac'.*sac-rad"),
         ("SEED = 4", "sets 'seed' twice"),

@@ -21,8 +21,8 @@ def adapters(tmp_path, monkeypatch):
     """A computer with nothing plugged in, whatever the real one has."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("HF_LEROBOT_CALIBRATION", str(tmp_path / "lerobot"))
-    monkeypatch.setattr(init, "DEVICES", tmp_path / "dev")
-    monkeypatch.setattr(init, "SYSTEM", tmp_path / "sys")
+    monkeypatch.setattr("robolearn.core.platform.DEVICES", tmp_path / "dev")
+    monkeypatch.setattr("robolearn.core.platform.SYSTEM", tmp_path / "sys")
     monkeypatch.setattr(init, "comports", lambda: ports)
     monkeypatch.setattr("robolearn.testing.devices.servos._SWEEP_SECONDS", 0.25)
     ports = []

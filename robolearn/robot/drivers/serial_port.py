@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import errno
 import os
-import select
 import termios
 import time
 from abc import ABC, abstractmethod
@@ -15,6 +14,7 @@ from typing import ClassVar, NamedTuple
 
 import serial
 
+from robolearn.core import platform
 from robolearn.core.errors import Fault, InputError, SettingsError
 
 _BITS_PER_BYTE = 10  # with a start and a stop bit
@@ -43,10 +43,9 @@ class Port:
             self._serial = serial.Serial(self.path, self.baud, timeout=0, exclusive=True)
         except (OSError, termios.error, ValueError, OverflowError) as error:
             raise _open_error(self.path, self.baud, error) from error
-        with suppress(ValueError):  # few adapters have it; an FTDI holds replies 16 ms without
-            self._serial.set_low_latency_mode(True)
-        self.descriptor, self._readable = self._serial.fileno(), select.poll()
-        self._readable.register(self.descriptor, select.POLLIN)
+        platform.ask_for_low_latency(self._serial)
+        self.descriptor = self._serial.fileno()
+        self._wait_for_input = platform.input_waiter(self.descriptor)
 
     @property
     def is_plugged(self) -> bool:
@@ -66,7 +65,7 @@ class Port:
     def receive(self, timeout: float) -> bytes:
         """Return the bytes that have arrived, waiting up to `timeout` for the first."""
         try:
-            if self._serial and not self._readable.poll(1000 * max(timeout, 0)):
+            if self._serial and not self._wait_for_input(max(timeout, 0)):
                 return b""
             if data := os.read(self.descriptor, 4096):
                 return data
