@@ -123,6 +123,13 @@ def has_peer_credentials() -> bool:
     return sys.platform == "linux"
 
 
+def default_endpoint(role: str, port: int) -> str:
+    """Only Linux tells whose process is behind a port, so elsewhere take a private socket file."""
+    if sys.platform == "linux":
+        return f"tcp://127.0.0.1:{port}"
+    return f"ipc://{Path.home()}/.robolearn-{role}"
+
+
 def lists_tcp_owners() -> bool:
     return (PROCESSES / "net/tcp").exists()
 

@@ -30,6 +30,7 @@ _SECONDS_TO_ANSWER = 2.0
 _SECONDS_TO_FIND = 0.5  # that a silent robot, which may be the run's, can delay a stop of the rest
 
 Handler = Callable[[str, str], str | Outcome]
+_SECONDS_TO_READ = 0.3
 
 
 def _socket(name: str) -> Endpoint:
@@ -101,6 +102,7 @@ def listening(endpoint: Endpoint, handle: Handler, shutdown: Shutdown) -> Iterat
     done = Shutdown()
 
     def answer(router: Router) -> None:
+        read_by = 0.0
         while not done.requested:
             if envelope := router.receive(0.1):
                 try:
@@ -110,6 +112,9 @@ def listening(endpoint: Endpoint, handle: Handler, shutdown: Shutdown) -> Iterat
                 except RobolearnError as error:
                     outcome = from_error(error)
                 router.send(envelope.peer, outcome)
+                read_by = time.monotonic() + _SECONDS_TO_READ
+        # ZeroMQ drops a reply that is still unread when its sender disconnects.
+        time.sleep(max(0.0, read_by - time.monotonic()))
 
     with closing(Router(endpoint)) as router:
         thread = shutdown.spawn(answer, router)

@@ -12,6 +12,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from robolearn.core import platform
 from robolearn.core.errors import InputError, SettingsError
 from robolearn.core.settings import Settings
 
@@ -25,8 +26,8 @@ class ListenerSettings(Settings):
     """Do without keys beyond loopback and with other users, so that anyone can connect."""
 
 
-DEFAULT_SERVER = "tcp://127.0.0.1:7541"
-DEFAULT_LEARNER = "tcp://127.0.0.1:7542"
+DEFAULT_SERVER = platform.default_endpoint("serve", 7541)
+DEFAULT_LEARNER = platform.default_endpoint("learn", 7542)
 RUNTIME_VARIABLE = "ROBOLEARN_RUNTIME_DIR"
 
 _TCP = re.compile(r"(?:tcp://)?(\*|\[[0-9a-f:.]+\]|[a-z0-9][a-z0-9_.-]*):([0-9]{1,5})")

@@ -143,6 +143,13 @@ def test_a_loopback_port_works_and_warns_that_other_users_can_connect(mac, caplo
     assert (f"other users can connect to {router.endpoint}" in caplog.text) != insecure
 
 
+def test_the_default_endpoint_is_closed_to_other_users(mac, monkeypatch, private_sockets):
+    monkeypatch.setenv("HOME", str(private_sockets))
+    endpoint = Endpoint.parse(platform.default_endpoint("serve", 7541))
+    with closing(Router(endpoint)):
+        assert endpoint.path.parent == private_sockets and not endpoint.path.stat().st_mode & 0o077
+
+
 def test_a_serial_port_is_read_without_poll_or_a_low_latency_mode(mac):
     device, terminal = os.openpty()
     with closing(Port(os.ttyname(terminal), 115200)) as port:

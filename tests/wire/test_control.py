@@ -1,13 +1,14 @@
 from contextlib import closing
 
 import pytest
+from support import wait_for
 
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown
 from robolearn.wire import control
 from robolearn.wire.endpoint import Endpoint
-from robolearn.wire.sockets import Router
-from robolearn.wire.v1.control_pb2 import Outcome
+from robolearn.wire.sockets import Dealer, Router
+from robolearn.wire.v1.control_pb2 import Command, Outcome
 
 
 def test_estop_reaches_a_robot_of_the_first_release(private_sockets):
@@ -45,3 +46,19 @@ def test_combined_outcomes_name_every_failure_and_what_the_others_did():
     assert control.combine(done) == Outcome(text="a: stopped\nb: stopped")
     text = "c is away. d is away (a: stopped; b: stopped)"
     assert control.combine(done + failed) == Outcome(exit_code=1, text=text, remedy="Look")
+
+
+def test_a_reply_can_still_be_read_when_the_service_ends_at_once():
+    endpoint, ended = control.server_socket("abc"), Shutdown()
+
+    def serve():
+        with control.listening(endpoint, lambda verb, _: ended.request() or verb, Shutdown()):
+            wait_for(lambda: ended.requested)
+
+    thread = Shutdown().spawn(serve)
+    with closing(Dealer(endpoint)) as dealer:
+        wait_for(lambda: dealer.send(Command(verb="success")))
+        wait_for(lambda: ended.requested)
+        thread.join(0.1)  # as if the asker were slow to be scheduled
+        assert Outcome.FromString(dealer.receive(5)).text == "success"
+    thread.join()
