@@ -20,12 +20,21 @@ def agent_for(spec, preset=None, device=CPU, algo="sac-rad", **tuning):
 
 
 def random_batch(agent, seed):
-    rng, view, size = np.random.default_rng(seed), agent.policy.preprocessor, agent.needs.batch_size
+    rng, preprocessor, size = (
+        np.random.default_rng(seed),
+        agent.policy.preprocessor,
+        agent.needs.batch_size,
+    )
 
     def inputs():
-        shapes = [(size, view.frame_stack, *image.shape) for image in view.cameras.values()]
+        shapes = [
+            (size, preprocessor.frame_stack, *image.shape)
+            for image in preprocessor.cameras.values()
+        ]
         frames = tuple(rng.integers(0, 256, shape, np.uint8) for shape in shapes)
-        return Inputs(frames, rng.normal(50, 20, (size, view.state_size)).astype(np.float32))
+        return Inputs(
+            frames, rng.normal(50, 20, (size, preprocessor.state_size)).astype(np.float32)
+        )
 
     action, reward = rng.uniform(-1, 1, (size, 2)), rng.normal(size=size)
     discount = 0.99 * (rng.random(size) > 0.2)

@@ -7,8 +7,8 @@ from pathlib import Path
 
 import cv2
 import pytest
+from harness import LoopHarness, Webcam
 from hypothesis import settings
-from rigs import Rig, Webcam
 from support import Processes
 
 from robolearn.core.process import Shutdown
@@ -42,6 +42,14 @@ def processes(tmp_path):
     started = Processes(tmp_path)
     yield started
     started.kill_all()
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """Return the names of the robot's methods that have been called so far, in order."""
+    (call_log := tmp_path / "call_log").touch()
+    monkeypatch.setenv("ROBOT_CALL_LOG", str(call_log))
+    return lambda: [line.split()[0] for line in call_log.read_text().splitlines() if line]
 
 
 @pytest.fixture
@@ -93,12 +101,12 @@ def open_robot(stack):
 
 
 @pytest.fixture
-def rig(stack):
+def harness(stack):
     """Start the real control loop on a robot. It is not armed yet."""
 
     def start(emulator=None, policy=0.0, **settings):
         values = (emulator.settings if emulator else {}) | settings
-        return stack.enter_context(closing(Rig(DriverSettings.parse(values), policy)))
+        return stack.enter_context(closing(LoopHarness(DriverSettings.parse(values), policy)))
 
     return start
 

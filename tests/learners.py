@@ -5,7 +5,7 @@ from functools import cache
 import numpy as np
 import pytest
 import torch
-from practice import CPU, Practice, mean_return
+from lockstep import CPU, LockstepTrainer, mean_return
 from robots import Counter
 from support import make_step
 
@@ -42,20 +42,20 @@ TINY = {
 ON_POLICY = ["ppo", "dppo", "trpo", "a3c"]
 
 
-def practise(algo, robot=None, steps=None, **more):
+def train_tiny(algo, robot=None, steps=None, **more):
     usual_robot, usual_steps, tuning = TINY[algo]
-    practice = Practice(algo, f"robots:{robot or usual_robot}", **tuning | more)
-    return practice.train(steps or usual_steps)
+    trainer = LockstepTrainer(algo, f"robots:{robot or usual_robot}", **tuning | more)
+    return trainer.train(steps or usual_steps)
 
 
-def evaluation_return(practice):
-    return mean_return(practice.robot, practice.policy())
+def evaluation_return(trainer):
+    return mean_return(trainer.robot, trainer.policy())
 
 
-trained = cache(practise)
+trained = cache(train_tiny)
 
 
-class LearnerRig:
+class LearnerHarness:
     def __init__(self, folder, schedule="free", **tuning):
         config = SacRadConfig(width=8, batch_size=4, warmup_steps=10, **tuning)
         self.run, self.agent = Run(folder), SacRad(Counter.spec, config, CPU)

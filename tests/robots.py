@@ -167,7 +167,7 @@ class SlideStamp(Stamp):
 
 
 class Counter(Robot):
-    """Stamps each reading with the steps taken, and writes its calls to ROBOT_DIARY if set."""
+    """Stamps each reading with the steps taken, and writes its calls to ROBOT_CALL_LOG if set."""
 
     spec = Spec({"count": Box([0], [np.inf])}, Box([-1], [1]), 0.02, simulated=True)
     episode_steps = 25
@@ -177,8 +177,8 @@ class Counter(Robot):
         self.calls = []
 
     def note(self, call, detail=""):
-        if diary := os.environ.get("ROBOT_DIARY"):
-            with Path(diary).open("a") as file:
+        if call_log := os.environ.get("ROBOT_CALL_LOG"):
+            with Path(call_log).open("a") as file:
                 print(call, time.monotonic(), detail, file=file)
         self.calls.append(call)
 

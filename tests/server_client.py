@@ -4,17 +4,30 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 import zmq
-from support import free_endpoint, make_step
+from support import free_endpoint, make_checkpoint, make_step
 
 from robolearn import Box, Image, Spec
 from robolearn.core.process import Shutdown
+from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run
+from robolearn.policy.loading import load_policy
 from robolearn.serve.service import run_server
 from robolearn.serve.settings import ServeSettings
 from robolearn.wire import codec
 from robolearn.wire.v1 import robot_pb2 as pb
 
 SPEC = Spec({"eye": Image(12, 12), "q": Box([0], [1])}, Box([-1], [1]), 0.04)
+
+
+def save(folder, version, spec=SPEC, **tuning):
+    path = folder / f"v{version}.safetensors"
+    make_checkpoint(spec, seed=version, version=version, **tuning).save(path)
+    return path
+
+
+def action_of(path, fill=1):
+    policy = load_policy(Checkpoint.load(path), "")
+    return policy.act([policy.observe(None, make_step(SPEC, fill=fill))], None)[0].action[0]
 
 
 class Client:

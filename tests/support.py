@@ -75,6 +75,21 @@ def make_checkpoint(spec, seed=0, version=1, **tuning):
     return package(bare, "it") if is_plain else Packager(agent.policy)(bare)
 
 
+def run_outside(*command, folder, code=0):
+    """Run a program that cannot import from this checkout, and return all that it printed."""
+    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
+    result = subprocess.run(
+        list(map(str, command)),
+        cwd=folder,
+        env=environment,
+        capture_output=True,
+        text=True,
+        check=False,
+    )
+    assert result.returncode == code, result.stdout + result.stderr
+    return result.stdout + result.stderr
+
+
 class Process(subprocess.Popen):
     def __init__(self, command, folder, log, **options):
         self.log = log

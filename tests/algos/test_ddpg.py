@@ -3,8 +3,8 @@
 import numpy as np
 import pytest
 import torch
-from learners import evaluation_return, practise
-from practice import play
+from learners import evaluation_return, train_tiny
+from lockstep import run_episode
 from pytest import approx
 from torch import tensor
 
@@ -39,11 +39,11 @@ def test_ddpg_moves_the_action_uphill(mode, rate):
 
 @pytest.mark.parametrize("mode", ["inject", "regress"])
 def test_ddpg_learns_with_each_actor_update(mode):
-    assert evaluation_return(practise("ddpg", actor_update=mode, noise="gaussian")) > -1
+    assert evaluation_return(train_tiny("ddpg", actor_update=mode, noise="gaussian")) > -1
 
 
 def test_ddpg_delays_the_actor_and_decays_its_learning_rates():
-    agent = practise("ddpg", steps=120, critic_steps=5, target_every=2, rate_decay=0.1).agent
+    agent = train_tiny("ddpg", steps=120, critic_steps=5, target_every=2, rate_decay=0.1).agent
     assert (agent.critic_optimiser.step_0, agent.actor_optimiser.step_0) == (10, 2)
     assert float(agent.critic_optimiser.rate) == approx(1e-3 / 1.9)
     assert agent.plan() == (False, False)
@@ -51,20 +51,20 @@ def test_ddpg_delays_the_actor_and_decays_its_learning_rates():
 
 @pytest.mark.parametrize(("noise", "correlation"), [("ou", 0.85), ("gaussian", 0)])
 def test_ddpgs_noise_is_a_share_of_the_range(noise, correlation):
-    practice = practise("ddpg", steps=110, noise=noise, noise_scale=0.01)
-    policy, rng = practice.policy(), np.random.default_rng(0)
-    memory = policy.observe(None, next(play(practice.robot, lambda: policy)))
-    actions = np.array([policy.act([memory], rng)[0].action[0] for _ in range(2000)])
+    trainer = train_tiny("ddpg", steps=110, noise=noise, noise_scale=0.01)
+    policy, rng = trainer.policy(), np.random.default_rng(0)
+    state = policy.observe(None, next(run_episode(trainer.robot, lambda: policy)))
+    actions = np.array([policy.act([state], rng)[0].action[0] for _ in range(2000)])
     assert np.corrcoef(actions[1:], actions[:-1])[0, 1] == approx(correlation, abs=0.05)
     assert np.std(actions) * np.sqrt(1 - correlation**2) == approx(2, rel=0.15)
 
 
 def test_ornstein_uhlenbeck_noise_falls_back_and_is_each_robots_own_for_one_episode():
-    practice = practise("ddpg", steps=120, noise_scale=0)
-    policy, rng = practice.policy(), np.random.default_rng(0)
-    first = next(play(practice.robot, lambda: policy))
+    trainer = train_tiny("ddpg", steps=120, noise_scale=0)
+    policy, rng = trainer.policy(), np.random.default_rng(0)
+    first = next(run_episode(trainer.robot, lambda: policy))
     memories = [policy.observe(None, first) for _ in range(2)]
     policy.act(memories, rng)
     memories[0].noise = np.float32([1])
     policy.act(memories, rng)
-    assert [memory.noise.item() for memory in memories] == approx([0.85, 0])
+    assert [state.noise.item() for state in memories] == approx([0.85, 0])

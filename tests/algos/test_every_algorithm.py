@@ -7,8 +7,8 @@ import os
 import numpy as np
 import pytest
 import torch
-from learners import CUDA, ON_GPU, ON_POLICY, TINY, evaluation_return, practise, trained
-from practice import CPU, open_robot, play
+from learners import CUDA, ON_GPU, ON_POLICY, TINY, evaluation_return, train_tiny, trained
+from lockstep import CPU, open_robot, run_episode
 from support import status, wait_for
 from torch import nn
 
@@ -27,8 +27,8 @@ each_algorithm = pytest.mark.parametrize("algo", BUILT_IN)
 slow = pytest.mark.slow
 
 
-def actions(practice, policy, rng=None):
-    return [step.applied for step in play(practice.robot, lambda: policy, rng, seed=5)]
+def actions(trainer, policy, rng=None):
+    return [step.applied for step in run_episode(trainer.robot, lambda: policy, rng, seed=5)]
 
 
 @each_algorithm
@@ -40,15 +40,15 @@ def test_it_learns_a_tiny_task(algo):
 @pytest.mark.parametrize("robot", ["Pick", "PickTwo"])
 @pytest.mark.parametrize("algo", ON_POLICY)
 def test_it_learns_choices(algo, robot):
-    assert evaluation_return(practise(algo, robot, 2 * TINY[algo][1])) > -1
+    assert evaluation_return(train_tiny(algo, robot, 2 * TINY[algo][1])) > -1
 
 
 @slow
 @pytest.mark.parametrize("algo", [*ON_POLICY, "acer", "spiral"])
 def test_it_learns_with_weights_held_two_versions_back(algo):
-    practice = practise(algo, steps=2 * TINY[algo][1], lag=2)
-    assert evaluation_return(practice) > -1 and practice.sampler.report()["lag"] >= 1
-    assert practice.metrics["effective_sample_share"] <= 1
+    trainer = train_tiny(algo, steps=2 * TINY[algo][1], lag=2)
+    assert evaluation_return(trainer) > -1 and trainer.sampler.report()["lag"] >= 1
+    assert trainer.metrics["effective_sample_share"] <= 1
 
 
 @slow
@@ -56,33 +56,33 @@ def test_it_learns_with_weights_held_two_versions_back(algo):
 def test_it_learns_from_pixels(algo):
     robot = "Dot" if algo == "ddpg" else "SeenPick"
     gentler = {"actor_rate": 1e-3} if algo == "dppo" else {}
-    practice = practise(algo, robot, 2 * TINY[algo][1], frame_stack=1, channels=8, **gentler)
-    assert evaluation_return(practice) > -1.5
+    trainer = train_tiny(algo, robot, 2 * TINY[algo][1], frame_stack=1, channels=8, **gentler)
+    assert evaluation_return(trainer) > -1.5
 
 
 @each_algorithm
 @pytest.mark.parametrize("seed", [None, 3], ids=["likeliest", "exploring"])
 def test_it_acts_the_same_after_saving_and_loading(tmp_path, algo, seed):
-    practice = trained(algo)
-    practice.checkpoint().save(tmp_path / "saved")
+    trainer = trained(algo)
+    trainer.checkpoint().save(tmp_path / "saved")
     loaded = load_policy(Checkpoint.load(tmp_path / "saved"), "saved")
     found = [
-        actions(practice, policy, seed and np.random.default_rng(seed))
-        for policy in (practice.policy(), loaded)
+        actions(trainer, policy, seed and np.random.default_rng(seed))
+        for policy in (trainer.policy(), loaded)
     ]
     np.testing.assert_equal(*found)
 
 
 @each_algorithm
 def test_a_checkpoint_is_all_it_takes_to_go_on(algo):
-    practice = trained(algo)
-    saved = Checkpoint.from_bytes(bytes(practice.checkpoint().to_bytes()), "saved")
-    resumed = find_algorithm(algo)(practice.robot.spec, practice.agent.config, CPU)
+    trainer = trained(algo)
+    saved = Checkpoint.from_bytes(bytes(trainer.checkpoint().to_bytes()), "saved")
+    resumed = find_algorithm(algo)(trainer.robot.spec, trainer.agent.config, CPU)
     load_tensors(resumed, dict(saved.tensors))
-    resumed.updates, original = saved.manifest.updates, copy.deepcopy(practice.agent)
+    resumed.updates, original = saved.manifest.updates, copy.deepcopy(trainer.agent)
     for agent in (original, resumed):
         torch.manual_seed(1)
-        agent.update(practice.batch)
+        agent.update(trainer.batch)
     torch.testing.assert_close(resumed.state_dict(), original.state_dict(), rtol=0, atol=0)
     assert any(
         (resumed.state_dict()[name].numpy() != old).any() for name, old in saved.tensors.items()
@@ -92,12 +92,12 @@ def test_a_checkpoint_is_all_it_takes_to_go_on(algo):
 @each_algorithm
 @pytest.mark.parametrize("frozen", ["actor", "critic"])
 def test_either_network_freezes_while_the_other_learns(algo, frozen):
-    practice = trained(algo)
-    agent = copy.deepcopy(practice.agent)
+    trainer = trained(algo)
+    agent = copy.deepcopy(trainer.agent)
     agent.config = agent.config.model_copy(update={f"freeze_{frozen}": True})
     before = copy.deepcopy(agent.state_dict())
-    agent.observe(practice.send(practice.sampler.replay.newest(20)))
-    agent.update(practice.batch)
+    agent.observe(trainer.send(trainer.sampler.replay.newest(20)))
+    agent.update(trainer.batch)
     changed = {name for name, now in agent.state_dict().items() if not now.equal(before[name])}
     actor = "policy." if frozen == "actor" else "policy.actor."
     assert any(name.startswith(actor) for name in changed) == (frozen == "critic")
@@ -130,15 +130,15 @@ class UnusualEncoder(nn.Module):
 
 @each_algorithm
 def test_it_trains_an_encoder_with_unusual_layers(monkeypatch, algo):
-    practice = trained(algo)
+    trainer = trained(algo)
     monkeypatch.setattr(network, "Encoder", UnusualEncoder)
-    config = practice.agent.config.model_copy(update={"encoder_delay": 0, "encoder_tau": 0.5})
-    agent = find_algorithm(algo)(practice.robot.spec, config, CPU)
+    config = trainer.agent.config.model_copy(update={"encoder_delay": 0, "encoder_tau": 0.5})
+    agent = find_algorithm(algo)(trainer.robot.spec, config, CPU)
     copies = [module for module in agent.modules() if isinstance(module, UnusualEncoder)]
     assert all((each.embed.bias == 0.25).all() for each in copies)
     before = copy.deepcopy(agent.policy.encoder.state_dict())
-    agent.observe(practice.send(practice.sampler.replay.newest(100)))
-    batch = practice.batch
+    agent.observe(trainer.send(trainer.sampler.replay.newest(100)))
+    batch = trainer.batch
     if isinstance(batch, Rollout):  # as new, since replayed ones leave running statistics alone
         batch = Rollout(**vars(batch))
     for _ in range(2):
@@ -152,10 +152,10 @@ def test_it_trains_an_encoder_with_unusual_layers(monkeypatch, algo):
 
 @each_algorithm
 def test_the_state_is_normalised_by_every_reading_once(algo):
-    practice = practise(algo, steps=200)
-    state = practice.agent.policy.normaliser.state
-    seen = practice.sampler.replay.readings(np.arange(int(state.moments.count))).state
-    assert len(seen) > practice.steps - 100
+    trainer = train_tiny(algo, steps=200)
+    state = trainer.agent.policy.normaliser.state
+    seen = trainer.sampler.replay.readings(np.arange(int(state.moments.count))).state
+    assert len(seen) > trainer.steps - 100
     assert state.mean.numpy() == pytest.approx(seen.mean(0, np.float64), rel=1e-5)
 
 
@@ -176,7 +176,7 @@ def test_one_that_does_not_fit_names_those_that_do(algo, robot, fitting):
 @each_algorithm
 @pytest.mark.parametrize("device", [pytest.param(CUDA, marks=ON_GPU)], ids=str)
 def test_it_learns_on_a_gpu(algo, device):
-    assert evaluation_return(practise(algo, device=device)) > -1
+    assert evaluation_return(train_tiny(algo, device=device)) > -1
 
 
 @slow

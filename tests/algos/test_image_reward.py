@@ -7,8 +7,8 @@ import numpy as np
 import PIL.Image
 import pytest
 import torch
-from learners import evaluation_return, practise
-from practice import CPU, open_robot
+from learners import evaluation_return, train_tiny
+from lockstep import CPU, open_robot
 
 from robolearn import Image
 from robolearn.algos.image_reward import gradient_penalty
@@ -34,33 +34,35 @@ MAPS = {"keypoints": "maps", "channels": 4, "crop": 0, "discount": 0.9}
 def test_any_algorithm_learns_from_a_reward_source(algo, robot, steps, reward):
     assert (
         evaluation_return(
-            practise(algo, robot, steps, reward=reward, discriminator_updates=0.1, **MAPS)
+            train_tiny(algo, robot, steps, reward=reward, discriminator_updates=0.1, **MAPS)
         )
         > -0.7
     )
 
 
 def test_only_final_frames_are_rewarded_and_the_robots_reward_is_ignored():
-    practice = practise("spiral", steps=220, reward="distance")
-    source, batch = practice.agent.reward_source, practice.batch
+    trainer = train_tiny("spiral", steps=220, reward="distance")
+    source, batch = trainer.agent.reward_source, trainer.batch
     rewards = source.rewards(replace(batch, reward=batch.reward + 100))
     last = batch.ending > 0
-    assert not rewards[~last].any() and practice.agent.rewards.count == 0
+    assert not rewards[~last].any() and trainer.agent.rewards.count == 0
     assert np.corrcoef(rewards[last], batch.reward[last])[0, 1] == pytest.approx(1)
 
 
 def test_the_discriminator_prefers_targets_and_scores_with_its_present_weights():
-    practice = practise("spiral", steps=300, discriminator_updates=0.2, discriminator_replay=50)
-    source = practice.agent.reward_source
+    trainer = train_tiny("spiral", steps=300, discriminator_updates=0.2, discriminator_replay=50)
+    source = trainer.agent.reward_source
     assert source.episodes == 150 and source.optimiser.step_0 == 30 and len(source.finals) == 50
     assert source.score(source.finals[:, [1, 1]]).mean() > source.score(source.finals).mean()
-    before = source.rewards(practice.batch)
+    before = source.rewards(trainer.batch)
     source._update_discriminator(20)
-    assert not source.rewards(practice.batch).equal(before)
+    assert not source.rewards(trainer.batch).equal(before)
 
 
 def test_unconditioned_any_target_will_do():
-    source = practise("spiral", steps=220, reward="distance", conditioned=False).agent.reward_source
+    source = train_tiny(
+        "spiral", steps=220, reward="distance", conditioned=False
+    ).agent.reward_source
     targets = source.finals[:100, 1]
     assert source.score(torch.stack([targets, targets.flip(0)], 1)).abs().max() < 1e-5
 

@@ -7,8 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from learners import ON_POLICY, practise
-from practice import Practice
+from learners import ON_POLICY, train_tiny
+from lockstep import LockstepTrainer
 from pytest import approx
 from torch import nn, tensor
 
@@ -20,9 +20,9 @@ from robolearn.nets.distributions import Choices
 
 def last_rollout(algo, robot, **tuning):
     """Return an agent, and a rollout that its present weights drew."""
-    practice = practise(algo, robot, 300, **tuning)
-    practice.agent.config = practice.agent.config.model_copy(update={"freeze_actor": True})
-    return practice.train(520).agent, practice.batch
+    trainer = train_tiny(algo, robot, 300, **tuning)
+    trainer.agent.config = trainer.agent.config.model_copy(update={"freeze_actor": True})
+    return trainer.train(520).agent, trainer.batch
 
 
 @pytest.mark.parametrize("robot", ["Aim", "PickTwo", "SeenPick"])
@@ -35,16 +35,16 @@ def test_the_learner_gives_an_action_the_probability_that_the_server_did(robot):
 @pytest.mark.parametrize("algo", [*ON_POLICY, "acer"])
 def test_without_lag_every_ratio_is_one_while_the_normaliser_moves(algo):
     tuning = {"segment_steps": 10} if algo == "a3c" else {}
-    practice = practise(algo, "SeenPick", 320, **tuning)
-    assert practice.metrics["effective_sample_share"].item() == approx(1, abs=1e-5)
-    assert practice.sampler.report() == {"lag": 0, "dropped_share": 0}
+    trainer = train_tiny(algo, "SeenPick", 320, **tuning)
+    assert trainer.metrics["effective_sample_share"].item() == approx(1, abs=1e-5)
+    assert trainer.sampler.report() == {"lag": 0, "dropped_share": 0}
 
 
 @pytest.mark.parametrize("recurrent", [True, False])
 @pytest.mark.parametrize("autoregressive", [True, False])
 def test_spiral_replays_a_segment_from_the_memory_that_it_began_with(recurrent, autoregressive):
     options = {"recurrent": recurrent, "autoregressive": autoregressive, "segment_steps": 2}
-    practice = Practice(
+    trainer = LockstepTrainer(
         "spiral",
         "sim-draw",
         **options,
@@ -55,9 +55,9 @@ def test_spiral_replays_a_segment_from_the_memory_that_it_began_with(recurrent, 
         freeze_actor=True,
     )
     with torch.no_grad():
-        for weight in practice.agent.policy.actor.parameters():
+        for weight in trainer.agent.policy.actor.parameters():
             weight += 0.3 * torch.randn_like(weight)
-    policy, batch = practice.agent.policy, practice.train(60).batch
+    policy, batch = trainer.agent.policy, trainer.train(60).batch
     context = policy.actor.context(policy.features(batch.seen), batch.moved, batch.memory)
     heads = policy.actor(context, batch.sample)
     found = torch.cat(heads.heads, 1)[batch.drawn]
@@ -65,7 +65,7 @@ def test_spiral_replays_a_segment_from_the_memory_that_it_began_with(recurrent, 
     assert batch.memory.any() == recurrent
     other = policy.actor(context, 1 - batch.sample.clamp(max=1)).heads
     assert other[0].equal(heads.heads[0]) and other[2].equal(heads.heads[2]) != autoregressive
-    assert {"entropy_x", "entropy_y", "entropy_ink"} < practice.metrics.keys()
+    assert {"entropy_x", "entropy_y", "entropy_ink"} < trainer.metrics.keys()
 
 
 def test_without_lag_a3c_is_n_step_actor_critic():
@@ -101,25 +101,25 @@ def test_a_step_that_no_policy_drew_teaches_the_actor_nothing(algo):
 
 
 def test_dppo_stops_early_and_keeps_its_kl_weight_from_round_to_round():
-    practice = practise("dppo", steps=400, target_kl=1e-5, policy_steps=20)
-    assert practice.metrics["policy_steps"] < 3 and practice.metrics["kl"] > 4e-5
-    assert practice.agent.kl_weight.item() == approx(1.5**3)
+    trainer = train_tiny("dppo", steps=400, target_kl=1e-5, policy_steps=20)
+    assert trainer.metrics["policy_steps"] < 3 and trainer.metrics["kl"] > 4e-5
+    assert trainer.agent.kl_weight.item() == approx(1.5**3)
 
 
 def test_dppo_clips_rewards_only_when_asked():
-    means = [practise("dppo", steps=200, reward_clip=c).agent.rewards.mean for c in (0, 0.01)]
+    means = [train_tiny("dppo", steps=200, reward_clip=c).agent.rewards.mean for c in (0, 0.01)]
     assert means[0] < -0.2 and means[1] >= -0.01
 
 
 def test_trpo_stays_within_its_region():
-    metrics = practise("trpo", steps=300, target_kl=0.002).metrics
+    metrics = train_tiny("trpo", steps=300, target_kl=0.002).metrics
     assert 0.0003 < metrics["kl"] <= 0.002 and metrics["step_share"] > 0
 
 
 def test_acer_replays_as_often_as_asked_and_its_average_trails():
-    practice = practise("acer", steps=260, replay_ratio=2.5)
-    assert practice.agent.updates == 4 + 10 and isinstance(practice.batch, ReplayedRollout)
-    start, agent = practise("acer", steps=10).agent, practice.agent
+    trainer = train_tiny("acer", steps=260, replay_ratio=2.5)
+    assert trainer.agent.updates == 4 + 10 and isinstance(trainer.batch, ReplayedRollout)
+    start, agent = train_tiny("acer", steps=10).agent, trainer.agent
     moved = [
         (actor.layers.weights[0] - start.policy.actor.layers.weights[0]).norm()
         for actor in (agent.average_actor, agent.policy.actor)
@@ -192,7 +192,7 @@ def test_acers_bias_correction():
 
 
 def test_spirals_loss():
-    agent, one = practise("spiral", steps=2, entropy_weight=0.01).agent, torch.ones(1)
+    agent, one = train_tiny("spiral", steps=2, entropy_weight=0.01).agent, torch.ones(1)
     heads = Choices(tuple(torch.full((1, n), -math.log(n)) for n in (2, 4)))
     sample, yes = tensor([[1, 3]]), one.bool()
     step = SimpleNamespace(sample=sample, log_prob=heads.log_prob(sample), drawn=yes, moved=yes)

@@ -27,14 +27,6 @@ from robolearn.wire.endpoint import Endpoint
 SMALL = ("--warmup-steps", 20, "--batch-size", 16, "--width", 16)
 
 
-@pytest.fixture
-def calls(tmp_path, monkeypatch):
-    """Return the names of the robot's methods that have been called so far, in order."""
-    (diary := tmp_path / "diary").touch()
-    monkeypatch.setenv("ROBOT_DIARY", str(diary))
-    return lambda: [line.split()[0] for line in diary.read_text().splitlines() if line]
-
-
 def stored_counts(run):
     stamps = (step.observation["count"].data for step in stored_steps(run) if step.index)
     return [int(np.frombuffer(stamp, "<f4")[0]) for stamp in stamps]

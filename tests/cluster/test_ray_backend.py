@@ -14,7 +14,7 @@ from unittest.mock import Mock
 
 import numpy as np
 import pytest
-from histories import add_events
+from stored_runs import add_events
 from support import ROOT, free_endpoint, is_alive, status, wait_for
 
 from robolearn.cluster.ray_actor import NodeActor, Part, RayService

@@ -24,7 +24,7 @@ SPEC = Spec({"eye": Image(2, 2, 1), "q": Box([0], [999])}, Discrete([1000]), 0.1
 BLANK = Behaviour(np.zeros(1, np.int64), 0.0, np.zeros(3, np.float32), np.zeros(0, np.float32))
 
 
-class Rig:
+class SamplerHarness:
     def __init__(self, size=None, stack=1, **needs):
         needs = Rollouts(**needs)
         replay = ReplayBuffer(Preprocessor(SPEC, 10, stack, 0), size or rows_needed(needs))
@@ -58,7 +58,10 @@ class Rig:
     st.integers(0, 2**32), st.integers(1, 4), st.sampled_from([None, 1, 3, 8]), st.integers(1, 2)
 )
 def test_every_step_comes_once_with_its_own_reading_and_successor(seed, robots, length, stack):
-    rng, rig = np.random.default_rng(seed), Rig(stack=stack, batch_size=10, segment_steps=length)
+    rng, harness = (
+        np.random.default_rng(seed),
+        SamplerHarness(stack=stack, batch_size=10, segment_steps=length),
+    )
     last, episodes, before, found = {}, [0] * robots, {}, []
     for stamp in range(1, 200):
         robot, ends = rng.integers(robots), rng.random() < 0.15
@@ -70,12 +73,12 @@ def test_every_step_comes_once_with_its_own_reading_and_successor(seed, robots, 
         drawn = replace(BLANK, sample=np.array([stamp]), log_prob=-stamp) if stamp % 5 else None
         fields = {"applied": np.array([stamp]), "reward": stamp, "behaviour": drawn}
         ending = {"terminated" if stamp % 2 else "truncated": ends}
-        rig.add(make_step(SPEC, episodes[robot], index, stamp, **fields, **ending), robot)
+        harness.add(make_step(SPEC, episodes[robot], index, stamp, **fields, **ending), robot)
         if not ends:
             last[robot] = (index + 1, stamp)
         else:
             before[-stamp] = None
-        for batch in rig.drain():
+        for batch in harness.drain():
             stamps = batch.seen.state[:, 0].astype(int)
             assert not batch.moved[-1] and not (batch.drawn & ~batch.moved).any()
             assert np.diff(np.flatnonzero(~batch.moved), prepend=-1).max() <= (length or 10) + 1
@@ -87,49 +90,51 @@ def test_every_step_comes_once_with_its_own_reading_and_successor(seed, robots, 
                 assert batch.continues[row] == (not (-after in before and after % 2))
                 assert batch.drawn[row] == bool(after % 5)
                 assert batch.sample[row, 0] == -batch.log_prob[row] == after * batch.drawn[row]
-    assert len(set(found)) == len(found) > rig.steps - 10 - robots * (length or 0)
+    assert len(set(found)) == len(found) > harness.steps - 10 - robots * (length or 0)
 
 
 def test_a_lost_step_cuts_the_segment():
-    rig = Rig(batch_size=5)
+    harness = SamplerHarness(batch_size=5)
     for index in (0, 1, 2, 4, 5, 6):
-        rig.add(make_step(SPEC, 1, index, fill=index))
-    [batch] = rig.drain()
+        harness.add(make_step(SPEC, 1, index, fill=index))
+    [batch] = harness.drain()
     assert batch.seen.state[:, 0].tolist() == [0, 1, 2, 4, 5, 6]
     assert batch.moved.tolist() == [True, True, False] * 2
 
 
 def test_the_warm_up_is_a_round_of_its_own_that_is_not_trained_on():
-    rig = Rig(batch_size=10, warmup_steps=4)
-    assert [rig.sampler.round_end(steps) for steps in (0, 3, 4, 13, 14)] == [4, 4, 14, 14, 24]
-    rig.episode(1, 14)
-    assert [batch.seen.state[0, 0] for batch in rig.drain()] == [4]
+    harness = SamplerHarness(batch_size=10, warmup_steps=4)
+    assert [harness.sampler.round_end(steps) for steps in (0, 3, 4, 13, 14)] == [4, 4, 14, 14, 24]
+    harness.episode(1, 14)
+    assert [batch.seen.state[0, 0] for batch in harness.drain()] == [4]
 
 
 def test_stale_steps_are_dropped_and_reported():
-    rig = Rig(batch_size=10, max_lag=2)
-    rig.episode(1, 4, updates=2)
-    rig.episode(2, 6, updates=3)
-    [batch] = rig.usable(updates=5)
+    harness = SamplerHarness(batch_size=10, max_lag=2)
+    harness.episode(1, 4, updates=2)
+    harness.episode(2, 6, updates=3)
+    [batch] = harness.usable(updates=5)
     assert batch.updates[batch.drawn].tolist() == [3] * 6
-    assert rig.sampler.report() == {"lag": 2.4, "dropped_share": 0.4}
-    rig.episode(3, 10, updates=1)
-    assert rig.usable(updates=5) == [None] and rig.sampler.report()["dropped_share"] == 0.7
+    assert harness.sampler.report() == {"lag": 2.4, "dropped_share": 0.4}
+    harness.episode(3, 10, updates=1)
+    assert harness.usable(updates=5) == [None] and harness.sampler.report()["dropped_share"] == 0.7
 
 
 def test_the_queue_keeps_the_newest_rounds_and_counts_the_rest():
-    rig = Rig(batch_size=10)
-    rig.episode(1, 100)
-    assert [batch.seen.state[0, 0] for batch in rig.usable(0)] == [60, 70, 80, 90]
-    assert rig.sampler.report()["dropped_share"] == 0.6
+    harness = SamplerHarness(batch_size=10)
+    harness.episode(1, 100)
+    assert [batch.seen.state[0, 0] for batch in harness.usable(0)] == [60, 70, 80, 90]
+    assert harness.sampler.report()["dropped_share"] == 0.6
 
 
 def test_replayed_segments_are_never_overwritten_ones():
-    rig = Rig(size=50, stack=3, batch_size=10, segment_steps=5, replay_ratio=3, replay_size=50)
+    harness = SamplerHarness(
+        size=50, stack=3, batch_size=10, segment_steps=5, replay_ratio=3, replay_size=50
+    )
     replayed = []
     for index in range(201):
-        rig.add(make_step(SPEC, 1, index, fill=index))
-        replayed += [(index, each) for each in rig.drain() if isinstance(each, ReplayedRollout)]
+        harness.add(make_step(SPEC, 1, index, fill=index))
+        replayed += [(index, each) for each in harness.drain() if isinstance(each, ReplayedRollout)]
     assert len(replayed) == 60
     for index, batch in replayed[15:]:
         stamps = batch.seen.state[:, 0]
@@ -138,12 +143,12 @@ def test_replayed_segments_are_never_overwritten_ones():
 
 
 def test_after_a_resume_only_what_was_not_learned_from_is_new():
-    rig = Rig(batch_size=10)
+    harness = SamplerHarness(batch_size=10)
     for number, (steps, updates) in enumerate([(10, 6), (10, 7), (4, 7)]):
-        rig.episode(number, steps, updates)
-    rig.sampler.resume(updates=7)
-    rig.episode(9, 6, updates=7)
-    assert [batch.updates[batch.drawn].tolist() for batch in rig.drain()] == [[7] * 10] * 2
+        harness.episode(number, steps, updates)
+    harness.sampler.resume(updates=7)
+    harness.episode(9, 6, updates=7)
+    assert [batch.updates[batch.drawn].tolist() for batch in harness.drain()] == [[7] * 10] * 2
 
 
 @pytest.mark.parametrize(
@@ -157,11 +162,14 @@ def test_after_a_resume_only_what_was_not_learned_from_is_new():
     ],
 )
 def test_a_behaviour_that_makes_no_sense_is_left_out_and_its_step_kept(change, is_used):
-    rig, behaviour = Rig(batch_size=2), codec.encode_behaviour(replace(BLANK, updates=8, **change))
+    harness, behaviour = (
+        SamplerHarness(batch_size=2),
+        codec.encode_behaviour(replace(BLANK, updates=8, **change)),
+    )
     for index in range(3):
         record = Record(step=codec.encode_step(make_step(SPEC, 1, index)), behaviour=behaviour)
-        rig.add(codec.decode_record(SPEC, record))
-    [batch] = rig.drain()
+        harness.add(codec.decode_record(SPEC, record))
+    [batch] = harness.drain()
     assert batch.moved[0] and batch.drawn[0] == is_used and batch.updates[0] == 8 * is_used
 
 

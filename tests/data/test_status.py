@@ -6,7 +6,7 @@ import time
 from contextlib import closing, contextmanager
 
 import pytest
-from histories import SPEC, add_events, cut_run, episode
+from stored_runs import SPEC, add_events, cut_run, episode
 from support import status, wait_for
 
 from robolearn.core.process import Shutdown

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from agents import ACTION, CPU, agent_for, tensors
-from histories import write_run
+from stored_runs import write_run
 from support import make_step
 
 from robolearn import Box, Spec

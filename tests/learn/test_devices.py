@@ -11,7 +11,7 @@ import pytest
 import torch
 from agents import BOTH, CPU, agent_for, fresh, random_batch, tensors
 from learners import CUDA, ON_GPU
-from practice import Practice
+from lockstep import LockstepTrainer
 from support import make_step, status
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -195,7 +195,7 @@ def test_graphs_are_recorded_while_another_thread_copies(device):
 def test_every_algorithm_repeats_bit_for_bit(device, algo):
     robot = {"acer": "robots:SeenPick", "spiral": "robots:Stamp"}.get(algo, "robots:Dot")
     tuning = find_algorithm(algo).Config.pick({"warmup_steps": 40, "rollout_steps": 20})
-    a, b = (Practice(algo, robot, device=device, **tuning).train(80).agent for _ in range(2))
+    a, b = (LockstepTrainer(algo, robot, device=device, **tuning).train(80).agent for _ in range(2))
     assert a.updates
     torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from agents import ACTION, BOTH, CPU, STATE, agent_for, fresh, tensors
 from learners import CUDA, ON_GPU
-from practice import Practice
+from lockstep import LockstepTrainer
 from support import make_checkpoint, wait_for
 
 from robolearn import Spec
@@ -64,11 +64,11 @@ def test_two_learners_make_the_update_of_one_with_both_batches(tmp_path, monkeyp
 
 @pytest.mark.parametrize("algo", ["dppo", "ppo", "a3c"])
 def test_and_with_both_rollouts(tmp_path, algo):
-    def practice(seed, steps):
-        return Practice(algo, "robots:Aim", seed, warmup_steps=20, rollout_steps=steps)
+    def train(seed, steps):
+        return LockstepTrainer(algo, "robots:Aim", seed, warmup_steps=20, rollout_steps=steps)
 
-    batches = [practice(seed, steps).train(20 + steps).batch for seed, steps in [(0, 40), (1, 20)]]
-    assert_updates_as_one(tmp_path, practice(0, 40).train(20).agent, batches)
+    batches = [train(seed, steps).train(20 + steps).batch for seed, steps in [(0, 40), (1, 20)]]
+    assert_updates_as_one(tmp_path, train(0, 40).train(20).agent, batches)
 
 
 def test_running_statistics_are_averaged_and_constants_stay_exact(tmp_path):

@@ -5,7 +5,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import torch
-from learners import LearnerRig
+from learners import LearnerHarness
 from robots import Counter
 from support import make_step, wait_for
 
@@ -26,63 +26,63 @@ SPEC = Counter.spec
     [("free", 0.1, 5), ("free", 3, 150), ("paired", 3, 50), ("inline", 3, 50)],
 )
 def test_updates_stop_at_the_update_to_data_ratio(tmp_path, lockstep, schedule, ratio, updates):
-    rig, shutdown = LearnerRig(tmp_path, schedule, updates_per_step=ratio), Shutdown()
-    rig.prefetcher.set_lockstep(lockstep)
+    harness, shutdown = LearnerHarness(tmp_path, schedule, updates_per_step=ratio), Shutdown()
+    harness.prefetcher.set_lockstep(lockstep)
     threads = [
-        shutdown.spawn(rig.prefetcher.run, shutdown),
-        shutdown.spawn(rig.trainer.run, rig.prefetcher, shutdown),
+        shutdown.spawn(harness.prefetcher.run, shutdown),
+        shutdown.spawn(harness.trainer.run, harness.prefetcher, shutdown),
     ]
     for index in range(61):
-        rig.prefetcher.deliver(0, make_step(SPEC, index=index))
-    wait_for(lambda: rig.prefetcher.steps == 60 and rig.prefetcher.is_idle)
-    wait_for(lambda: rig.published.manifest.updates == updates)
+        harness.prefetcher.deliver(0, make_step(SPEC, index=index))
+    wait_for(lambda: harness.prefetcher.steps == 60 and harness.prefetcher.is_idle)
+    wait_for(lambda: harness.published.manifest.updates == updates)
     shutdown.request()
     for thread in threads:
         thread.join()
-    assert rig.agent.updates == updates
+    assert harness.agent.updates == updates
 
 
 def test_a_published_policy_never_changes_and_holds_only_the_policy(tmp_path):
-    rig = LearnerRig(tmp_path)
-    first = rig.trainer.publisher.newest
+    harness = LearnerHarness(tmp_path)
+    first = harness.trainer.publisher.newest
     before = {name: tensor.copy() for name, tensor in first.policy.tensors.items()}
-    rig.update()
-    rig.trainer.publish()
+    harness.update()
+    harness.trainer.publish()
     np.testing.assert_equal(first.policy.tensors, before)
-    assert rig.published.manifest.policy_version == first.version + 1
-    assert all(name.startswith("policy.") for name in rig.published.tensors)
+    assert harness.published.manifest.policy_version == first.version + 1
+    assert all(name.startswith("policy.") for name in harness.published.tensors)
 
 
 def test_a_restarted_learner_numbers_on_from_what_the_server_has_seen(tmp_path):
-    rig = LearnerRig(tmp_path)
+    harness = LearnerHarness(tmp_path)
     for seen, version in ((0, 0), (40, 41), (41, 41)):
-        rig.trainer.publisher.number_above(seen)
-        assert rig.published.manifest.policy_version == version
+        harness.trainer.publisher.number_above(seen)
+        assert harness.published.manifest.policy_version == version
 
 
 def test_a_diverged_learner_goes_back_instead_of_publishing_and_in_the_end_gives_up(tmp_path):
-    rig = LearnerRig(tmp_path)
-    rig.update()
-    rig.trainer.finish()
-    good = Checkpoint.load(rig.run.newest_checkpoint())
+    harness = LearnerHarness(tmp_path)
+    harness.update()
+    harness.trainer.finish()
+    good = Checkpoint.load(harness.run.newest_checkpoint())
     for _ in range(5):
-        rig.update(reward=3e38)
-        rig.trainer.publish()
-        np.testing.assert_equal(rig.published.policy_tensors, good.policy_tensors)
-        assert rig.agent.updates == 1
-    rig.update(reward=3e38)
+        harness.update(reward=3e38)
+        harness.trainer.publish()
+        np.testing.assert_equal(harness.published.policy_tensors, good.policy_tensors)
+        assert harness.agent.updates == 1
+    harness.update(reward=3e38)
     with pytest.raises(RobolearnError, match="diverged 6 times"):
-        rig.trainer.save()
-    np.testing.assert_equal(Checkpoint.load(rig.run.newest_checkpoint()).tensors, good.tensors)
+        harness.trainer.save()
+    np.testing.assert_equal(Checkpoint.load(harness.run.newest_checkpoint()).tensors, good.tensors)
 
 
 def test_a_metric_named_after_a_tensor_does_not_take_its_place(tmp_path):
-    rig = LearnerRig(tmp_path)
-    state = {name: tensor.numpy() for name, tensor in rig.agent.state_dict().items()}
-    rig.agent.learn = lambda batch, plan: {name: torch.tensor(7.0) for name in state}
-    rig.update()
-    rig.trainer.finish()
-    saved = Checkpoint.load(rig.run.newest_checkpoint()).tensors
+    harness = LearnerHarness(tmp_path)
+    state = {name: tensor.numpy() for name, tensor in harness.agent.state_dict().items()}
+    harness.agent.learn = lambda batch, plan: {name: torch.tensor(7.0) for name in state}
+    harness.update()
+    harness.trainer.finish()
+    saved = Checkpoint.load(harness.run.newest_checkpoint()).tensors
     np.testing.assert_equal(saved, {**state, "random_state": saved["random_state"]})
 
 
@@ -104,7 +104,7 @@ def test_the_output_queue_drops_instead_of_blocking(tmp_path):
 
 
 def test_a_default_replay_shrinks_to_fit_and_a_chosen_one_is_refused(tmp_path, monkeypatch):
-    agent = LearnerRig(tmp_path).agent
+    agent = LearnerHarness(tmp_path).agent
     arguments = (Run(tmp_path), agent.policy.preprocessor, agent.needs)
     monkeypatch.setattr(
         replay, "memory_bytes", lambda: 4000 * ReplayBuffer.row_bytes(agent.policy.preprocessor)

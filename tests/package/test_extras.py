@@ -6,10 +6,10 @@ import shutil
 import sys
 
 import pytest
-from test_install import ROOT, run
+from support import GOLDEN, ROOT
+from support import run_outside as run
 
 pytestmark = pytest.mark.skipif("ROBOLEARN_TEST_EXTRAS" not in os.environ, reason="`make extras`")
-GOLDEN = ROOT / "tests/golden"
 SETUP = configparser.ConfigParser()
 SETUP.read(ROOT / "setup.cfg")
 EXTRAS = SETUP["options.extras_require"]
@@ -24,7 +24,6 @@ USES = {  # commands, and what the last one says if it cannot succeed here
     "video": ([EVAL.format("run") + " --video film.mp4"], ""),
     "gamepad": (["robot --robot robots:Dot --teleop gamepad"], "No gamepad is plugged in"),
     "pretrained": ([f"{TRAIN} --pretrained timm/resnet18.a1_in1k"], ""),
-    "onnx": (["export run --output a.onnx", EVAL.format("a.onnx")], ""),
     "lerobot": (["data export run out --format lerobot", "data import out back"], ""),
     "minari": (["data export run out-v0 --format minari", "data import out-v0 back"], ""),
     "mcap": (["data export run out.mcap"], ""),

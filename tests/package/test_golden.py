@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from practice import CPU, mean_return, open_robot
+from lockstep import CPU, mean_return, open_robot
 from support import ROOT, status, stored_steps
 
 from robolearn.algos.registry import configure, find_algorithm

@@ -1,32 +1,17 @@
 """Installed as users install it, away from the checkout."""
 
 import json
-import os
 import shutil
-import subprocess
 import sys
 import sysconfig
 
 import pytest
 from support import ROOT, free_endpoint, make_checkpoint
+from support import run_outside as run
 
 from robolearn.robot.sim.reach import Reach
 
 pytestmark = pytest.mark.slow
-
-
-def run(*command, folder, code=0):
-    environment = {key: value for key, value in os.environ.items() if key != "PYTHONPATH"}
-    result = subprocess.run(
-        list(map(str, command)),
-        cwd=folder,
-        env=environment,
-        capture_output=True,
-        text=True,
-        check=False,
-    )
-    assert result.returncode == code, result.stdout + result.stderr
-    return result.stdout + result.stderr
 
 
 @pytest.fixture
@@ -83,6 +68,4 @@ def test_a_robot_computer_needs_no_torch(tmp_path, source, processes):
 
     processes.run("export", "policy.safetensors", "--output", "policy.onnx")
     exported = ("eval", "policy.onnx", *evaluate[2:], "--episodes", 1)
-    assert "pip install onnxruntime" in run("env/bin/robolearn", *exported, folder=tmp_path, code=2)
-    run("env/bin/pip", "install", "onnxruntime", folder=tmp_path)
     assert "mean return" in run("env/bin/robolearn", *exported, folder=tmp_path)

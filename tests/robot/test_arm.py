@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from rigs import lapse
+from harness import lapse
 from support import ROOT
 
 from robolearn.core.errors import InputError
@@ -57,10 +57,10 @@ def test_the_ur5s_tip_follows_from_its_published_parameters():
 
 
 @pytest.mark.parametrize("name", ["so101", "dynamixel"])
-def test_torque_comes_on_without_a_jump(emulate, rig, name):
+def test_torque_comes_on_without_a_jump(emulate, harness, name):
     """The servos have an old goal, and the arm is moved by hand after the driver has opened."""
     emulator = emulate(name)
-    running = rig(emulator, reset="none", baud=1_000_000)
+    running = harness(emulator, reset="none", baud=1_000_000)
     emulator.device.motors[0].position = 70.0
     start = angles(emulator)
     running.arm(8)
@@ -69,10 +69,10 @@ def test_torque_comes_on_without_a_jump(emulate, rig, name):
 
 
 @pytest.mark.parametrize("torque", [0, 1])
-def test_the_stop_after_a_refused_start_makes_no_jump(emulate, rig, torque):
+def test_the_stop_after_a_refused_start_makes_no_jump(emulate, harness, torque):
     """Someone has moved the arm and changed a servo since the driver opened."""
     emulator = emulate("so101")
-    running, servo = rig(emulator), emulator.device.servos[1]
+    running, servo = harness(emulator), emulator.device.servos[1]
     servo.motor.position = 70.0
     servo[so101.GOAL], servo[so101.TORQUE] = 2843, torque
     emulator.device.servos[2][so101.MIN_POSITION] = 5
@@ -95,9 +95,9 @@ def test_a_late_reply_is_not_taken_for_the_next_registers(emulate, open_robot):
         assert [bus.read(each) for each in registers] == truth
 
 
-def test_a_goal_of_a_blocked_joint_stays_near_it(emulate, rig):
+def test_a_goal_of_a_blocked_joint_stays_near_it(emulate, harness):
     emulator = emulate("so101", stalled=1)
-    running, furthest = rig(emulator, 2.4, joints="shoulder_pan"), []
+    running, furthest = harness(emulator, 2.4, joints="shoulder_pan"), []
     motor = emulator.device.motors[0]
     running.arm().until(lambda: furthest.append(motor.goal) or running.loop.latch.held_by)
     assert 8 < max(furthest) < 10.2
@@ -108,18 +108,18 @@ def test_a_goal_of_a_blocked_joint_stays_near_it(emulate, rig):
 
 
 @pytest.mark.parametrize("control", ["delta", "velocity", "position"])
-def test_limits_hold_under_every_control(emulate, rig, control):
+def test_limits_hold_under_every_control(emulate, harness, control):
     emulator = emulate("so101")
     limits = {"joints": "shoulder_pan", "max_position": 12, "max_speed": 50, "control": control}
-    running = rig(emulator, 1000, **limits).arm(14)
+    running = harness(emulator, 1000, **limits).arm(14)
     seen = [step.observation["joints"][0] for step in running.steps]
     assert max(seen) == pytest.approx(12, abs=0.3) and np.diff(seen).max() < 2 * 50 * 0.04
     assert angles(emulator) == pytest.approx([12, *HOME[1:]], abs=0.3)
 
 
-def test_the_tip_moves_as_told_and_slides_along_the_workspace(emulate, rig):
+def test_the_tip_moves_as_told_and_slides_along_the_workspace(emulate, harness):
     emulator = emulate("so101")
-    running = rig(emulator, (0, 0.003, 0, 0), move_tip=True, workspace=BOX).arm(20)
+    running = harness(emulator, (0, 0.003, 0, 0), move_tip=True, workspace=BOX).arm(20)
     start, end = (running.steps[at].observation["tip"] for at in (0, -1))
     assert running.steps[1].applied == pytest.approx([0, 0.003, 0, 0], abs=2e-4)
     assert end == pytest.approx([start[0], 0.03, start[2]], abs=0.002)
@@ -140,29 +140,29 @@ def test_the_tip_never_sticks_to_a_wall(emulate, open_robot):
     assert tip[2] == pytest.approx(0.08, abs=0.002)
 
 
-def test_a_joint_at_its_limit_does_not_turn_the_tip_out_of_the_workspace(emulate, rig):
+def test_a_joint_at_its_limit_does_not_turn_the_tip_out_of_the_workspace(emulate, harness):
     """Held back alone, the wrist would let the others carry the tip through the floor."""
     limits = {"joints": ["shoulder_lift", "wrist_flex"], "min_position": [-90, 84]}
-    running = rig(emulate("so101"), (0.3, -2.4), workspace=BOX, **limits).arm(60)
+    running = harness(emulate("so101"), (0.3, -2.4), workspace=BOX, **limits).arm(60)
     assert min(step.observation["tip"][2] for step in running.steps) > 0.078
 
 
-def test_joint_moves_stay_inside_the_workspace_too(emulate, rig):
-    running = rig(emulate("so101"), 2.0, joints="shoulder_lift", workspace=BOX).arm(20)
+def test_joint_moves_stay_inside_the_workspace_too(emulate, harness):
+    running = harness(emulate("so101"), 2.0, joints="shoulder_lift", workspace=BOX).arm(20)
     assert 0.079 < running.steps[-1].observation["tip"][2] < 0.095
 
 
-def test_resets_go_home_or_near_it(emulate, rig):
+def test_resets_go_home_or_near_it(emulate, harness):
     settings = {"joints": "shoulder_pan", "episode_steps": 4, "max_speed": 200}
     for reset, most in (("home", 0.5), ("random", 22)):
-        running = rig(emulate("so101"), 3.0, reset=reset, **settings).arm(12)
+        running = harness(emulate("so101"), 3.0, reset=reset, **settings).arm(12)
         starts = np.array([s.observation["joints"][0] for s in running.steps if s.index == 0])
         assert most / 4 * (reset == "random") <= abs(starts).max() < most
 
 
-def test_a_stop_ends_a_reset(emulate, rig):
+def test_a_stop_ends_a_reset(emulate, harness):
     emulator = emulate("so101")
-    running = rig(emulator, home=[100, *HOME[1:]])
+    running = harness(emulator, home=[100, *HOME[1:]])
     running.loop.command("arm")
     running.until(lambda: angles(emulator)[0] > 5)
     running.loop.command("stop")
@@ -170,9 +170,9 @@ def test_a_stop_ends_a_reset(emulate, rig):
     assert angles(emulator)[0] < 40 and not running.steps
 
 
-def test_the_watchdog_is_on_while_dynamixels_move(emulate, rig):
+def test_the_watchdog_is_on_while_dynamixels_move(emulate, harness):
     emulator = emulate("dynamixel", baud=57_600, servos=[3, 9])
-    running = rig(emulator).arm()
+    running = harness(emulator).arm()
     assert running.robot.hardware.joints.names == ["servo_3", "servo_9"]
     assert [servo[dynamixel.WATCHDOG] for servo in emulator.device.servos.values()] == [6, 6]
 

@@ -5,7 +5,7 @@ from contextlib import closing
 import cv2
 import numpy as np
 import pytest
-from rigs import lapse
+from harness import lapse
 from support import wait_for
 
 from robolearn.core.errors import Fault, InputError
@@ -32,9 +32,9 @@ def test_a_slow_reader_gets_the_newest_frame(emulate, open_robot, webcam):
 
 
 @pytest.mark.parametrize("state", ["frozen", "lost"])
-def test_a_dead_camera_holds_the_robot_and_cuts_the_episode(emulate, rig, webcam, state):
+def test_a_dead_camera_holds_the_robot_and_cuts_the_episode(emulate, harness, webcam, state):
     emulator = emulate("serial")
-    running = rig(emulator, 10.0, camera="wrist=0").arm(5)
+    running = harness(emulator, 10.0, camera="wrist=0").arm(5)
     webcam.state = state
     wait_for(lambda: not emulator.device.is_armed)
     assert running.loop.latch.held_by is None  # It stops well before the fault is reported.
@@ -50,9 +50,9 @@ def test_a_dead_camera_holds_the_robot_and_cuts_the_episode(emulate, rig, webcam
     assert max(uses.values()) <= 4  # within 0.12 s of its capture
 
 
-def test_a_brief_freeze_holds_the_robot_and_costs_no_episode(emulate, rig, webcam):
+def test_a_brief_freeze_holds_the_robot_and_costs_no_episode(emulate, harness, webcam):
     emulator = emulate("serial")
-    running = rig(emulator, 10.0, camera=0, max_sensor_age=2).arm()
+    running = harness(emulator, 10.0, camera=0, max_sensor_age=2).arm()
     webcam.state = "frozen"
     wait_for(lambda: not emulator.device.is_armed)
     webcam.state = "live"

@@ -4,7 +4,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
-from rigs import lapse
+from harness import lapse
 from support import wait_for
 
 from robolearn.core.errors import Fault
@@ -151,10 +151,10 @@ def test_no_driving_takes_it_over_an_edge(bench, cases=6):
 
 
 @pytest.mark.slow
-def test_neither_a_reset_nor_a_person_backs_it_off_a_stair(emulate, rig):
+def test_neither_a_reset_nor_a_person_backs_it_off_a_stair(emulate, harness):
     emulator = emulate("create2")
     emulator.device.edge = 175
-    running = rig(emulator, -300, reset="random").arm()
+    running = harness(emulator, -300, reset="random").arm()
     running.until(
         lambda: running.loop.command("steer", "-1 -1") and running.steps[-1].source is Source.HUMAN
     )
@@ -164,9 +164,9 @@ def test_neither_a_reset_nor_a_person_backs_it_off_a_stair(emulate, rig):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("end", ["computer's", "Create's"])
-def test_it_is_stopped_as_soon_as_its_cable_is_back(emulate, rig, end):
+def test_it_is_stopped_as_soon_as_its_cable_is_back(emulate, harness, end):
     emulator = emulate("create2")
-    device, running = emulator.device, rig(emulator, (-100, 100)).arm()
+    device, running = emulator.device, harness(emulator, (-100, 100)).arm()
     if end == "computer's":
         emulator.switch(unplugged=True)
     else:

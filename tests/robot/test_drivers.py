@@ -5,7 +5,7 @@ import signal
 
 import numpy as np
 import pytest
-from rigs import lapse, swing
+from harness import lapse, swing
 from support import wait_for
 
 from robolearn.core.errors import InputError, RobolearnError
@@ -22,10 +22,10 @@ EVERY = pytest.mark.parametrize("kind", ROBOTS)
 
 
 @pytest.fixture
-def pair(emulate, rig, kind):
+def pair(emulate, harness, kind):
     name, settings, size = ROBOTS[kind]
     emulator = emulate(name)
-    return emulator, rig(emulator, swing(size), episode_steps=10_000, **settings)
+    return emulator, harness(emulator, swing(size), episode_steps=10_000, **settings)
 
 
 def fastest(emulator):
@@ -40,47 +40,47 @@ def place(emulator):
 
 @EVERY
 def test_it_moves_only_between_arm_and_stop(pair):
-    emulator, rig = pair
+    emulator, harness = pair
     start = place(emulator)
-    assert rig.held() == "not armed yet"
+    assert harness.held() == "not armed yet"
     lapse(emulator, 0.1)
     assert place(emulator) == start
-    rig.arm()
+    harness.arm()
     assert place(emulator) != start
-    rig.loop.command("estop")
-    assert rig.held() == "emergency stop"
+    harness.loop.command("estop")
+    assert harness.held() == "emergency stop"
     lapse(emulator, 0.25)
     assert fastest(emulator) < 0.1
 
 
 @EVERY
 def test_bad_packets_are_retried_and_a_lasting_loss_stops_it(pair):
-    emulator, rig = pair
-    rig.arm()
+    emulator, harness = pair
+    harness.arm()
     emulator.switch(corrupt=0.05, fragments=5)
-    rig.run(40)
-    assert {step.source for step in rig.steps if step.index} == {Source.POLICY}
-    assert rig.robot.hardware.line is None or rig.robot.hardware.line.retries > 0
+    harness.run(40)
+    assert {step.source for step in harness.steps if step.index} == {Source.POLICY}
+    assert harness.robot.hardware.line is None or harness.robot.hardware.line.retries > 0
     emulator.switch(corrupt=1)
-    assert "no sound" in rig.held()
+    assert "no sound" in harness.held()
     wait_for(lambda: fastest(emulator) < 0.1, 2)
     emulator.switch(corrupt=0)
-    rig.arm()
+    harness.arm()
 
 
 @EVERY
 def test_it_is_plugged_in_again_and_armed(pair):
-    emulator, rig = pair
-    rig.arm()
+    emulator, harness = pair
+    harness.arm()
     emulator.switch(unplugged=True)
-    assert "is unplugged" in rig.held()
-    rig.loop.command("arm")
-    assert "there is no port" in rig.held()
+    assert "is unplugged" in harness.held()
+    harness.loop.command("arm")
+    assert "there is no port" in harness.held()
     emulator.switch(unplugged=False)
     wait_for(emulator.port.exists)
-    assert rig.held()
-    rig.arm()
-    assert [step.episode for step in rig.steps if step.index == 0] == [1, 2]
+    assert harness.held()
+    harness.arm()
+    assert [step.episode for step in harness.steps if step.index == 0] == [1, 2]
 
 
 @pytest.mark.parametrize(
@@ -102,16 +102,16 @@ def test_it_is_plugged_in_again_and_armed(pair):
     ],
 )
 def test_trouble_latches_a_stop_that_names_the_joint(pair, kind, switch, reason):
-    emulator, rig = pair
-    rig.arm()
-    rig.policy = ROBOTS[kind][2]
+    emulator, harness = pair
+    harness.arm()
+    harness.policy = ROBOTS[kind][2]
     emulator.switch(**switch)
-    assert reason in rig.held()
+    assert reason in harness.held()
     emulator.switch(**{key: [] if key != "cliff" else False for key in switch})
     lapse(emulator, 0.4)
     assert fastest(emulator) < 0.1
-    rig.policy = 0
-    rig.arm()
+    harness.policy = 0
+    harness.arm()
 
 
 @pytest.mark.parametrize(
@@ -162,8 +162,8 @@ def test_it_comes_to_rest_when_the_host_dies(emulate, processes, kind, signal_):
     emulator = emulate(name)
     values = emulator.settings | settings
     script = (
-        "from rigs import Rig; from robolearn.robot.settings import DriverSettings\n"
-        f"Rig(DriverSettings.parse({values}), {size / 2}).arm(10_000)"
+        "from harness import LoopHarness; from robolearn.robot.settings import DriverSettings\n"
+        f"LoopHarness(DriverSettings.parse({values}), {size / 2}).arm(10_000)"
     )
     host = processes.python(script)
     wait_for(lambda: fastest(emulator) > 10)
@@ -211,14 +211,14 @@ def test_settings_that_cannot_be_kept_are_refused(emulate, open_robot, name, set
 
 @pytest.mark.parametrize("kind", ["create2"])
 def test_a_create_does_not_push_and_is_left_passive(pair):
-    emulator, rig = pair
-    emulator.device.place, rig.policy = 400 + 0j, (200, 200)
-    rig.arm().until(lambda: rig.steps[-1].observation["bumpers"].any())
-    rig.run(2)
-    assert rig.steps[-1].applied.tolist() == [0, 0]
-    for rig.policy in ((-100, -100), (100, -100)):
-        rig.run(8)
-        assert emulator.device.speeds == list(rig.policy)
-        assert rig.steps[-1].observation["wheels"] == pytest.approx(rig.policy, abs=40)
-    rig.close()
+    emulator, harness = pair
+    emulator.device.place, harness.policy = 400 + 0j, (200, 200)
+    harness.arm().until(lambda: harness.steps[-1].observation["bumpers"].any())
+    harness.run(2)
+    assert harness.steps[-1].applied.tolist() == [0, 0]
+    for harness.policy in ((-100, -100), (100, -100)):
+        harness.run(8)
+        assert emulator.device.speeds == list(harness.policy)
+        assert harness.steps[-1].observation["wheels"] == pytest.approx(harness.policy, abs=40)
+    harness.close()
     wait_for(lambda: emulator.device.mode == 1)

@@ -44,8 +44,8 @@ def board(program, tmp_path, stack):
     return SimpleNamespace(pins=pins, settings={"robot": "serial", "port": os.ttyname(theirs)})
 
 
-def test_it_homes_and_is_driven(board, rig):
-    running = rig(board, (0.5, -2.0))
+def test_it_homes_and_is_driven(board, harness):
+    running = harness(board, (0.5, -2.0))
     assert running.held() and not board.pins[MOTORS].any()
     running.arm(5)
     assert running.steps[0].observation["sensors"] == pytest.approx([0, 0], abs=0.05)
@@ -62,8 +62,8 @@ def test_its_time_out_is_not_fed_by_reading(board, open_robot):
     wait_for(lambda: robot.read() and not board.pins[MOTORS].any(), 2)
 
 
-def test_trouble_stops_it_and_is_told(board, rig):
-    running = rig(board, 0.1, reset="none").arm()
+def test_trouble_stops_it_and_is_told(board, harness):
+    running = harness(board, 0.1, reset="none").arm()
     board.pins[TROUBLE] = 0
     assert running.held() == "stopped: the robot says: the motors are overloaded"
     assert not board.pins[MOTORS].any()

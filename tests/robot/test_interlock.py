@@ -7,10 +7,9 @@ from types import SimpleNamespace
 
 import pytest
 import robots
-from rigs import FakeClockRig, during
+from harness import FakeClockHarness, during
 from support import Terminal, make_checkpoint, wait_for
 
-from robolearn.cluster.local import Child
 from robolearn.core.errors import RobolearnError
 from robolearn.core.process import SUSPENDED, HeartbeatReceiver, HeartbeatSender
 from robolearn.robot import interlock
@@ -54,28 +53,28 @@ def test_a_freeze_is_told_from_a_busy_machine(clocks, stall, sleep, was_stopped,
 def test_nothing_moves_after_a_freeze_and_an_arm_from_within_it_does_not_count(clocks, place):
     def freeze():
         clocks.now += 6
-        rig.loop.interlock.on_sigcont()
-        rig.robot.note("thaw")
+        harness.loop.interlock.on_sigcont()
+        harness.robot.note("thaw")
 
-    rig = FakeClockRig(
+    harness = FakeClockHarness(
         robots.Hardware(), delay=lambda step: (place == "answer" and freeze()) or 0.001
     )
-    rig.loop.interlock, rig.on_idle = Interlock(0.02, None), rig.shutdown.request
+    harness.loop.interlock, harness.on_idle = Interlock(0.02, None), harness.shutdown.request
     if place != "answer":
-        during(rig, place, freeze, lambda: place != "read" or rig.robot.count)
-    rig.loop.command("arm")
-    rig.run(seconds=1)
-    after = rig.robot.calls[rig.robot.calls.index("thaw") + 1 :]
+        during(harness, place, freeze, lambda: place != "read" or harness.robot.count)
+    harness.loop.command("arm")
+    harness.run(seconds=1)
+    after = harness.robot.calls[harness.robot.calls.index("thaw") + 1 :]
     assert [call for call in after if call != "stop"] == ["reset"] * (place == "reset")
     with pytest.raises(RobolearnError, match=SUSPENSION):
-        rig.loop.command("arm")
-    assert rig.loop.state == f"stopped: {SUSPENSION}"
+        harness.loop.command("arm")
+    assert harness.loop.state == f"stopped: {SUSPENSION}"
 
 
 @pytest.fixture
-def create(emulate, rig):
+def create(emulate, harness):
     """The control loop on an emulated Create 2."""
-    return rig(emulate("create2"), 0.05, reset="none")
+    return harness(emulate("create2"), 0.05, reset="none")
 
 
 def test_a_freeze_ends_a_built_in_reset(clocks, create):
@@ -100,11 +99,11 @@ def test_no_step_is_stored_for_an_action_that_a_built_in_driver_held_back(create
 
 
 def test_a_reset_that_holds_the_gil_is_no_freeze(clocks):
-    rig = FakeClockRig(robots.Hardware())
-    rig.loop.interlock = Interlock(0.02, None)
-    during(rig, "reset", lambda: setattr(clocks, "now", clocks.now + 6))
-    rig.loop.command("arm")
-    assert len(rig.run(seconds=0.09)) == 5
+    harness = FakeClockHarness(robots.Hardware())
+    harness.loop.interlock = Interlock(0.02, None)
+    during(harness, "reset", lambda: setattr(clocks, "now", clocks.now + 6))
+    harness.loop.command("arm")
+    assert len(harness.run(seconds=0.09)) == 5
 
 
 def test_old_heartbeats_prove_nothing_and_a_short_suspension_is_not_missed(clocks):
@@ -116,23 +115,6 @@ def test_old_heartbeats_prove_nothing_and_a_short_suspension_is_not_missed(clock
             for ahead in beats:
                 supervisor.beat(SUSPENDED if ahead is None else clocks.now + ahead)
             assert (watched.check() is None) == is_fine
-
-
-def test_a_childs_settings_are_not_on_its_command_line(tmp_path):
-    settings = {"robot": "robots:Counter", "camera": ["rtsp://me:hunter2@127.0.0.1:1/"], "typo": 1}
-    child = Child(["robot"], settings, tmp_path / "log")
-    shown = wait_for(Path(f"/proc/{child.pid}/cmdline").read_text)  # empty during the exec
-    child.wait()
-    assert "robolearn" in shown and "hunter2" not in shown
-    with pytest.raises(RobolearnError, match="typo"):
-        child.check()
-
-
-@pytest.fixture
-def calls(tmp_path, monkeypatch):
-    (diary := tmp_path / "diary").touch()
-    monkeypatch.setenv("ROBOT_DIARY", str(diary))
-    return lambda: [line.split()[0] for line in diary.read_text().splitlines() if line]
 
 
 def is_suspended(pid):

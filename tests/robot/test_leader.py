@@ -7,13 +7,13 @@ from robolearn.core.step import Source
 
 
 @pytest.fixture
-def pair(emulate, rig):
+def pair(emulate, harness):
     leader, follower = emulate("so101"), emulate("so101")
     leader.device.motors[0].position = 50.0  # far from where the follower is
 
     def start(**settings):
         lead = {"teleop": "leader", "leader_port": str(leader.port), "episode_steps": 1000}
-        return leader, rig(follower, **lead, **settings).arm()
+        return leader, harness(follower, **lead, **settings).arm()
 
     return start
 

@@ -3,7 +3,7 @@
 import dynamixel_sdk
 import pytest
 import scservo_sdk
-from rigs import lapse
+from harness import lapse
 from support import wait_for
 
 from robolearn.robot.drivers import so101

@@ -244,11 +244,11 @@ def test_the_emulated_arm_goes_home_without_touching_the_table(emulate, open_rob
 
 
 @pytest.mark.slow
-def test_with_no_way_home_every_arm_ends_in_a_stop_and_no_move(emulate, rig):
+def test_with_no_way_home_every_arm_ends_in_a_stop_and_no_move(emulate, harness):
     emulator = emulate("so101")
     emulator.device.motors[0].position = -60
     box = [0, -0.3, 0.05, 0.16, 0.3, 0.3]
-    running = rig(emulator, 1.0, joints="shoulder_pan", workspace=box, home=[60, *HOME[1:]])
+    running = harness(emulator, 1.0, joints="shoulder_pan", workspace=box, home=[60, *HOME[1:]])
     for _ in range(2):
         running.loop.command("arm")
         assert "finds no way" in running.held() and not running.steps

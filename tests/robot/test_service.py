@@ -5,7 +5,7 @@ from contextlib import ExitStack, closing
 
 import pytest
 import robots
-from rigs import FakeClockRig
+from harness import FakeClockHarness
 from support import make_checkpoint, wait_for
 
 import robolearn
@@ -30,7 +30,7 @@ def start(monkeypatch, tmp_path):
     def start(run, *kinds):
         Run(run).save_settings({})
         loops, run_id = (
-            [FakeClockRig(kind()).loop for kind in kinds or [robots.Counter]],
+            [FakeClockHarness(kind()).loop for kind in kinds or [robots.Counter]],
             Run(run).id,
         )
         monkeypatch.setattr(control, "robot_socket", lambda: socket(next(pids)))

@@ -4,7 +4,7 @@ import json
 
 import numpy as np
 import pytest
-from rigs import lapse
+from harness import lapse
 
 from robolearn.core.errors import Fault, InputError
 from robolearn.robot.drivers import dynamixel, so101
@@ -62,11 +62,11 @@ def test_a_raised_arm_gets_lerobots_protection_with_no_wear_and_no_drop(emulate,
     assert torques == {1} and not any(servo.eeprom_writes for servo in servos)
 
 
-def test_a_held_grasp_does_not_stop_the_run_but_a_hot_gripper_does(emulate, rig):
+def test_a_held_grasp_does_not_stop_the_run_but_a_hot_gripper_does(emulate, harness):
     emulator = emulate("so101", stalled=6)
     gripper = emulator.device.servos[6]
     gripper[so101.OVERLOAD_TORQUE], gripper.table[PROTECTION_TIME] = 25, 5
-    running = rig(emulator, -2.4, joints="gripper").arm()
+    running = harness(emulator, -2.4, joints="gripper").arm()
     running.until(lambda: gripper.answer().code == so101.OVERLOAD)
     running.run(6)
     emulator.switch(overheated=6)
@@ -93,13 +93,13 @@ def koch(emulator, offset, mode):
 @pytest.mark.parametrize(
     ("offset", "mode", "side"), [(1500, 4, -1), (-1900, 3, 1), (600, 3, 1), (1500, 1, -1)]
 )
-def test_a_koch_arms_joint_goes_to_its_limit_and_no_further(emulate, rig, offset, mode, side):
+def test_a_koch_arms_joint_goes_to_its_limit_and_no_further(emulate, harness, offset, mode, side):
     """With the larger offsets it starts past the encoder's zero, and so counts a turn off."""
     emulator = emulate("dynamixel")
     servo, middle = koch(emulator, offset, mode)
     servo.motor.position += 75 * side
     servo.other(0x08)  # as after switching on
-    running = rig(emulator, 2.4 * side, joints="servo_2", **FAST)
+    running = harness(emulator, 2.4 * side, joints="servo_2", **FAST)
     joints = running.robot.hardware.joints
     assert (joints.low[1], joints.high[1], joints.home[1]) == pytest.approx(
         (-87, 87, 75 * side), abs=0.1
@@ -140,10 +140,10 @@ def lerobot_file(folder, **changes):
     return str(folder / "koch.json")
 
 
-def test_a_koch_arms_gripper_keeps_its_current_limit_and_may_hold(emulate, rig, tmp_path):
+def test_a_koch_arms_gripper_keeps_its_current_limit_and_may_hold(emulate, harness, tmp_path):
     emulator = emulate("dynamixel", stalled=2)
     servo, _ = koch(emulator, 1500, dynamixel.CURRENT_POSITION_MODE)
-    rig(emulator, 2.4, calibration=lerobot_file(tmp_path), baud=1_000_000).arm(22)
+    harness(emulator, 2.4, calibration=lerobot_file(tmp_path), baud=1_000_000).arm(22)
     assert servo[dynamixel.MODE] == dynamixel.CURRENT_POSITION_MODE and servo.motor.load == 1
 
 

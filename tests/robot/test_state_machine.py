@@ -28,11 +28,11 @@ TO_SHOW = 0.3  # seconds in which a robot that was going to move would
 class Session:
     def __init__(self, processes, folder, rng):
         self.processes, self.run, self.rng = processes, folder / "run", rng
-        self.diary, self.history = folder / "diary", []
+        self.call_log, self.history = folder / "call_log", []
         self.is_armed, self.moves_allowed = False, 0
 
     def moves(self):
-        calls = [line.partition(" ")[0] for line in self.diary.read_text().splitlines()]
+        calls = [line.partition(" ")[0] for line in self.call_log.read_text().splitlines()]
         return calls.count("apply") + calls.count("reset")
 
     def check(self):
@@ -136,8 +136,8 @@ def script(rng):
 def test_hardware_never_moves_while_unarmed(processes, tmp_path, monkeypatch, seed):
     rng = random.Random(seed)
     session = Session(processes, tmp_path, rng)
-    session.diary.touch()
-    monkeypatch.setenv("ROBOT_DIARY", str(session.diary))
+    session.call_log.touch()
+    monkeypatch.setenv("ROBOT_CALL_LOG", str(session.call_log))
     try:
         session.start()
         for wants_armed, (event, *details) in script(rng):

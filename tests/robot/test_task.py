@@ -8,9 +8,9 @@ from robolearn.testing.devices.so101 import HOME
 PAN = {"joints": "shoulder_pan", "max_speed": 200}
 
 
-def test_a_reset_can_wait_for_the_user(emulate, rig):
+def test_a_reset_can_wait_for_the_user(emulate, harness):
     emulator = emulate("so101")
-    running = rig(emulator, 3.0, reset=["home", "wait"], episode_steps=3, **PAN)
+    running = harness(emulator, 3.0, reset=["home", "wait"], episode_steps=3, **PAN)
     running.loop.command("arm")
     for episode in (1, 2):
         assert running.held() == "waiting for the scene to be set"
@@ -36,11 +36,11 @@ def own_reset(move_to, rng):
     move_to([-20, *HOME[1:]])
 
 
-def test_a_function_replaces_any_part(emulate, rig):
+def test_a_function_replaces_any_part(emulate, harness):
     parts = ("reward", "success", "end", "reset")
     functions = {f"{part}_function": f"{__name__}:own_{part}" for part in parts}
     task = {"joint_goal": -20, "goal_tolerance": 100, "success_ends": True}
-    running = rig(emulate("so101"), 0.5, **PAN, **functions, **task).arm()
+    running = harness(emulate("so101"), 0.5, **PAN, **functions, **task).arm()
     first, last = running.steps[0], running.endings[0]
     assert first.observation["joints"] == pytest.approx([-20], abs=0.5)
     assert (last.index, last.terminated, last.reward) == (2, False, pytest.approx(6, abs=0.01))

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import robots
-from rigs import FakeClockRig, during
+from harness import FakeClockHarness, during
 from support import make_step, stored_steps, wait_for
 
 from robolearn import Box, Limits, Spec
@@ -44,19 +44,34 @@ def test_a_run_stores_exactly_the_interventions_with_the_persons_actions(process
 
 
 def test_a_script_intervenes_while_it_gives_an_action_and_the_keyboard_overrides_it():
-    rig = FakeClockRig(teleop=f"{__name__}:steps_10_to_19")
-    during(rig, "read", lambda: rig.loop.command("steer", "1"), lambda: rig.robot.count == 12)
-    during(rig, "read", lambda: rig.loop.command("steer", ""), lambda: rig.robot.count == 14)
-    actions = [step.applied[0] for step in rig.run(steps=20)]
+    harness = FakeClockHarness(teleop=f"{__name__}:steps_10_to_19")
+    during(
+        harness,
+        "read",
+        lambda: harness.loop.command("steer", "1"),
+        lambda: harness.robot.count == 12,
+    )
+    during(
+        harness,
+        "read",
+        lambda: harness.loop.command("steer", ""),
+        lambda: harness.robot.count == 14,
+    )
+    actions = [step.applied[0] for step in harness.run(steps=20)]
     assert actions == [0.5] * 9 + [-0.25] * 3 + [1] * 2 + [-0.25] * 5 + [0.5]
 
 
 def test_an_intervention_starts_on_the_next_tick_and_ends_without_input(monkeypatch):
-    rig = FakeClockRig()
-    monkeypatch.setattr(teleoperators, "time", rig.clock)
-    during(rig, "read", lambda: rig.loop.command("steer", "-1"), lambda: rig.robot.count == 3)
-    ticks = math.ceil(teleoperators.INPUT_TIMEOUT / rig.loop.period)
-    chosen = [(step.source, step.applied[0]) for step in rig.run(steps=3 + ticks + 1)]
+    harness = FakeClockHarness()
+    monkeypatch.setattr(teleoperators, "time", harness.clock)
+    during(
+        harness,
+        "read",
+        lambda: harness.loop.command("steer", "-1"),
+        lambda: harness.robot.count == 3,
+    )
+    ticks = math.ceil(teleoperators.INPUT_TIMEOUT / harness.loop.period)
+    chosen = [(step.source, step.applied[0]) for step in harness.run(steps=3 + ticks + 1)]
     policy, human = [(Source.POLICY, 0.5)], [(Source.HUMAN, -1)]
     assert chosen == policy * 3 + human * ticks + policy
 
@@ -64,29 +79,29 @@ def test_an_intervention_starts_on_the_next_tick_and_ends_without_input(monkeypa
 def test_an_intervention_passes_through_the_guard():
     def delay(step):
         if step.index >= 10:
-            rig.loop.command("steer", "-1")
+            harness.loop.command("steer", "-1")
         return 0.001
 
-    rig = FakeClockRig(delay=delay, max_change=[0.125], max_speed=[0.75])
-    applied = np.array([step.applied[0] for step in rig.run(steps=24)])
+    harness = FakeClockHarness(delay=delay, max_change=[0.125], max_speed=[0.75])
+    applied = np.array([step.applied[0] for step in harness.run(steps=24)])
     assert abs(np.diff(applied)).max() == 0.125 and applied.min() == -0.75
 
 
 def test_an_intervention_moves_no_robot_that_is_held():
-    rig = FakeClockRig(robots.Hardware())
-    rig.loop.command("steer", "1")
-    rig.on_idle = lambda: rig.clock.now > 1 and rig.shutdown.request()
-    assert not rig.run() and not rig.applied and set(rig.idled) == {"not armed yet"}
+    harness = FakeClockHarness(robots.Hardware())
+    harness.loop.command("steer", "1")
+    harness.on_idle = lambda: harness.clock.now > 1 and harness.shutdown.request()
+    assert not harness.run() and not harness.applied and set(harness.idled) == {"not armed yet"}
 
 
 def test_an_intervention_does_not_hide_a_dead_server():
     def never(step):
-        rig.loop.command("steer", "1")
+        harness.loop.command("steer", "1")
 
-    rig = FakeClockRig(robots.Hardware(), delay=never, watchdog=0.1)
-    rig.loop.command("arm")
-    assert {step.source for step in rig.run(seconds=1)} == {Source.HUMAN}
-    assert rig.loop.state == "stopped: the policy server does not answer"
+    harness = FakeClockHarness(robots.Hardware(), delay=never, watchdog=0.1)
+    harness.loop.command("arm")
+    assert {step.source for step in harness.run(seconds=1)} == {Source.HUMAN}
+    assert harness.loop.state == "stopped: the policy server does not answer"
 
 
 def test_axes_span_the_range_and_positions_move_from_where_they_are():

@@ -33,8 +33,8 @@ def test_the_stand_in_refuses_what_the_library_would(arguments):
         check_call(rtde_control.RTDEControlInterface, "speedJ", arguments)
 
 
-def test_it_only_listens_until_armed_and_then_keeps_its_limits(arm, rig):
-    running = rig(policy=5.0, **UR)
+def test_it_only_listens_until_armed_and_then_keeps_its_limits(arm, harness):
+    running = harness(policy=5.0, **UR)
     assert running.held() and not arm.running
     running.arm(35)
     speeds = [step.applied[0] for step in running.steps[1:]]
@@ -67,8 +67,8 @@ def test_the_watchdog_is_fed_at_rest_and_not_in_motion(arm, open_robot):
         ("safeguard", True, "safeguard"),
     ],
 )
-def test_trouble_latches_a_stop(arm, rig, name, value, reason):
-    running, before = rig(policy=0.05, **UR).arm(), getattr(arm, name)
+def test_trouble_latches_a_stop(arm, harness, name, value, reason):
+    running, before = harness(policy=0.05, **UR).arm(), getattr(arm, name)
     setattr(arm, name, value)
     assert reason in running.held()
     wait_for(lambda: not arm.advance().speeds.any(), 2)
@@ -194,13 +194,13 @@ def test_it_refuses_to_guess(arm, open_robot):
 
 
 @pytest.mark.parametrize("screen", ["reach", "track"])
-def test_the_published_experiment_runs(arm, rig, video, monkeypatch, screen):
+def test_the_published_experiment_runs(arm, harness, video, monkeypatch, screen):
     monkeypatch.chdir(ROOT)
     [values] = Topology("", read_toml(ROOT / "launch/ur5-reach.toml")).plan("here").robots
     frame = np.full((180, 320, 3), 255, np.uint8)
     frame[60:120, 130:190] = 250, 30, 30
     here = {"host": "stand-in", "camera": video(frame), "screen": screen, "screen_port": 0}
-    running = rig(**DriverSettings.pick(values) | here | {"episode_steps": 5}).arm()
+    running = harness(**DriverSettings.pick(values) | here | {"episode_steps": 5}).arm()
     assert running.steps[1].observation["camera"].shape == (90, 160, 3)
     assert running.steps[1].reward == pytest.approx(4, abs=0.01)
     assert not running.robot.hardware.joints.outside(arm.pose)

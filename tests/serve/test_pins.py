@@ -6,8 +6,8 @@ import signal
 from contextlib import closing
 
 import pytest
+from server_client import Client, action_of, save, serving
 from support import GOLDEN, free_endpoint, status, wait_for
-from test_server import Client, action_of, save, serving
 
 from robolearn.core.errors import InputError
 from robolearn.core.process import Shutdown

@@ -9,29 +9,17 @@ from dataclasses import replace
 import numpy as np
 import pytest
 from fuzz import hostile_messages
-from server_client import SPEC, Client, serving
-from support import make_checkpoint, make_step, status, wait_for
+from server_client import SPEC, Client, action_of, save, serving
+from support import status, wait_for
 
 from robolearn import Box, Image
 from robolearn.core.process import Shutdown
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.run import Run
-from robolearn.policy.loading import load_policy
 from robolearn.policy.network_policy import NetworkPolicy
 from robolearn.serve import server as server_module
 from robolearn.serve.hot_loading import FolderWatch
 from robolearn.wire.v1 import robot_pb2 as pb
-
-
-def save(folder, version, spec=SPEC, **tuning):
-    path = folder / f"v{version}.safetensors"
-    make_checkpoint(spec, seed=version, version=version, **tuning).save(path)
-    return path
-
-
-def action_of(path, fill=1):
-    policy = load_policy(Checkpoint.load(path), "")
-    return policy.act([policy.observe(None, make_step(SPEC, fill=fill))], None)[0].action[0]
 
 
 @pytest.fixture

@@ -12,9 +12,9 @@ from urllib.parse import urlsplit
 import numpy as np
 import pytest
 from browser import PHONE, chromium, visiting
-from histories import add_events, cut_run
 from playwright.sync_api import expect
 from robots import Counter
+from stored_runs import add_events, cut_run
 from support import GOLDEN, make_checkpoint, status, stored_steps, wait_for
 
 from robolearn.core.errors import RobolearnError

@@ -10,8 +10,8 @@ from http.client import HTTPConnection
 from urllib.parse import urlsplit
 
 import pytest
-from histories import SPEC, add_events, cut_run, episode, write_run
 from prometheus_client.parser import text_string_to_metric_families
+from stored_runs import SPEC, add_events, cut_run, episode, write_run
 from support import GOLDEN, status, wait_for
 
 from robolearn.core.errors import InputError

@@ -226,8 +226,11 @@ def test_frames_get_the_robots_crop_and_are_not_stretched_unasked(lerobot):
     film[:, 8:, 16:] = 200
 
     def run(crop, *flags):
-        seen, view = {**PLAIN.observations, "top": Image(4, 4)}, Provenance(cameras={"top": crop})
-        spec = replace(PLAIN, observations=seen, provenance=view)
+        seen, provenance = (
+            {**PLAIN.observations, "top": Image(4, 4)},
+            Provenance(cameras={"top": crop}),
+        )
+        spec = replace(PLAIN, observations=seen, provenance=provenance)
         found = lerobot([plain(3) | {"observation.images.top": film}], *flags, spec=spec)
         return found if isinstance(found, str) else found[0][0].observation["top"].mean()
 

@@ -19,10 +19,10 @@ import PIL.Image
 import pyarrow.parquet
 import pytest
 from dataset_files import DEGREES, JOINTS, LEROBOT, imported, outcome
-from histories import write_run
 from mcap.reader import make_reader
 from mcap_protobuf.decoder import DecoderFactory
 from minari.data_collector import EpisodeBuffer
+from stored_runs import write_run
 from support import GOLDEN, make_step, status
 
 from robolearn import Box, Discrete, Image, Spec

@@ -9,7 +9,7 @@ import numpy as np
 import PIL.Image
 import pytest
 from learners import trained
-from practice import Practice
+from lockstep import LockstepTrainer
 from robots import Aim, Dot, Hardware
 from support import make_checkpoint, status
 
@@ -41,7 +41,7 @@ def evaluate(cli, saved):
 
 
 def untrained(folder, robot):
-    Practice("ppo", robot).checkpoint().save(path := folder / "untrained.safetensors")
+    LockstepTrainer("ppo", robot).checkpoint().save(path := folder / "untrained.safetensors")
     return {"ref": path, "robot": ("--robot", robot, "--pace", "lockstep")}
 
 

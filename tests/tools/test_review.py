@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from histories import SPEC, cut_run, write_run
+from stored_runs import SPEC, cut_run, write_run
 from support import GOLDEN, make_step
 
 from robolearn import Box, Image, Spec

@@ -6,7 +6,7 @@ from contextlib import closing
 import numpy as np
 import pytest
 import robots
-from histories import episode, write_run
+from stored_runs import episode, write_run
 from support import GOLDEN, make_step
 
 from robolearn.core.errors import InputError

@@ -7,10 +7,10 @@ import av
 import numpy as np
 import pyarrow
 import pyarrow.parquet
-from histories import write_run
 from lerobot_side import JOINTS
 from minari.data_collector import EpisodeBuffer
 from minari.dataset.minari_storage import MinariStorage
+from stored_runs import write_run
 from support import GOLDEN, make_step
 
 from robolearn.data.episodes import read_episodes

@@ -23,13 +23,13 @@ def open_robot(name, **settings):
     return Driver.open(DriverSettings(robot=name, pace="lockstep", **settings))
 
 
-def play(robot, policy, rng=None, seed=None, episode=0):
+def run_episode(robot, policy, rng=None, seed=None, episode=0):
     """Yield an episode's steps. `policy()` is asked for anew at each."""
-    step, memory = Step(episode, 0, robot.reset(seed).observation), None
+    step, state = Step(episode, 0, robot.reset(seed).observation), None
     yield step
     while not step.is_last:
-        memory = policy().observe(memory, step)
-        [decision] = policy().act([memory], rng)
+        state = policy().observe(state, step)
+        [decision] = policy().act([state], rng)
         applied, reading = robot.apply(decision.action), robot.read()
         step = replace(
             Step(episode, step.index + 1, reading.observation, applied, reward=reading.reward),
@@ -41,11 +41,13 @@ def play(robot, policy, rng=None, seed=None, episode=0):
 
 
 def mean_return(robot, policy, episodes=20, rng=None):
-    steps = (step for seed in range(episodes) for step in play(robot, lambda: policy, rng, seed))
+    steps = (
+        step for seed in range(episodes) for step in run_episode(robot, lambda: policy, rng, seed)
+    )
     return sum(step.reward for step in steps) / episodes
 
 
-class Practice:
+class LockstepTrainer:
     def __init__(self, algo, robot, seed=0, lag=0, device=CPU, **tuning):
         torch.manual_seed(seed)
         self.algo, self.robot, self.rng = algo, open_robot(robot), np.random.default_rng(seed)
@@ -72,7 +74,9 @@ class Practice:
         while self.steps < steps:
             self.episodes += 1
             seed, self._seed = self._seed, None
-            for step in play(self.robot, lambda: self.policies[0], self.rng, seed, self.episodes):
+            for step in run_episode(
+                self.robot, lambda: self.policies[0], self.rng, seed, self.episodes
+            ):
                 self._learn(step)
         return self
 

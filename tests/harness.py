@@ -1,4 +1,4 @@
-"""Rigs that run the real control loop, with a scripted policy in place of the server."""
+"""Harnesses that run the real control loop, with a scripted policy in place of the server."""
 
 import threading
 import time
@@ -14,7 +14,7 @@ from robolearn.robot.settings import DriverSettings
 from robolearn.robot.teleoperators import Teleoperation
 
 
-class Rig:
+class LoopHarness:
     """Runs the loop in a thread, in real time.
 
     `policy` is an action, or a function of the step. One number stands for a whole action.
@@ -82,7 +82,7 @@ class FakeClock:
         self.now += seconds + self.overshoot
 
 
-class FakeClockRig:
+class FakeClockHarness:
     """Runs the loop on a fake clock. The policy answers 0.5 after `delay(step)`, never for None."""
 
     def __init__(self, robot=None, delay=lambda step: 0.001, **settings):
@@ -116,16 +116,16 @@ class FakeClockRig:
         self.on_idle()
 
 
-def during(rig, method, act, when=lambda: True):
+def during(harness, method, act, when=lambda: True):
     """Call `act` once, on entering the robot's method while `when()` is true."""
-    original, acts = getattr(rig.robot, method), [act]
+    original, acts = getattr(harness.robot, method), [act]
 
     def call(*arguments):
         if acts and when():
             acts.pop()()
         return original(*arguments)
 
-    setattr(rig.robot, method, call)
+    setattr(harness.robot, method, call)
 
 
 def swing(size, steps=5):
