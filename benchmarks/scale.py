@@ -8,6 +8,7 @@ replay full, and the server's (shrink, act).
 
 from __future__ import annotations
 
+import argparse
 import math
 import multiprocessing
 import resource
@@ -78,6 +79,7 @@ def measure(replay: int = 1, camera: int = 1, network: int = 1, episode: int = 1
 
 
 def main() -> None:
+    argparse.ArgumentParser(description=__doc__).parse_args()
     for name, factors in CASES.items():
         with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
             report(case=name, **pool.submit(measure, **factors).result())

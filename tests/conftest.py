@@ -1,6 +1,8 @@
+import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -22,6 +24,20 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and its
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job hands down SIG_IGN
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
+# Without cached bytecode, each of the hundreds of child processes compiles robolearn anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the imported libraries out of garbage collections, which would stall real-time tests."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
