@@ -4,6 +4,7 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
@@ -72,7 +73,6 @@ def calls(tmp_path, monkeypatch):
 def cli(capsys, monkeypatch):
     """Run a command in this process, and return its exit code, output and error output."""
     from robolearn.cli.main import main
-    from robolearn.core.process import Shutdown
 
     monkeypatch.setattr(Shutdown, "on_signals", lambda self: self)
 
@@ -80,6 +80,30 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         code = main([str(argument) for argument in arguments])
         return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def train_here(cli, tmp_path, monkeypatch):
+    """Run `robolearn train` to its end in tmp_path, and return all that it printed.
+
+    The services are real processes. Their supervisor is this one, because a new one would spend
+    seconds on importing torch, only to check the algorithm's flags.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        shutdown = Shutdown()
+        monkeypatch.setattr(Shutdown, "on_signals", lambda self: shutdown)
+        (time_limit := threading.Timer(180, shutdown.request)).start()
+        try:
+            found, output, errors = cli("train", *arguments)
+            assert not time_limit.finished.is_set(), f"it took too long: {output}"
+        finally:
+            time_limit.cancel()
+        assert found == code and "Traceback" not in output + errors, output + errors
+        return output + errors
 
     return run
 

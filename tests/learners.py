@@ -42,10 +42,13 @@ TINY = {
 ON_POLICY = ["ppo", "dppo", "trpo", "a3c"]
 
 
+def tiny_trainer(algo, robot=None, **more):
+    usual_robot, _, tuning = TINY[algo]
+    return LockstepTrainer(algo, f"robots:{robot or usual_robot}", **tuning | more)
+
+
 def train_tiny(algo, robot=None, steps=None, **more):
-    usual_robot, usual_steps, tuning = TINY[algo]
-    trainer = LockstepTrainer(algo, f"robots:{robot or usual_robot}", **tuning | more)
-    return trainer.train(steps or usual_steps)
+    return tiny_trainer(algo, robot, **more).train(steps or TINY[algo][1])
 
 
 def evaluation_return(trainer):

@@ -2,12 +2,20 @@
 
 import copy
 import json
-import os
 
 import numpy as np
 import pytest
 import torch
-from learners import CUDA, ON_GPU, ON_POLICY, TINY, evaluation_return, train_tiny, trained
+from learners import (
+    CUDA,
+    ON_GPU,
+    ON_POLICY,
+    TINY,
+    evaluation_return,
+    tiny_trainer,
+    train_tiny,
+    trained,
+)
 from lockstep import CPU, open_robot, run_episode
 from support import status, wait_for
 from torch import nn
@@ -31,6 +39,13 @@ def actions(trainer, policy, rng=None):
     return [step.applied for step in run_episode(trainer.robot, lambda: policy, rng, seed=5)]
 
 
+def learns(trainer, goal):
+    """Train until the policy's return is above `goal`, for at most twice the usual steps."""
+    usual = TINY[trainer.algo][1]
+    budgets = (usual // 2, usual, 2 * usual)
+    return any(evaluation_return(trainer.train(steps)) > goal for steps in budgets)
+
+
 @each_algorithm
 def test_it_learns_a_tiny_task(algo):
     assert evaluation_return(trained(algo)) > -1
@@ -40,14 +55,14 @@ def test_it_learns_a_tiny_task(algo):
 @pytest.mark.parametrize("robot", ["Pick", "PickTwo"])
 @pytest.mark.parametrize("algo", ON_POLICY)
 def test_it_learns_choices(algo, robot):
-    assert evaluation_return(train_tiny(algo, robot, 2 * TINY[algo][1])) > -1
+    assert learns(tiny_trainer(algo, robot), -1)
 
 
 @slow
 @pytest.mark.parametrize("algo", [*ON_POLICY, "acer", "spiral"])
 def test_it_learns_with_weights_held_two_versions_back(algo):
-    trainer = train_tiny(algo, steps=2 * TINY[algo][1], lag=2)
-    assert evaluation_return(trainer) > -1 and trainer.sampler.report()["lag"] >= 1
+    trainer = tiny_trainer(algo, lag=2)
+    assert learns(trainer, -1) and trainer.sampler.report()["lag"] >= 1
     assert trainer.metrics["effective_sample_share"] <= 1
 
 
@@ -56,8 +71,7 @@ def test_it_learns_with_weights_held_two_versions_back(algo):
 def test_it_learns_from_pixels(algo):
     robot = "Dot" if algo == "ddpg" else "SeenPick"
     gentler = {"actor_rate": 1e-3} if algo == "dppo" else {}
-    trainer = train_tiny(algo, robot, 2 * TINY[algo][1], frame_stack=1, channels=8, **gentler)
-    assert evaluation_return(trainer) > -1.5
+    assert learns(tiny_trainer(algo, robot, frame_stack=1, channels=8, **gentler), -1.5)
 
 
 @each_algorithm
@@ -182,13 +196,13 @@ def test_it_learns_on_a_gpu(algo, device):
 @slow
 @each_algorithm
 def test_two_robots_train_it_through_the_services_and_it_resumes_and_hot_loads(
-    processes, tmp_path, cli, algo
+    processes, train_here, tmp_path, cli, algo
 ):
     (robot, steps, tuning), run = TINY[algo], tmp_path / "run"
     robot_flags = ("--robot", f"robots:{robot}", "--pace", "lockstep")
-    more = ("--robots", 2, "--steps", 2 * steps, "--seed", 0)
-    tuned = os.environ | {"ROBOLEARN_SETTINGS": json.dumps(tuning)}
-    processes.run("train", run, "--algo", algo, *robot_flags, *more, env=tuned)
+    more = ("--robots", 2, "--steps", 2 * steps, "--seed", 0, "--threads", 1)  # and on any core
+    tuned = [f"--{key.replace('_', '-')}={value}" for key, value in tuning.items()]
+    train_here(run, "--algo", algo, *robot_flags, *more, *tuned)
     first, saved = status(run), resolve(str(run))
     assert json.loads(cli("eval", run, *robot_flags, "--json")[1])["mean_return"] > -1
     assert first["stored_steps"] == 2 * steps

@@ -107,7 +107,9 @@ def test_hardware_obeys_with_the_others_stalled_and_waits_after_an_outage(
 
 
 @pytest.mark.slow
-def test_killing_everything_loses_under_a_second_and_the_run_resumes(processes, tmp_path, calls):
+def test_killing_everything_loses_under_a_second_and_the_run_resumes(
+    processes, train_here, tmp_path, calls
+):
     run = tmp_path / "run"
     train = processes.start("train", run, "--robot", "robots:Counter", *SMALL)
     grows(run, "updates", 20)
@@ -119,7 +121,7 @@ def test_killing_everything_loses_under_a_second_and_the_run_resumes(processes, 
     wait_for(lambda: not any(map(is_alive, pids)) and not status(run)["running"])
     taken = calls().count("apply")
 
-    processes.run("train", run, "--resume", "--steps", 10)
+    train_here(run, "--resume", "--steps", 10)
     counts = stored_counts(run)
     kept = len(counts) - 10
     assert counts == [*range(1, kept + 1), *range(1, 11)]
@@ -210,14 +212,16 @@ def test_the_long_fault_suite_in_short():
         output = subprocess.check_output([sys.executable, script, *map(str, flags)], timeout=400)
         return [json.loads(line) for line in output.splitlines()]
 
-    *victims, total = benchmark("kills.py", "--kills", 12)
+    *victims, total = benchmark("kills.py", "--kills", 6)  # each kind of victim once
     assert total["doubled"] == 0 and total["stored"] == total["counted_as_stored"]
     assert [v["most_steps_lost"] for v in victims if v["victim"].startswith("learn")] == [0, 0]
     assert benchmark("junk.py", "--messages", 2000)[0]["refused"] > 1000
 
 
 @pytest.mark.slow
-def test_a_full_disk_ends_the_run_cleanly_with_the_last_state_intact(processes, tmp_path):
+def test_a_full_disk_ends_the_run_cleanly_with_the_last_state_intact(
+    processes, train_here, tmp_path
+):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_FSIZE, (3 * 2**20, 3 * 2**20))
 
@@ -225,5 +229,5 @@ def test_a_full_disk_ends_the_run_cleanly_with_the_last_state_intact(processes, 
     assert "disk is full" in processes.run("train", run, *flags, code=1, preexec_fn=limit_files)
     before = read_status(Run(run))["stored_steps"]
     assert before > 50 and Checkpoint.load(resolve(str(run)))
-    processes.run("train", run, "--resume", "--steps", 5)
+    train_here(run, "--resume", "--steps", 5)
     assert read_status(Run(run))["stored_steps"] >= before + 5

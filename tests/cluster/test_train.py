@@ -49,7 +49,7 @@ def test_it_learns_from_pixels_and_eval_agrees(processes, tmp_path, cli):
 
 
 @pytest.mark.slow
-def test_a_seeded_lockstep_run_repeats_and_resumes_whole(processes, tmp_path, cli):
+def test_a_seeded_lockstep_run_repeats_and_resumes_whole(processes, train_here, tmp_path, cli):
     flags = ("--robot", "gym:Pendulum-v1", *LOCKSTEP, "--steps", 130, "--seed", 7, *SMALL)
     for twin in [processes.start("train", name, *flags) for name in "ab"]:
         twin.finish()
@@ -59,7 +59,7 @@ def test_a_seeded_lockstep_run_repeats_and_resumes_whole(processes, tmp_path, cl
     code, _, error = cli("train", tmp_path / "a", *flags)
     assert code == 2 and "--resume" in error
     changed = processes.start("train", "b", "--resume", "--robot", "gym:MountainCarContinuous-v0")
-    said = processes.run("train", "a", "--resume", "--steps", 10, "--warmup-steps", 1000)
+    said = train_here("a", "--resume", "--steps", 10, "--warmup-steps", 1000)
     assert "resumed from step 130 and update 90" in said and "130 of the 130 stored steps" in said
     later = Checkpoint.load(resolve(str(tmp_path / "a")))
     assert (later.manifest.steps, later.manifest.updates) == (140, 90)

@@ -335,11 +335,11 @@ def test_a_replayed_update_never_waits_for_a_value(device):
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=ON_GPU)]
 )
-def test_it_learns_in_bfloat16_and_resumes(processes, tmp_path, device):
+def test_it_learns_in_bfloat16_and_resumes(train_here, tmp_path, device):
     flags = ("--robot", "robots:Dot", "--pace", "lockstep", "--steps", 700, "--seed", 0)
     tuning = ("--warmup-steps", 100, "--updates-per-step", 1, "--discount", 0.5, "--n-step", 1)
     small = ("--batch-size", 32, "--width", 32, "--precision", "bfloat16", "--device", device)
-    said = processes.run("train", "run", *flags, *tuning, *small)
+    said = train_here("run", *flags, *tuning, *small)
     assert "in bfloat16" in said and "cannot run as a CUDA graph" not in said
     assert status(tmp_path / "run")["mean_return"] > -2  # see Dot
-    assert "resumed from step 700" in processes.run("train", "run", "--resume", "--steps", 30)
+    assert "resumed from step 700" in train_here("run", "--resume", "--steps", 30)

@@ -24,13 +24,15 @@ FLAGS = ("--pace", "lockstep", "--warmup-steps", 40, "--batch-size", 8, "--width
 
 
 @pytest.mark.slow
-def test_a_run_outlasts_a_new_camera_size_a_new_colour_and_a_damaged_log(processes, tmp_path, cli):
+def test_a_run_outlasts_a_new_camera_size_a_new_colour_and_a_damaged_log(
+    processes, train_here, tmp_path, cli
+):
     run, once = Run(tmp_path / "run"), ("--steps", 60, "--keep-checkpoints", 1)
     grey, absent = ("--colour", 90, 90, 90), ("--colour", 250, 250, 0)
-    processes.run("train", run, "--robot", "robots:Dot", *FLAGS, *grey, *once)
+    train_here(run, "--robot", "robots:Dot", *FLAGS, *grey, *once)
     assert np.mean([step.reward for step in stored_steps(run.path) if step.index]) > 0
 
-    said = processes.run("train", run, "--resume", "--robot", "robots:LargeDot", *absent, *once)
+    said = train_here(run, "--resume", "--robot", "robots:LargeDot", *absent, *once)
     assert "rewarded anew" in said
     saved = Checkpoint.load(run.newest_checkpoint())
     assert (saved.manifest.steps, saved.manifest.spec.cameras["camera"].shape) == (120, (12, 16, 3))
@@ -44,14 +46,14 @@ def test_a_run_outlasts_a_new_camera_size_a_new_colour_and_a_damaged_log(process
     assert learner.says("with 100 of the 120 stored steps")
     learner.interrupt()
 
-    refused = processes.run("train", run, "--resume", "--env-arg", "zoom=3", *once, code=2)
+    refused = train_here(run, "--resume", "--env-arg", "zoom=3", *once, code=2)
     assert "--env-arg zoom is 3" in refused and "--accept-changes reward" in refused
 
     path = journal.files_in(run.experience)[-1]
     data, third = path.read_bytes(), path.stat().st_size // 3
     path.write_bytes(data[:third] + bytes(third) + data[2 * third :])
     accepting = ("--env-arg", "zoom=3", "--accept-changes", "reward", "--steps", 10)
-    said = processes.run("train", run, "--resume", *accepting)
+    said = train_here(run, "--resume", *accepting)
     assert run.newest_checkpoint().name == "step-000000130.safetensors" and "000000130" in said
     assert status(run.path)["stored_steps"] == 130 > experience.on_disk(run.experience).steps
     provenance = Checkpoint.load(run.newest_checkpoint()).manifest.spec.provenance

@@ -45,11 +45,9 @@ def test_it_resumes_with_its_settings_experience_and_outbox(processes, tmp_path)
 
 
 @pytest.mark.slow
-def test_a_rollout_that_was_under_way_is_completed(processes, tmp_path):
+def test_a_rollout_that_was_under_way_is_completed(train_here, tmp_path):
     run = shutil.copytree(ROLLOUTS, tmp_path / "run")
-    assert "resumed from step 70 and update 2" in processes.run(
-        "train", run, "--resume", "--steps", 15
-    )
+    assert "resumed from step 70 and update 2" in train_here(run, "--resume", "--steps", 15)
     assert (status(run)["updates"], status(run)["dropped_share"]) == (3, 0)
 
 

@@ -24,21 +24,27 @@ def source(tmp_path):
     identity = ("-c", "user.name=test", "-c", "user.email=test@example.com")
     for command in (["init"], ["add", "."], [*identity, "commit", "-m", "test"]):
         run("git", *command, folder=tmp_path / "source")
-    run(sys.executable, "-m", "venv", "env", folder=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", "env", folder=tmp_path)
     return tmp_path / "source"
 
 
-@pytest.mark.parametrize("origin", ["wheel", "git"])
-def test_the_demo_runs_once_installed(tmp_path, source, origin):
-    target = f"git+{source.as_uri()}"
-    if origin == "wheel":
-        run(sys.executable, "-m", "build", folder=source)  # by way of the source distribution
-        [target] = source.glob("dist/*.whl")
-    run("env/bin/pip", "install", "--no-deps", target, folder=tmp_path)
+def install(*arguments, folder):
+    pip = (sys.executable, "-m", "pip", "--python", "env/bin/python")
+    run(*pip, "install", "--no-compile", *arguments, folder=folder)
+
+
+def test_the_wheel_and_git_install_the_same_files_and_the_demo_runs(tmp_path, source):
+    def installed(target):
+        install("--no-deps", "--force-reinstall", target, folder=tmp_path)
+        files = [tmp_path / "env/bin/robolearn", *packages.glob("robolearn/**/*")]
+        return {path: path.read_bytes() for path in files if path.is_file()}
+
+    [packages] = tmp_path.glob("env/lib/*/site-packages")
+    run(sys.executable, "-m", "build", folder=source)  # by way of the source distribution
+    assert installed(f"git+{source.as_uri()}") == installed(*source.glob("dist/*.whl"))
     shutil.rmtree(source)
     # Borrow the dependencies, to save installing torch again. That folder's own .pth files, and
     # so the editable robolearn, stay out of reach.
-    [packages] = tmp_path.glob("env/lib/*/site-packages")
     (packages / "dependencies.pth").write_text(sysconfig.get_path("purelib"))
     assert "before-and-after.gif" in run(
         "env/bin/robolearn", "demo", "--seconds", 2, folder=tmp_path
@@ -48,8 +54,8 @@ def test_the_demo_runs_once_installed(tmp_path, source, origin):
 
 
 def test_a_robot_computer_needs_no_torch(tmp_path, source, processes):
-    run("env/bin/pip", "install", "-r", source / "requirements-robot.txt", folder=tmp_path)
-    run("env/bin/pip", "install", "--no-deps", source, folder=tmp_path)
+    install("-r", source / "requirements-robot.txt", folder=tmp_path)
+    install("--no-deps", source, folder=tmp_path)
     assert "No module named 'torch'" in run(
         "env/bin/python", "-c", "import torch", folder=tmp_path, code=1
     )

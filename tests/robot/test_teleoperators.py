@@ -34,9 +34,9 @@ def too_many(observation, steps):
 
 
 @pytest.mark.slow
-def test_a_run_stores_exactly_the_interventions_with_the_persons_actions(processes, tmp_path):
+def test_a_run_stores_exactly_the_interventions_with_the_persons_actions(train_here, tmp_path):
     flags = ("--robot", "robots:Counter", "--pace", "lockstep", "--steps", 25, "--warmup-steps", 15)
-    processes.run("train", "run", *flags, "--teleop", f"{__name__}:steps_10_to_19")
+    train_here("run", *flags, "--teleop", f"{__name__}:steps_10_to_19")
     steps = [step for step in stored_steps(tmp_path / "run") if step.index]
     assert [s.index for s in steps if s.source == Source.HUMAN] == list(range(10, 20))
     applied = {step.index: np.frombuffer(step.applied.data, "f4")[0] for step in steps}

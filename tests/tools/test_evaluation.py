@@ -190,11 +190,11 @@ def test_best_goes_by_evaluations_once_there_are_any(tmp_path):
 
 
 @pytest.mark.slow
-def test_an_evaluator_beside_training_scores_checkpoints_and_changes_nothing(processes, tmp_path):
+def test_an_evaluator_beside_training_scores_checkpoints_and_changes_nothing(train_here, tmp_path):
     flags = (*AIM, "--algo", "ddpg", "--steps", 600, "--seed", 0, "--warmup-steps", 200)
     marks = ("--checkpoint-steps", 200, "--updates-per-step", 0.5, "--discount", 0.3)
-    processes.run("train", "alone", *flags, *marks)
-    processes.run("train", "run", *flags, *marks, "--eval-episodes", 5)
+    train_here("alone", *flags, *marks)
+    train_here("run", *flags, *marks, "--eval-episodes", 5)
     run = Run(tmp_path / "run")
     events = [event for event in Tail(run.events).events() if event["kind"] == "evaluation"]
     scores = {event["steps"]: event["mean_return"] for event in events}

@@ -83,7 +83,7 @@ def test_bad_requests_to_fit_name_their_remedy(cli, tmp_path):
 
 
 @pytest.mark.slow
-def test_from_recording_to_a_skill_that_chance_would_not_find(processes, tmp_path):
+def test_from_recording_to_a_skill_that_chance_would_not_find(processes, train_here, tmp_path):
     processes.run("record", "demos", *PARK, *SCRIPT, "--no-key-reward", "--episodes", 10)
     quick = ("--success-seconds", 0.02, "--unsure-seconds", 0.04, "--updates", 300)
     fitted = json.loads(processes.run("reward", "fit", "demos", *quick, "--json"))
@@ -91,5 +91,5 @@ def test_from_recording_to_a_skill_that_chance_would_not_find(processes, tmp_pat
     assert (tmp_path / fitted["picture"]).exists()
     task = (*PARK, "--classifier", fitted["classifier"])
     budget = ("--steps", 300, "--warmup-steps", 80, "--seed", 0)
-    assert "demonstrated steps" in processes.run("train", "run", *task, "--demos", "demos", *budget)
+    assert "demonstrated steps" in train_here("run", *task, "--demos", "demos", *budget)
     assert json.loads(processes.run("eval", "run", *task, "--json"))["success_rate"] >= 0.9
