@@ -29,6 +29,9 @@ class LoopHarness:
         self.loop = ControlLoop(self.robot, self, settings, self._shutdown, teleop=self._teleop)
         self._thread = self._shutdown.spawn(self.loop.run, Budget(), iter([0]))
 
+    def connect(self, timeout):
+        self.connected = True
+
     def send(self, step):
         self.steps.append(step)
 
