@@ -162,7 +162,11 @@ def test_links_lead_somewhere(path):
 def test_the_commands_run_as_typed(tmp_path, name):
     """Except that installing has its own tests, runs are short, and the port is a free one."""
     endpoint = free_endpoint()
-    more = {"demo": "--seconds 1", "serve": f"--listen {endpoint}", "robot": f"--server {endpoint}"}
+    more = {
+        "demo": "--seconds 1",
+        "serve": f"--listen {endpoint}",
+        "robot": f"--server {endpoint} --seconds 1",
+    }
     with typing(name, tmp_path, more | {"sweep": "--seeds 0"}) as shell:
         assert shell.wait(600) == 0
 

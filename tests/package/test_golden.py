@@ -36,9 +36,9 @@ def test_its_checkpoint_acts_as_it_did(cli):
     )
 
 
-def test_it_resumes_with_its_settings_experience_and_outbox(processes, tmp_path):
+def test_it_resumes_with_its_settings_experience_and_outbox(train_here, tmp_path):
     run = shutil.copytree(GOLDEN, tmp_path / "run")
-    assert "with 25 of the 25 stored steps" in processes.run("train", run, "--resume", "--steps", 5)
+    assert "with 25 of the 25 stored steps" in train_here(run, "--resume", "--steps", 5)
     assert status(run)["stored_steps"] == sum(step.index > 0 for step in stored_steps(run)) == 45
     assert Checkpoint.load(resolve(str(run))).manifest.settings["width"] == 4
     assert not list(Run(run).outbox.iterdir())

@@ -11,10 +11,11 @@ from support import wait_for
 from robolearn.core.errors import InputError, RobolearnError
 from robolearn.core.step import Source
 
+BUS = {"baud": 1_000_000, "servos": [1, 2]}  # which spares a scan; test_arm.py has those
 ROBOTS = {
     "so101": ("so101", {}, 1.0),
-    "dynamixel": ("dynamixel", {"baud": 1_000_000}, 1.0),
-    "dynamixel-wheels": ("dynamixel", {"baud": 1_000_000, "control": "velocity"}, 50.0),
+    "dynamixel": ("dynamixel", BUS, 1.0),
+    "dynamixel-wheels": ("dynamixel", BUS | {"control": "velocity"}, 50.0),
     "create2": ("create2", {}, 100.0),
     "serial": ("serial", {}, 50.0),
 }
@@ -118,7 +119,7 @@ def test_trouble_latches_a_stop_that_names_the_joint(pair, kind, switch, reason)
     ("name", "settings"),
     [
         *(("so101", {"control": each}) for each in ("position", "delta", "velocity")),
-        *(("dynamixel", {"control": each, "baud": 1_000_000}) for each in ("position", "velocity")),
+        *(("dynamixel", BUS | {"control": each}) for each in ("position", "velocity")),
         ("so101", {"move_tip": True, "workspace": [0, -1, 0, 1, 1, 1]}),
         ("create2", {}),
         ("serial", {}),
