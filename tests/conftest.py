@@ -1,14 +1,17 @@
+import gc
 import os
 import shutil
 import signal
+import sys
 import tempfile
+import threading
 from contextlib import ExitStack, closing
 from pathlib import Path
 
 import cv2
 import pytest
+from harness import LoopHarness, Webcam
 from hypothesis import settings
-from rigs import Rig, Webcam
 from support import Processes
 
 from robolearn.core.process import Shutdown
@@ -22,6 +25,20 @@ os.environ.setdefault("OMP_NUM_THREADS", "1")  # tests run side by side, and its
 signal.signal(signal.SIGINT, signal.default_int_handler)  # a background job hands down SIG_IGN
 settings.register_profile("quick", derandomize=True, max_examples=100, deadline=None, database=None)
 settings.load_profile("quick")
+# Without cached bytecode, each of the hundreds of child processes compiles robolearn anew.
+os.environ.pop("PYTHONDONTWRITEBYTECODE", None)
+sys.dont_write_bytecode = False
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    """Keep the imported libraries out of garbage collections, which would stall real-time tests."""
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.freeze()
+        gc.enable()
 
 
 @pytest.fixture(autouse=True)
@@ -45,10 +62,17 @@ def processes(tmp_path):
 
 
 @pytest.fixture
+def calls(tmp_path, monkeypatch):
+    """Return the names of the robot's methods that have been called so far, in order."""
+    (call_log := tmp_path / "call_log").touch()
+    monkeypatch.setenv("ROBOT_CALL_LOG", str(call_log))
+    return lambda: [line.split()[0] for line in call_log.read_text().splitlines() if line]
+
+
+@pytest.fixture
 def cli(capsys, monkeypatch):
     """Run a command in this process, and return its exit code, output and error output."""
     from robolearn.cli.main import main
-    from robolearn.core.process import Shutdown
 
     monkeypatch.setattr(Shutdown, "on_signals", lambda self: self)
 
@@ -56,6 +80,30 @@ def cli(capsys, monkeypatch):
         capsys.readouterr()
         code = main([str(argument) for argument in arguments])
         return code, *capsys.readouterr()
+
+    return run
+
+
+@pytest.fixture
+def train_here(cli, tmp_path, monkeypatch):
+    """Run `robolearn train` to its end in tmp_path, and return all that it printed.
+
+    The services are real processes. Their supervisor is this one, because a new one would spend
+    seconds on importing torch, only to check the algorithm's flags.
+    """
+    monkeypatch.chdir(tmp_path)
+
+    def run(*arguments, code=0):
+        shutdown = Shutdown()
+        monkeypatch.setattr(Shutdown, "on_signals", lambda self: shutdown)
+        (time_limit := threading.Timer(180, shutdown.request)).start()
+        try:
+            found, output, errors = cli("train", *arguments)
+            assert not time_limit.finished.is_set(), f"it took too long: {output}"
+        finally:
+            time_limit.cancel()
+        assert found == code and "Traceback" not in output + errors, output + errors
+        return output + errors
 
     return run
 
@@ -93,12 +141,12 @@ def open_robot(stack):
 
 
 @pytest.fixture
-def rig(stack):
+def harness(stack):
     """Start the real control loop on a robot. It is not armed yet."""
 
     def start(emulator=None, policy=0.0, **settings):
         values = (emulator.settings if emulator else {}) | settings
-        return stack.enter_context(closing(Rig(DriverSettings.parse(values), policy)))
+        return stack.enter_context(closing(LoopHarness(DriverSettings.parse(values), policy)))
 
     return start
 

@@ -11,7 +11,7 @@ import pytest
 import torch
 from agents import BOTH, CPU, agent_for, fresh, random_batch, tensors
 from learners import CUDA, ON_GPU
-from practice import Practice
+from lockstep import LockstepTrainer
 from support import make_step, status
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -195,7 +195,7 @@ def test_graphs_are_recorded_while_another_thread_copies(device):
 def test_every_algorithm_repeats_bit_for_bit(device, algo):
     robot = {"acer": "robots:SeenPick", "spiral": "robots:Stamp"}.get(algo, "robots:Dot")
     tuning = find_algorithm(algo).Config.pick({"warmup_steps": 40, "rollout_steps": 20})
-    a, b = (Practice(algo, robot, device=device, **tuning).train(80).agent for _ in range(2))
+    a, b = (LockstepTrainer(algo, robot, device=device, **tuning).train(80).agent for _ in range(2))
     assert a.updates
     torch.testing.assert_close(a.state_dict(), b.state_dict(), rtol=0, atol=0)
 
@@ -335,11 +335,11 @@ def test_a_replayed_update_never_waits_for_a_value(device):
 @pytest.mark.parametrize(
     "device", [pytest.param("cpu", marks=pytest.mark.slow), pytest.param("cuda", marks=ON_GPU)]
 )
-def test_it_learns_in_bfloat16_and_resumes(processes, tmp_path, device):
+def test_it_learns_in_bfloat16_and_resumes(train_here, tmp_path, device):
     flags = ("--robot", "robots:Dot", "--pace", "lockstep", "--steps", 700, "--seed", 0)
     tuning = ("--warmup-steps", 100, "--updates-per-step", 1, "--discount", 0.5, "--n-step", 1)
     small = ("--batch-size", 32, "--width", 32, "--precision", "bfloat16", "--device", device)
-    said = processes.run("train", "run", *flags, *tuning, *small)
+    said = train_here("run", *flags, *tuning, *small)
     assert "in bfloat16" in said and "cannot run as a CUDA graph" not in said
     assert status(tmp_path / "run")["mean_return"] > -2  # see Dot
-    assert "resumed from step 700" in processes.run("train", "run", "--resume", "--steps", 30)
+    assert "resumed from step 700" in train_here("run", "--resume", "--steps", 30)

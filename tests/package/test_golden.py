@@ -12,7 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from practice import CPU, mean_return, open_robot
+from lockstep import CPU, mean_return, open_robot
 from support import ROOT, status, stored_steps
 
 from robolearn.algos.registry import configure, find_algorithm
@@ -36,20 +36,18 @@ def test_its_checkpoint_acts_as_it_did(cli):
     )
 
 
-def test_it_resumes_with_its_settings_experience_and_outbox(processes, tmp_path):
+def test_it_resumes_with_its_settings_experience_and_outbox(train_here, tmp_path):
     run = shutil.copytree(GOLDEN, tmp_path / "run")
-    assert "with 25 of the 25 stored steps" in processes.run("train", run, "--resume", "--steps", 5)
+    assert "with 25 of the 25 stored steps" in train_here(run, "--resume", "--steps", 5)
     assert status(run)["stored_steps"] == sum(step.index > 0 for step in stored_steps(run)) == 45
     assert Checkpoint.load(resolve(str(run))).manifest.settings["width"] == 4
     assert not list(Run(run).outbox.iterdir())
 
 
 @pytest.mark.slow
-def test_a_rollout_that_was_under_way_is_completed(processes, tmp_path):
+def test_a_rollout_that_was_under_way_is_completed(train_here, tmp_path):
     run = shutil.copytree(ROLLOUTS, tmp_path / "run")
-    assert "resumed from step 70 and update 2" in processes.run(
-        "train", run, "--resume", "--steps", 15
-    )
+    assert "resumed from step 70 and update 2" in train_here(run, "--resume", "--steps", 15)
     assert (status(run)["updates"], status(run)["dropped_share"]) == (3, 0)
 
 
