@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 from learners import TINY
-from practice import CPU, open_robot, play
+from lockstep import CPU, open_robot, run_episode
 from support import wait_for
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
@@ -109,7 +109,7 @@ def train(folder, algo, device):
     def drive():
         episode = 0
         while trainer.updates < 2 and not shutdown.requested:
-            for step in play(robot, lambda: policy, rng, episode=(episode := episode + 1)):
+            for step in run_episode(robot, lambda: policy, rng, episode=(episode := episode + 1)):
                 prefetcher.deliver(0, step)
             wait_for(lambda: prefetcher.is_idle or shutdown.requested)
         with EmulatedMps():

@@ -63,7 +63,7 @@ def test_bad_packets_are_retried_and_a_lasting_loss_stops_it(pair):
     assert {step.source for step in harness.steps if step.index} == {Source.POLICY}
     assert harness.robot.hardware.line is None or harness.robot.hardware.line.retries > 0
     emulator.switch(corrupt=1)
-    assert "no sound" in harness.held()
+    assert "no valid" in harness.held()
     wait_for(lambda: fastest(emulator) < 0.1, 2)
     emulator.switch(corrupt=0)
     harness.arm()
