@@ -12,7 +12,7 @@ from torch.nn.utils.rnn import pad_sequence, unpad_sequence
 
 from robolearn.core.spec import Box, Discrete
 from robolearn.core.step import Behaviour
-from robolearn.nets.distributions import Choices, Gaussian, squashed_gaussian
+from robolearn.nets.distributions import Choices, Gaussian
 from robolearn.nets.mlp import make_network
 from robolearn.nets.settings import PolicySettings, SequentialSettings
 
@@ -36,8 +36,8 @@ class Actor(nn.Module):
     def act(self, features: Tensor, noise: Tensor, memory: Tensor) -> Outputs:
         """Return the `action` that `noise` selects. Zeros select the likeliest.
 
-        Actions are from -1 to 1, or choices. A stochastic actor adds the `sample`, `log_prob` and
-        `distribution` of a `Behaviour`, and a recurrent one its `next_memory`.
+        Actions are from -1 to 1, or choices. An on-policy algorithm's actor adds the `sample`,
+        `log_prob` and `distribution` of a `Behaviour`, and a recurrent one its `next_memory`.
         """
         raise NotImplementedError
 
@@ -66,8 +66,8 @@ class SquashedActor(Actor):
 
     def act(self, features: Tensor, noise: Tensor, memory: Tensor) -> Outputs:
         gaussian = self(features)
-        sample, log_prob = squashed_gaussian(gaussian.mean, gaussian.log_std, noise)
-        return _drawn(sample.tanh(), sample, log_prob, gaussian.mean, gaussian.log_std)
+        sample = gaussian.mean + noise * gaussian.log_std.exp()
+        return {"action": sample.tanh(), "sample": sample}  # tanh would hide errors from a probe
 
 
 class DeterministicActor(Actor):

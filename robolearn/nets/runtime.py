@@ -15,7 +15,7 @@ from robolearn.core.spec import Array
 from robolearn.data.checkpoint import Checkpoint, under
 
 INPUT, OUTPUT = "input.", "output."  # in the names of a probe's tensors
-_CHECKED = ("action", "distribution", "next_memory")  # the other outputs follow from these
+_CHECKED = ("action", "sample", "distribution", "next_memory")  # log_prob follows from these
 _TOLERANCE = 0.005
 
 

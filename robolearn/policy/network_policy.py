@@ -62,7 +62,7 @@ class NetworkPolicy:
         actions = actions if self._is_discrete else self.preprocessor.from_unit(actions)
         for row, state in enumerate(states):
             behaviour = None
-            if rng and "sample" in outputs:
+            if rng and "log_prob" in outputs:
                 drawn = outputs["sample"][row], outputs["log_prob"].item(row)
                 behaviour = Behaviour(
                     *drawn, outputs["distribution"][row], memory[row], self._updates

@@ -97,6 +97,8 @@ class _Socket:
             if wakeup in select.select([self._descriptor, wakeup], [], [], left)[0]:
                 self._wakeup.drain()
                 return None
+            with suppress(zmq.Again):  # it is nearly always a message, so do not ask first
+                return self._socket.recv_multipart(_NOBLOCK)
         return self._socket.recv_multipart()
 
     def close(self) -> None:

@@ -102,7 +102,9 @@ def test_it_acts_as_that_network_does(cli, tmp_path, sizes, bgr):
         memory = policy.observe(memory, Step(1, index, seen))
     expected = their_output(actor, frames, seen["joint"], image)
     assert policy.act([memory], None)[0].action == pytest.approx(np.tanh(expected[:2]), abs=1e-4)
-    assert policy.act([memory], rng)[0].behaviour.distribution == pytest.approx(expected, abs=1e-3)
+    [explored] = policy.act([memory], rng)
+    sample = expected[:2] + np.exp(expected[2:]) * memory.noise
+    assert explored.action == pytest.approx(np.tanh(sample), abs=1e-4)
 
 
 def test_an_imported_policy_exports(tmp_path):

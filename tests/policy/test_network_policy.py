@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from policies import untidy
 from support import make_checkpoint, make_step
 
 from robolearn import Box, Image, Spec
@@ -66,7 +67,7 @@ def test_acting_computes_what_the_trained_network_does(cameras, chosen):
             weight += 0.2 * torch.randn_like(weight)
         network.normaliser.add(inputs, colours=True)
         network.encoder(*network.normaliser(inputs, augment=True), learning=True)
-        expected = torch.cat(network(inputs), 1).numpy()
+        mean, log_std = (each.numpy() for each in network(inputs))
     tensors = {name: t.numpy() for name, t in network.state_dict(prefix="policy.").items()}
     policy = policy_of(Checkpoint(Manifest(spec, "", {}, network.describe(), updates=1), tensors))
     memories = [
@@ -79,8 +80,9 @@ def test_acting_computes_what_the_trained_network_does(cameras, chosen):
         )
         for row, state in enumerate(inputs.state.numpy())
     ]
-    found = [each.behaviour.distribution for each in policy.act(memories, np.random.default_rng(0))]
-    assert np.array(found) == pytest.approx(expected, abs=2e-3)
+    found = np.array([each.action for each in policy.act(memories, np.random.default_rng(0))])
+    expected = np.tanh(mean + np.exp(log_std) * [state.noise for state in memories])
+    assert network.preprocessor.to_unit(found) == pytest.approx(expected, abs=2e-3)
 
 
 def test_a_batch_of_robots_acts_as_each_would_alone():
@@ -104,17 +106,13 @@ def test_warm_up_actions_are_uniform_and_drift():
 
 
 def test_the_behaviour_explains_the_action():
-    policy = policy_of(make_checkpoint(SPEC))
+    policy = policy_of(untidy(SPEC, "ppo"))
     [decision] = policy.act([policy.observe(None, make_step(SPEC))], np.random.default_rng(0))
     mean, log_std = torch.tensor(decision.behaviour.distribution).chunk(2)
-    action = torch.tensor(decision.behaviour.sample).tanh()
-    density = torch.distributions.TransformedDistribution(
-        torch.distributions.Normal(mean, log_std.exp()), torch.distributions.TanhTransform()
-    )
-    assert decision.behaviour.log_prob == pytest.approx(
-        density.log_prob(action).sum().item(), abs=1e-4
-    )
-    assert decision.action == pytest.approx([1, 100.5] + action.numpy() * [2, 0.5])
+    sample, normal = decision.behaviour.sample, torch.distributions.Normal(mean, log_std.exp())
+    log_prob = normal.log_prob(torch.tensor(sample)).sum().item()
+    assert decision.behaviour.log_prob == pytest.approx(log_prob, abs=1e-4)
+    assert decision.action == pytest.approx([1, 100.5] + sample.clip(-1, 1) * [2, 0.5])
 
 
 def test_the_preview_puts_a_keypoint_on_a_bright_spot():
