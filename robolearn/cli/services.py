@@ -1,4 +1,7 @@
-"""The commands that run one service, `robot`, `serve` and `learn`, and `keys` to secure them."""
+"""The commands that run one service, `robot`, `serve` and `learn`, and `keys` to secure them.
+
+The three start at the same moment, so each imports only its own service.
+"""
 
 from __future__ import annotations
 
@@ -14,10 +17,7 @@ from robolearn.core.process import Shutdown
 from robolearn.data.run import Run, run_named_by
 from robolearn.data.status import read_status
 from robolearn.learn.settings import LearnSettings
-from robolearn.policy.loading import with_recorded_networks
-from robolearn.robot.service import run_robot
 from robolearn.robot.settings import RobotSettings
-from robolearn.serve.service import run_server
 from robolearn.serve.settings import ServeSettings
 from robolearn.wire.auth import Keys
 
@@ -33,6 +33,7 @@ def robot_command(parser: Parser, arguments: list[str]) -> None:
     if settings.run and "server" not in values:
         server = read_status(Run(settings.run).require(), exact=False)["server"]
         settings = RobotSettings.parse(values | {"server": server or settings.server})
+    run_robot = import_quickly("robolearn.robot.service:run_robot")
     with hotkeys():
         run_robot(settings, Shutdown().on_signals())
 
@@ -45,6 +46,7 @@ def serve_command(parser: Parser, arguments: list[str]) -> None:
     run, values = Run(parsed.directory), parser.values(parsed)
     if not parser.is_supervised and (trained := run_named_by(parsed.directory)):
         run, values = trained, _with_recorded_policy(trained, parsed.directory, values)
+    run_server = import_quickly("robolearn.serve.service:run_server")
     run_server(run, ServeSettings.parse(values), Shutdown().on_signals())
 
 
@@ -53,6 +55,8 @@ def _with_recorded_policy(run: Run, ref: str, given: Values) -> Values:
 
     Services that were started one by one record no robot, and go on finding each other.
     """
+    from robolearn.policy.loading import with_recorded_networks
+
     values = with_recorded_networks(ref, run.reuse_settings(given, _REUSED_BY_SERVE))
     if not Run(ref).path.exists():  # it is RUN@WHICH
         if "checkpoint" in given:

@@ -54,10 +54,13 @@ def extra(module: str, name: str, purpose: str, package: str = "") -> Any:
 
 def import_quickly(name: str) -> Any:
     """Import module:name with the garbage collector paused, which saves a fifth of the time."""
+    if name.partition(":")[0] in sys.modules:
+        return pkgutil.resolve_name(name)
     gc.disable()
     try:
         return pkgutil.resolve_name(name)
     finally:
+        gc.freeze()  # modules are never garbage, and each later pass over torch's takes 0.1 s
         gc.enable()
 
 
