@@ -98,6 +98,9 @@ class Policy(Protocol):
     def act(self, memories: Sequence[Memory], rng: np.random.Generator | None, /) -> list[Decision]:
         """Decide for several robots at once: exploring with `rng`, deterministic without."""
 
+    def draw_ahead(self, memories: Sequence[Memory], rng: np.random.Generator, /) -> None:
+        """After `act`, draw the next step's noise while no robot waits. This is optional."""
+
     def previews(self, memory: Memory) -> dict[str, EncoderPreview]:
         """Return each camera's frame as the encoder gets it, with its keypoints."""
 

@@ -122,9 +122,10 @@ class Preprocessor:
         return (action - middle) * scale
 
     def from_unit(self, action: Array) -> Array:
-        (low, high), space = self.action_range, self.spec.action
-        action = np.minimum(low + (action + 1) * self._half_range, high)
-        return (action.round() if isinstance(space, Discrete) else action).astype(space.dtype)
+        (low, half, high), space = self._low_half_and_high, self.spec.action
+        action = np.minimum(low + (action + 1) * half, high)
+        action = action.round() if isinstance(space, Discrete) else action
+        return action.astype(space.dtype, copy=False)
 
     @cached_property
     def action_range(self) -> tuple[Array, Array]:
@@ -134,9 +135,9 @@ class Preprocessor:
         return np.array(action.low), np.array(action.high)
 
     @cached_property
-    def _half_range(self) -> Array:
+    def _low_half_and_high(self) -> tuple[Array, ...]:
         low, high = self.action_range
-        return (high - low) / 2
+        return tuple(each.astype(np.float32) for each in (low, (high - low) / 2, high))
 
     @cached_property
     def middle_and_scale(self) -> tuple[Array, Array]:

@@ -91,6 +91,9 @@ class ExportedPolicy:
     def act(self, states: Sequence[_State], rng: np.random.Generator | None, /) -> list[Decision]:
         return [Decision(state.action) for state in states]
 
+    def draw_ahead(self, states: Sequence[_State], rng: np.random.Generator, /) -> None:
+        pass
+
     def previews(self, memory: object) -> dict[str, EncoderPreview]:
         return {}
 

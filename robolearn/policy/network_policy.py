@@ -25,6 +25,7 @@ class PolicyState:
     readings: list[ProcessedReading]  # the frame stack, oldest first
     actor: object = None  # the kind of actor that the next two belong to
     noise: Array | None = None
+    is_noise_used: bool = True
     memory: Array | None = None  # a recurrent network's hidden state
 
 
@@ -48,12 +49,13 @@ class NetworkPolicy:
             first = preprocessor.prepare(step, None)
             return PolicyState(preprocessor, [first] * preprocessor.frame_stack)
         readings = [*memory.readings[1:], preprocessor.prepare(step, memory.readings[-1])]
-        return PolicyState(preprocessor, readings, memory.actor, memory.noise, memory.memory)
+        kept = memory.actor, memory.noise, memory.is_noise_used, memory.memory
+        return PolicyState(preprocessor, readings, *kept)
 
     def act(
         self, states: Sequence[PolicyState], rng: np.random.Generator | None, /
     ) -> list[Decision]:
-        noise = self._draw_noise(states, rng)
+        noise = self._take_noise(states, rng)
         if rng and self._warm_up_correlation is not None:
             return list(map(Decision, self.preprocessor.from_unit(uniform(noise))))
         memory = np.array([state.memory for state in states])
@@ -72,18 +74,24 @@ class NetworkPolicy:
             decisions.append(Decision(actions[row], behaviour))
         return decisions
 
-    def _draw_noise(self, states: Sequence[PolicyState], rng: np.random.Generator | None) -> Array:
-        for state in states:
-            if state.actor != self._actor:  # its episode has just begun, or another kind acted
-                state.actor, state.memory = self._actor, self._no_memory
-                state.noise = self._noise.start(len(self._no_noise), rng) if rng else self._no_noise
-        if rng is None:
-            return np.array([self._no_noise] * len(states))
+    def draw_ahead(self, states: Sequence[PolicyState], rng: np.random.Generator, /) -> None:
         last, warm_up = np.array([state.noise for state in states]), self._warm_up_correlation
         noise = self._noise.next(last, rng) if warm_up is None else correlated(last, warm_up, rng)
         for row, state in enumerate(states):
-            state.noise = noise[row]
-        return noise
+            state.noise, state.is_noise_used = noise[row], False
+
+    def _take_noise(self, states: Sequence[PolicyState], rng: np.random.Generator | None) -> Array:
+        for state in states:
+            if state.actor != self._actor:  # its episode has just begun, or another kind acted
+                state.actor, state.memory, state.is_noise_used = self._actor, self._no_memory, True
+                state.noise = self._noise.start(len(self._no_noise), rng) if rng else self._no_noise
+        if rng is None:
+            return np.array([self._no_noise] * len(states))
+        if used := [state for state in states if state.is_noise_used]:
+            self.draw_ahead(used, rng)
+        for state in states:
+            state.is_noise_used = True
+        return np.array([state.noise for state in states])
 
     def previews(self, memory: object) -> dict[str, EncoderPreview]:
         if not isinstance(memory, PolicyState) or memory.preprocessor != self.preprocessor:

@@ -142,6 +142,8 @@ class Server:
             )
             self._send(session.peer, session.id, action=session.answer)
             session.unseen, session.behaviour = [], decision.behaviour if comparable else None
+        if self._rng:
+            loaded.policy.draw_ahead([session.memory for session in sessions], self._rng)
 
     def _send(self, peer: bytes, session: int, **body: Any) -> None:
         self._router.send(peer, pb.ToRobot(session=session, **body))

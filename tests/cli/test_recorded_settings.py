@@ -35,8 +35,8 @@ def started(cli, monkeypatch):
     def stop(*arguments):
         raise Started(*arguments)
 
-    for function in ("evaluate.evaluate", "services.run_server", "train.train"):
-        monkeypatch.setattr(f"robolearn.cli.{function}", stop)
+    for function in ("cli.evaluate.evaluate", "serve.service.run_server", "cli.train.train"):
+        monkeypatch.setattr(f"robolearn.{function}", stop)
 
     def start(command, *arguments):
         with pytest.raises(Started) as caught:

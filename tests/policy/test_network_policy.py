@@ -126,3 +126,16 @@ def test_the_preview_puts_a_keypoint_on_a_bright_spot():
     assert keypoints[keypoints[:, 2].argmax()] == pytest.approx([-0.68, 0.65, 1], abs=0.15)
     dark = policy.previews(policy.observe(None, make_step(SPEC, fill=0)))["eye"].keypoints
     assert dark == pytest.approx(0, abs=1e-3)
+
+
+def test_noise_that_is_drawn_ahead_gives_the_same_actions():
+    policy, found = policy_of(make_checkpoint(SPEC)), []
+    for ahead in (False, True):
+        state, rng, taken = None, np.random.default_rng(0), []
+        for _ in range(4):
+            state = policy.observe(state, make_step(SPEC))
+            taken.append(policy.act([state], rng)[0].action[0])
+            if ahead:
+                policy.draw_ahead([state], rng)
+        found.append(taken)
+    assert found[0] == found[1] and len(set(found[0])) == 4
