@@ -29,7 +29,9 @@ def scratch() -> Iterator[tuple[Path, support.Processes]]:
     """Yield an empty folder, and a way to run commands in it that reaches no other robot."""
     with tempfile.TemporaryDirectory(prefix="bench-", dir="/tmp") as name:
         os.environ[RUNTIME_VARIABLE] = f"{name}/sockets"
-        os.environ["PYTHONPATH"] = os.pathsep.join([str(HERE), str(HERE.parent / "tests")])
+        os.environ["PYTHONPATH"] = os.pathsep.join(
+            [str(HERE), str(HERE.parent), str(HERE.parent / "tests")]
+        )
         processes = support.Processes(Path(name))
         try:
             yield Path(name), processes
