@@ -40,6 +40,10 @@ def main(run: Run, output: str) -> None:
             picture.set_data(step.observation["image"])
             canvas.draw()
             frames.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
+    # With few colours the camera's noise vanishes, and with it nine tenths of the file.
+    both = Image.fromarray(np.concatenate([frames[0], frames[-1]]))
+    palette = both.quantize(10, Image.Quantize.MAXCOVERAGE)
+    frames = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
     milliseconds = round(500 * EVERY * Reach.spec.period)
     frames[0].save(output, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 import socket
 import time
@@ -142,6 +143,8 @@ class Server:
             )
             self._send(session.peer, session.id, action=session.answer)
             session.unseen, session.behaviour = [], decision.behaviour if comparable else None
+        if len(self.sessions) == 1:  # on a shared core, let the answer leave before we go on
+            os.sched_yield()
         if self._rng:
             loaded.policy.draw_ahead([session.memory for session in sessions], self._rng)
 
