@@ -16,6 +16,7 @@ from robolearn.robot.simulators import Reach
 from robolearn.telemetry.events import Tail
 
 EPISODES_SHOWN, EVERY = 7, 4  # every fourth frame, so the film runs at twice the robot's speed
+COLOURS = "ffffff 000000 999999 1f77b4 e4e4e0 4b5056 d62228"  # the chart's, then the scene's
 
 
 def main(run: Run, output: str) -> None:
@@ -40,9 +41,9 @@ def main(run: Run, output: str) -> None:
             picture.set_data(step.observation["image"])
             canvas.draw()
             frames.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
-    # With few colours the camera's noise vanishes, and with it nine tenths of the file.
-    both = Image.fromarray(np.concatenate([frames[0], frames[-1]]))
-    palette = both.quantize(10, Image.Quantize.MAXCOVERAGE)
+    # With few colours the camera's noise vanishes, and with it most of the file.
+    palette = Image.new("P", (1, 1))
+    palette.putpalette(bytes.fromhex(COLOURS))
     frames = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
     milliseconds = round(500 * EVERY * Reach.spec.period)
     frames[0].save(output, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)
