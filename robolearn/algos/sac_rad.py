@@ -46,7 +46,7 @@ class SacRadConfig(ReplaySettings, SquashedSettings):
     encoder_rate: Rate = 3e-4
     """The encoder's learning rate."""
     encoder_delay: Natural = 4500
-    """Keep the encoder frozen for this many updates. With your own encoder it is 0."""
+    """Keep the encoder frozen for this many updates. Except for keypoints, it is 0."""
     temperature_rate: Rate = 1e-3
     """The learning rate of the entropy temperature (alpha)."""
     initial_temperature: Positive = 0.2

@@ -1,7 +1,8 @@
 """Image encoders, which turn each camera's frames into features that join the state.
 
-A user's encoder is a plain `nn.Module`: see `ImageEncoder` for what it gets. To build one in, write
-such a module here and add its name to `ENCODERS` in `settings.py`.
+An encoder is a plain `nn.Module`, like examples/encoder.py; `EncoderAdapter` says what it gets. To
+build one in, write it here and add its name to `ENCODERS` in `settings.py`. Do not copy `Keypoints`,
+which has a special interface so that it can fold colour whitening into its weights.
 """
 
 from __future__ import annotations
@@ -39,7 +40,9 @@ class Encoder(nn.Module):
             cause = "--encoder is for cameras, and the robot has none"
             raise InputError(cause, "Leave it out; --actor and --critic take networks for a state")
         cameras = [
-            Keypoints(image, settings) if kind is Keypoints else ImageEncoder(kind, image, settings)
+            Keypoints(image, settings)
+            if kind is Keypoints
+            else EncoderAdapter(kind, image, settings)
             for image in preprocessor.cameras.values()
         ]
         self.cameras = nn.ModuleList(cameras)
@@ -51,7 +54,7 @@ class Encoder(nn.Module):
         return torch.cat([*(camera(picture, learning) for camera, picture in pairs), state], 1)
 
 
-class ImageEncoder(nn.Module):
+class EncoderAdapter(nn.Module):
     """Runs a plain `nn.Module`, which is built as `kind((channels, height, width))`.
 
     It gets a batch of such images, from 0 to 1, with the frame stack in the channels.

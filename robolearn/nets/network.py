@@ -93,7 +93,7 @@ def load_tensors(module: nn.Module, arrays: Mapping[str, Array]) -> None:
 
 
 def set_precision(networks: nn.Module, dtype: torch.dtype) -> None:
-    """Run the built-in convolutions and the products between hidden layers in `dtype`.
+    """Run the convolutions of `Keypoints` and the hidden layers of `MlpEnsemble` in `dtype`.
 
     They are nearly all of the work. Weights, keypoints, values and losses stay in float32.
     """
