@@ -1,8 +1,8 @@
 """Image encoders, which turn each camera's frames into features that join the state.
 
 An encoder is a plain `nn.Module`, like examples/encoder.py; `EncoderAdapter` says what it gets. To
-build one in, write it here and add its name to `ENCODERS` in `settings.py`. Do not copy `Keypoints`,
-which has a special interface so that it can fold colour whitening into its weights.
+build one in, write it here and add its name to `ENCODERS` in `settings.py`. Do not copy the class
+`Keypoints`, which has a special interface in order to fold whitening into its weights.
 """
 
 from __future__ import annotations

@@ -52,12 +52,12 @@ class Real(robots.Counter):
     [
         ("sim-reach", 0, "A seed repeats its episode"),
         ("gym:CartPole-v1", 0, "The reward never changed"),
-        ("test_check:Sleepy", 1, "over half a period"),
-        ("test_check:InMotorUnits", 1, "outside the action's range"),
-        ("test_check:Unseeded", 1, "The same seed and actions give other observations"),
-        ("test_check:StopsOnlyWhenStarted", 1, "stop() raised AttributeError"),
-        ("test_check:Real", 0, "add --move"),
-        ("test_check:Real --move", 1, "it moved"),
+        ("test_conformance:Sleepy", 1, "over half a period"),
+        ("test_conformance:InMotorUnits", 1, "outside the action's range"),
+        ("test_conformance:Unseeded", 1, "The same seed and actions give other observations"),
+        ("test_conformance:StopsOnlyWhenStarted", 1, "stop() raised AttributeError"),
+        ("test_conformance:Real", 0, "add --move"),
+        ("test_conformance:Real --move", 1, "it moved"),
     ],
 )
 def test_a_robot_class(cli, robot, code, finding):
