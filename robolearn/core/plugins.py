@@ -48,7 +48,7 @@ def extra(module: str, name: str, purpose: str, package: str = "") -> Any:
     except ImportError as error:
         raise InputError(
             f"{purpose} needs the library {package}, which is not installed",
-            f"Run `pip install {package}`, or `pip install '.[{name}]'` in robolearn's folder",
+            f"Run `pip install {package}`, or `pip install -e '.[{name}]'` in robolearn's folder",
         ) from error
 
 

@@ -243,7 +243,7 @@ class FleetSettings(DriverSettings):
     robots: Annotated[int, Field(ge=1, le=MAX_ROBOTS)] = 1
     """How many copies of the robot to run."""
     seconds: Positive | None = None
-    """End this many seconds after the first tick."""
+    """End this many seconds after the first step."""
     steps: Count | None = None
     """End after this many steps, over all robots."""
 

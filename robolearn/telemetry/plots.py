@@ -24,7 +24,7 @@ from robolearn.telemetry.metrics import RECENT_EPISODES, moving_mean
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_X_LABELS = {"seconds": "seconds from the first tick", "steps": "steps"}
+_X_LABELS = {"seconds": "seconds from the first step", "steps": "steps"}
 _MAX_DOTS = 200  # for each run
 _STYLE = {
     "text.parse_math": False,  # titles and run names may contain a dollar sign

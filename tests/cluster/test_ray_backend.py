@@ -77,7 +77,7 @@ def test_without_ray_it_says_how_to_get_it(cli, tmp_path, monkeypatch):
     sweep = ("sweep", tmp_path, "--robot", "sim-reach", "--steps", 1)
     for command in (("up", topology(tmp_path)), sweep):
         code, _, error = cli(*command)
-        assert code == 2 and "pip install '.[ray]'" in error
+        assert code == 2 and "pip install -e '.[ray]'" in error
 
 
 def test_however_many_servers_there_are_nobody_sends_weights_to_more_than_a_few():

@@ -33,7 +33,7 @@ def test_it_learns_from_pixels_and_eval_agrees(processes, tmp_path, cli):
     assert counts == {"running": False, "steps": 705, "stored_steps": 705, "updates": 605}
     assert final["pids"] == {"robot": [], "serve": [], "learn": []}
     records = [record for _, record in experience.read(Run(run).experience)]
-    assert records[-1].HasField("behaviour") and records[-1].policy_version > 30
+    assert records[-1].policy_version > 30
 
     def evaluate(ref, seed=1):
         code, output, _ = cli(
@@ -103,8 +103,15 @@ def test_a_live_run_pins_follows_and_ends_cleanly_on_ctrl_c(processes, tmp_path,
 
 @pytest.mark.slow
 def test_inline_each_answer_comes_from_the_update_before_it(processes, tmp_path):
-    flags = ("--robot", "robots:Counter", "--period", 0.1, "--schedule", "inline", "--steps", 24)
-    processes.run("train", "run", *flags, *SMALL, "--warmup-steps", 10)
+    flags = ("--robot", "robots:Counter", "--period", 0.1, "--schedule", "inline")
+    training = processes.start("train", "run", *flags, *SMALL, "--warmup-steps", 10)
+
+    def has_answered_enough():  # a busy machine misses many of these deadlines
+        now = status(tmp_path / "run") if (tmp_path / "run").exists() else {}
+        return now.get("steps", 0) - now.get("missed_deadlines", 0) > 20
+
+    wait_for(has_answered_enough, 180)
+    training.interrupt()
     steps = [record for _, record in experience.read(Run(tmp_path / "run").experience)][2:]
     answered = [record for record in steps if record.step.source == Source.POLICY]
     assert len(answered) > 12

@@ -175,4 +175,4 @@ def test_tensorboard_gets_every_point_once(cli, runs):
 def test_a_missing_extra_says_how_to_get_it(cli, tmp_path, monkeypatch):
     monkeypatch.setitem(sys.modules, "tensorboardX", None)
     code, _, errors = cli("train", tmp_path / "run", "--robot", "sim-reach", "--tensorboard")
-    assert code == 2 and "pip install '.[tensorboard]'" in errors and not any(tmp_path.iterdir())
+    assert code == 2 and "pip install -e '.[tensorboard]'" in errors and not any(tmp_path.iterdir())
