@@ -14,7 +14,7 @@ test: .venv/installed
 	$(BIN)/pytest -n 3 -m "not slow"
 
 test-slow: .venv/installed
-	$(BIN)/pytest -n 3 -m slow
+	$(BIN)/pytest -n 2 -m slow
 
 # Without a GPU the first line fails and says why. The tests alone would only be skipped.
 # GPU_PYTHON=python3 installs nothing, and uses an interpreter that has robolearn's dependencies,

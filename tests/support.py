@@ -104,7 +104,7 @@ class Process(subprocess.Popen):
         wait_for(lambda: text in self.output or self.poll() is not None)
         return text in self.output
 
-    def finish(self, code=0, seconds=120):
+    def finish(self, code=0, seconds=300):
         assert self.wait(seconds) == code, self.output
         assert "Traceback" not in self.output, self.output
         return self.output

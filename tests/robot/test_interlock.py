@@ -137,7 +137,8 @@ def test_ctrl_z_stops_the_robot_before_it_suspends(processes, tmp_path, calls, c
         wait_for(lambda busy=busy: busy in calls())
         job.send_signal(signal.SIGTSTP)
         wait_for(lambda: is_suspended(job.pid))
-        assert calls()[-len(last_calls) :] == last_calls
+        in_the_loop = [call for call in calls() if call != "estop"]  # another thread calls that
+        assert in_the_loop[-len(last_calls) :] == last_calls
         assert ("estop" in calls()) == (busy == "homing")
         job.send_signal(signal.SIGCONT)
         assert tell("state") == f"stopped: {SUSPENSION}"
