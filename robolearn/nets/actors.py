@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from abc import ABC, abstractmethod
 from typing import Any, ClassVar
 
 import numpy as np
@@ -24,7 +25,7 @@ _NEARLY_UNIFORM = 0.01  # the gain of a last layer
 Outputs = dict[str, Tensor]
 
 
-class Actor(nn.Module):
+class Actor(nn.Module, ABC):
     kind: ClassVar[str]  # in manifests
     memory_size = 0
 
@@ -33,13 +34,13 @@ class Actor(nn.Module):
         self._space = space
         self.noise_size = sum(space.counts) if isinstance(space, Discrete) else space.shape[0]
 
+    @abstractmethod
     def act(self, features: Tensor, noise: Tensor, memory: Tensor) -> Outputs:
         """Return the `action` that `noise` selects. Zeros select the likeliest.
 
         Actions are from -1 to 1, or choices. An on-policy algorithm's actor adds the `sample`,
         `log_prob` and `distribution` of a `Behaviour`, and a recurrent one its `next_memory`.
         """
-        raise NotImplementedError
 
     def blank_behaviour(self) -> Behaviour:
         """Return a behaviour of zeros, with the shapes that this actor's have."""
