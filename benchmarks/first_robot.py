@@ -1,6 +1,6 @@
 """The guide's commands as typed, on the emulated SO-101 and its scene, in real time.
 
-python benchmarks/first_robot.py [--seeds 0 1 2] [--seconds S] [--picture FILE.png]
+python benchmarks/first_robot.py [--seeds 0 1 2] [--seconds S] [--clutter] [--picture FILE.png]
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ CONFIG = ("--config", "robot.toml")
 GOAL = 80.0  # of at most 100, which would take being at the cube from the first step
 
 
-def follow_the_guide(seed: int, seconds: float, more: list[str]) -> list[Event]:
+def follow_the_guide(seed: int, seconds: float, scene: list[str], more: list[str]) -> list[Event]:
     with scratch() as (folder, processes):
-        emulator = processes.start("emulate", "so101", "--scene", "--uncalibrated", "--seed", seed)
+        emulator = processes.start("emulate", "so101", *scene, "--uncalibrated", "--seed", seed)
         assert emulator.says("watch at"), emulator.output
         for command in (["init"], ["calibrate", *CONFIG], ["doctor", *CONFIG]):
             processes.run(*command)
@@ -65,8 +65,12 @@ def main() -> None:
     parser.add_argument("--seeds", nargs="+", type=int, default=[0, 1, 2])
     parser.add_argument("--seconds", type=float, default=300)
     parser.add_argument("--picture", type=Path)
+    parser.add_argument("--clutter", action="store_true")
     args, more = parser.parse_known_args()
-    runs = {f"seed {seed}": follow_the_guide(seed, args.seconds, more) for seed in args.seeds}
+    scene = ["--scene", *["--clutter"] * args.clutter]
+    runs = {
+        f"seed {seed}": follow_the_guide(seed, args.seconds, scene, more) for seed in args.seeds
+    }
     if args.picture:
         draw_curves(
             args.picture, "Emulated SO-101: each episode's return, and the mean of ten", runs, GOAL

@@ -1,9 +1,10 @@
-"""Tasks that the default recipe was not tuned on.
+"""Tasks of other kinds than the built-in simulators.
 
 gymnasium.make("other_tasks:Disguised-v0")    # reaching in other colours and units
 gymnasium.make("other_tasks:Delayed-v0")      # its actions take effect two steps late
 gymnasium.make("other_tasks:PixelPole-v0")    # MuJoCo's InvertedPendulum, seen by a camera alone
 gymnasium.make("other_tasks:PixelReacher-v0") # MuJoCo's Reacher, whose target must be seen
+gymnasium.make("other_tasks:SparseDesk-v0")   # a fixed camera, clutter and a sparse reward
 """
 
 from __future__ import annotations
@@ -71,6 +72,53 @@ class Delayed(ReachEnv):
         return super().step(self.pending.popleft())
 
 
+class SparseDesk(gym.Env[Observation, np.ndarray]):
+    """A pointer earns 1 for each step on a green triangle, which lies among other shapes.
+
+    The camera is fixed. The shapes and the light change with each episode of 50 steps.
+    """
+
+    dt, SIDE, GREEN = 0.04, 96, (30, 160, 60)
+    action_space = spaces.Box(-1, 1, (2,))
+    observation_space = spaces.Dict(
+        image=spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8), joints=spaces.Box(-1, 1, (4,))
+    )
+
+    def __init__(self, render_mode: str | None = None) -> None:
+        axis = (np.arange(self.SIDE) + 0.5) / self.SIDE * 2 - 1
+        self._places = np.stack(np.meshgrid(axis, axis), 2)
+
+    def reset(
+        self, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[Observation, dict[str, Any]]:
+        super().reset(seed=seed)
+        rng = self.np_random
+        self._pointer, self._speed = rng.uniform(-0.8, 0.8, 2), np.zeros(2)
+        self._target = rng.uniform(-0.7, 0.7, 2)
+        self._desk = np.full((self.SIDE, self.SIDE, 3), (170.0, 150.0, 120.0))
+        for colour in rng.integers(0, 236, (6, 3)):
+            offsets = (self._places - rng.uniform(-0.9, 0.9, 2)) / rng.uniform(0.06, 0.14, 2)
+            if np.linalg.norm(colour - self.GREEN) > 100:
+                self._desk[np.linalg.norm(offsets, rng.choice([2, np.inf]), 2) < 1] = colour
+        x, y = (self._places - self._target).transpose(2, 0, 1)
+        self._desk[(y < 0.08) & (abs(x) < 0.57 * (y + 0.15))] = self.GREEN
+        self._light = rng.uniform(0.6, 1) * rng.uniform(0.88, 1, 3)
+        return self._observe(), {}
+
+    def step(self, action: np.ndarray) -> Outcome:
+        self._speed += (action - self._speed) / 2
+        self._pointer = (self._pointer + 0.08 * self._speed).clip(-1, 1)
+        reward = float(np.linalg.norm(self._pointer - self._target) < 0.2)
+        return self._observe(), reward, False, False, {}
+
+    def _observe(self) -> Observation:
+        image = self._desk.copy()
+        image[np.linalg.norm(self._places - self._pointer, axis=2) < 0.07] = 240
+        image = image * self._light + self.np_random.integers(0, 10, image.shape)
+        joints = np.concatenate([self._pointer, self._speed], dtype=np.float32)
+        return {"image": image.astype(np.uint8), "joints": joints}
+
+
 def _with_camera(name: str, camera: dict[str, Any], **arguments: Any) -> gym.Env:
     os.environ.setdefault("MUJOCO_GL", "osmesa")  # Debian's libosmesa6
     os.environ.setdefault("LP_NUM_THREADS", "0")
@@ -102,5 +150,6 @@ def pixel_reacher(render_mode: str | None = None) -> gym.Env:
 
 gym.register("Disguised-v0", Rescaled, kwargs={"simulator": WithDistractor})
 gym.register("Delayed-v0", Delayed)
+gym.register("SparseDesk-v0", SparseDesk, max_episode_steps=50)
 gym.register("PixelPole-v0", pixel_pole)
 gym.register("PixelReacher-v0", pixel_reacher)

@@ -52,7 +52,7 @@ def measure(replay: int = 1, camera: int = 1, network: int = 1, episode: int = 1
     tune_allocator()
     image = Image(*(round(side * math.sqrt(camera)) for side in (90, 160)))
     spec = Spec({"image": image, "state": Box([0] * 10, [1] * 10)}, Box([0] * 5, [1] * 5), 0.04)
-    tuning = {"image_size": round(48 * math.sqrt(network)), "encoder_delay": 0}
+    tuning = {"image_size": round(48 * math.sqrt(network))}
     cpu, rng = torch.device("cpu"), np.random.default_rng(0)
     agent = SacRad(spec, configure("sac-rad", spec, cpu, None, tuning), cpu)
     seen = {"image": rng.integers(0, 256, image.shape, np.uint8), "state": rng.random(10, "f")}

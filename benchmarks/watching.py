@@ -49,7 +49,7 @@ def main() -> None:
     args = parser.parse_args()
     with scratch() as (folder, processes):
         run = Run(folder / "run")
-        saturated = ("--updates-per-step", 100, "--encoder-delay", 0, "--seed", 0)
+        saturated = ("--updates-per-step", 100, "--seed", 0)
         processes.start("train", run, "--robot", REACH, *saturated)
         support.wait_for(lambda: support.status(run.path)["updates"], 120)
         phases: dict[str, list[dict[str, float]]] = {"closed": [], "remote": [], "open": []}

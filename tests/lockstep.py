@@ -73,11 +73,12 @@ class LockstepTrainer:
         """Go on to the end of the episode in which the run has that many steps."""
         while self.steps < steps:
             self.episodes += 1
-            seed, self._seed = self._seed, None
+            seed, self._seed, self.last_return = self._seed, None, 0.0
             for step in run_episode(
                 self.robot, lambda: self.policies[0], self.rng, seed, self.episodes
             ):
                 self._learn(step)
+                self.last_return += step.reward
         return self
 
     def _learn(self, step):

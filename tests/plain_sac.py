@@ -59,18 +59,15 @@ class PlainSac:
         self.critics = nn.ModuleList(
             mlp(agent.critics.layers, i, config.layer_norm) for i in (0, 1)
         )
-        self.dynamics = agent.forecast and mlp(agent.forecast.layers, 0, layer_norm=True)
-        if self.dynamics:
-            self.dynamics_optimiser = torch.optim.Adam(self.dynamics.parameters())
         self.target_encoder, self.target_critics = copy.deepcopy((self.encoder, self.critics))
         self.log_alpha = torch.tensor(config.initial_temperature).log().requires_grad_()
-        self.critic_optimiser = torch.optim.AdamW(
+        self.critic_optimiser = torch.optim.Adam(
             [
                 {"params": self.critics.parameters(), "lr": config.critic_rate},
-                {"params": self.encoder.parameters(), "lr": config.encoder_rate, "weight_decay": 0},
+                {"params": self.encoder.parameters(), "lr": config.encoder_rate},
             ]
         )
-        self.actor_optimiser = torch.optim.AdamW(self.actor.parameters(), config.actor_rate)
+        self.actor_optimiser = torch.optim.Adam(self.actor.parameters(), config.actor_rate)
         self.alpha_optimiser = torch.optim.Adam(
             [self.log_alpha], config.temperature_rate, (0.5, 0.999)
         )
@@ -120,29 +117,12 @@ class PlainSac:
         )
         return action, log_prob.sum(1)
 
-    def change(self, features, action):
-        return self.dynamics(torch.cat([features.detach(), 4 * action], 1))
-
     def values(self, critics, features, action):
-        change = [self.change(features, action)] if self.dynamics else []
-        return [critic(torch.cat([features, *change, action], 1))[:, 0] for critic in critics]
+        return [critic(torch.cat([features, action], 1))[:, 0] for critic in critics]
 
     def update(self, batch):
         config, alpha = self.config, self.log_alpha.exp().item()
-        schedule = (
-            max(0, 1 - (self.updates / config.bold_updates) ** 2) if config.bold_updates else 0
-        )
-        schedule = round(8 * schedule) / 8
-        rate_factor = 1 + 2 * schedule
-        for optimiser, rate in (
-            (self.critic_optimiser, config.critic_rate),
-            (self.actor_optimiser, config.actor_rate),
-        ):
-            optimiser.param_groups[0].update(lr=rate_factor * rate, weight_decay=0.3 * schedule)
-
         features = self.encode(self.encoder, *self.prepare(batch.before), learning=True)
-        if self.updates < config.encoder_delay:
-            features = features.detach()
         with torch.no_grad():
             after = self.prepare(batch.after)
             next_features = self.encode(self.encoder, *after)
@@ -155,16 +135,11 @@ class PlainSac:
         values = self.values(self.critics, features, batch.action)
         losses = {"critic_loss": sum(((value - target) ** 2).mean() for value in values)}
         descend(self.critic_optimiser, losses["critic_loss"])
-        if self.dynamics:
-            error = features.detach() + self.change(features, batch.action) - next_features
-            losses["forecast_loss"] = (error**2).mean()
-            self.dynamics_optimiser.param_groups[0].update(lr=rate_factor * config.critic_rate)
-            descend(self.dynamics_optimiser, losses["forecast_loss"])
 
         if self.updates % config.actor_every == 0:
             action, log_prob = self.sample(features.detach())
             values = self.values(self.critics, features.detach(), action)
-            value = torch.min(*values) if config.wary_actor else sum(values) / 2
+            value = torch.min(*values)
             losses["actor_loss"], losses["entropy"] = (
                 (alpha * log_prob - value).mean(),
                 -log_prob.mean(),
@@ -174,7 +149,7 @@ class PlainSac:
             descend(
                 self.alpha_optimiser, (self.log_alpha.exp() * (-log_prob.detach() - wanted)).mean()
             )
-            soft_update(self.target_critics, self.critics, rate_factor * config.critic_tau)
+            soft_update(self.target_critics, self.critics, config.critic_tau)
             soft_update(self.target_encoder, self.encoder, config.encoder_tau)
         self.updates += 1
         return {name: loss.item() for name, loss in losses.items()}
@@ -201,8 +176,6 @@ class PlainSac:
             "temperature": {"log_temperature": self.log_alpha},
             "encoder": convolutions("policy.encoder.cameras", self.encoder),
         }
-        if self.dynamics:
-            parts["forecast"] = stacked("forecast", [self.dynamics])
         if self.config.encoder_tau < 1:
             parts["target encoder"] = convolutions("target_encoder.cameras", self.target_encoder)
         return {part: weights for part, weights in parts.items() if weights}

@@ -160,6 +160,7 @@ class Algorithm(nn.Module, ABC):
             # Colours freeze when training starts. A target grows in the frame as the robot
             # improves, and would be dimmed for no longer being rare.
             self.policy.normaliser.add(new_data.readings, colours=self.updates == 0)
+            self.policy.normaliser.add_starts(new_data.readings, new_data.began)
         if self.reward_source is not None:
             return self.reward_source.observe(new_data, self.config)
         if len(new_data.rewards):

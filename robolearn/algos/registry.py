@@ -11,6 +11,7 @@ from robolearn.core import plugins
 from robolearn.core.errors import InputError
 from robolearn.core.spec import Box, Spec
 from robolearn.data.checkpoint import Manifest
+from robolearn.nets.settings import ENCODERS, MLPS
 
 if TYPE_CHECKING:
     import torch
@@ -27,7 +28,8 @@ BUILT_IN = {
     "acer": "robolearn.algos.acer:Acer",
     "spiral": "robolearn.algos.spiral:Spiral",
 }
-_IMPORTED = ("encoder", "actor", "critic")
+_NETWORKS = {"encoder": ENCODERS, "actor": MLPS, "critic": MLPS}  # any other name is imported
+_KEYPOINT_SETTINGS = {"keypoints", "strides", "padding", "pretrained"}
 
 
 def find_algorithm(name: str) -> type[Algorithm]:
@@ -69,10 +71,12 @@ def configure(
 ) -> AlgorithmSettings:
     """Return the algorithm's settings for this robot.
 
-    Each source overrides those before it: the defaults, the algorithm's recipe, the settings of
-    the `resumed` run, the preset, and the user's own `tuning`. A checkpoint cannot name code to
-    import, so its networks must be in `tuning` again.
+    Each source overrides those before it: the defaults, the algorithm's recipe or else the
+    settings of the `resumed` run, the preset, and the user's own `tuning`. A checkpoint cannot name
+    code to import, so networks of the user's must be in `tuning` again.
     """
+    from robolearn.algos import base
+
     kind = find_algorithm(algorithm)
     if not kind.fits(spec):
         others = ", ".join(name for name in BUILT_IN if find_algorithm(name).fits(spec))
@@ -80,10 +84,24 @@ def configure(
             f"{algorithm} needs {kind.takes}, and this robot has {_describe_actions(spec)}",
             f"Give --algo one that fits it: {others}",
         )
-    earlier = resumed.settings if resumed and resumed.algorithm == algorithm else {}
-    earlier = {key: value for key, value in earlier.items() if key not in _IMPORTED}
-    layers = (kind.recipe(spec, device), earlier, read_preset(preset, algorithm), tuning)
-    return kind.Config.parse({key: value for layer in layers for key, value in layer.items()})
+    chosen = read_preset(preset, algorithm) | dict(tuning)
+    if resumed and resumed.algorithm == algorithm:
+        defaults = {
+            key: value
+            for key, value in kind.Config.pick(resumed.settings).items()
+            if key not in _NETWORKS or value in _NETWORKS[key]
+        }
+    else:
+        defaults = kind.recipe(spec, device)
+        if defaults.get("encoder") == "heatmaps" and _wants_another_encoder(chosen):
+            defaults = base.Algorithm.recipe(spec, device)
+    return kind.Config.parse(defaults | chosen)
+
+
+def _wants_another_encoder(chosen: Mapping[str, Any]) -> bool:
+    """A setting that only the keypoints encoder has selects that encoder."""
+    implied = "keypoints" if chosen.keys() & _KEYPOINT_SETTINGS else "heatmaps"
+    return chosen.get("encoder", implied) != "heatmaps"
 
 
 def _describe_actions(spec: Spec) -> str:

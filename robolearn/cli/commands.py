@@ -114,7 +114,7 @@ COMMANDS = {
         "setup:emulate_command",
         "Emulate a robot on a pseudo-terminal, to rehearse without hardware",
         "so101 --scene",
-        "scene push link servos uncalibrated",
+        "scene push clutter link servos uncalibrated",
     ),
     "emulate set": Command(
         "setup:emulate_set_command", "Switch the faults of a running emulator", "stalled=3"
@@ -312,8 +312,9 @@ GROUPS = {
         "The algorithm's hyperparameters",
         """batch_size discount warmup_steps scale_rewards actor_rate critic_rate encoder_rate
         rate_decay gradient_clip weight_decay critic_decay freeze_actor freeze_critic
-        updates_per_step replay_size recency n_step imitation critic_tau encoder_tau encoder_delay
-        actor_every bold_updates wary_actor forecast_width target_tau target_every critic_steps
+        updates_per_step replay_size recency reward_priority n_step imitation critic_tau encoder_tau
+        actor_every cached_updates cached_batch_size model_horizon model_rate
+        target_tau target_every critic_steps
         actor_update lowest_reward absorbing rollout_steps segment_steps max_lag trace_decay epochs
         ratio_clip policy_steps value_epochs target_kl initial_kl_weight hinge_weight reward_clip
         damping solver_steps backtracks replay_ratio truncation trust_region average_tau""",
@@ -321,14 +322,15 @@ GROUPS = {
     ),
     "exploration": Group(
         "Exploration noise and entropy",
-        """initial_temperature temperature_rate target_entropy entropy_weight noise_correlation
-        noise noise_scale noise_reversion""",
+        """initial_temperature max_temperature temperature_rate target_entropy entropy_weight
+        noise_correlation noise noise_scale noise_reversion""",
         is_algorithms=True,
     ),
     "network": Group(
         "Preprocessing, the encoder, the actor and the critics",
         """encoder actor critic image_size frame_stack action_history crop whiten pretrained
-        keypoints channels strides padding width depth layer_norm recurrent autoregressive""",
+        channels reward_maps landmarks keypoints strides padding width depth layer_norm recurrent
+        autoregressive""",
         is_algorithms=True,
     ),
     "image-reward": Group(
@@ -365,7 +367,7 @@ GROUPS = {
     ),
     "emulator": Group(
         "The emulated device and its scene",
-        "link scene push model camera_port camera_rate uncalibrated edge hand",
+        "link scene push clutter model camera_port camera_rate uncalibrated edge hand",
     ),
     "faults": Group(
         "Faults that an emulator can show",

@@ -63,16 +63,17 @@ class DemoSettings(DashboardSettings):
 
 
 def demo_command(parser: Parser, arguments: list[str]) -> None:
-    from robolearn.robot.simulators import Reach
+    from robolearn.robot.simulators import Clutter
     from robolearn.tools.plot import draw_demo
 
     _, settings = parser.parse_settings(DemoSettings, arguments)
-    path, goal = _new_directory(), Reach.skilled_return
+    path, goal = _new_directory(), Clutter.skilled_return
     run = Run(path)
     print(
         "A simulated arm is about to learn, from its wrist camera and in real time, to\n"
-        f"close in on a red disc. It has the skill when {RECENT_EPISODES} episodes in a row\n"
-        f"average a return of {goal:g}, which takes about two minutes. Ctrl-C stops it.\n",
+        "find a red disc among other things and close in on it. It has the skill when\n"
+        f"{RECENT_EPISODES} episodes in a row average a return of {goal:g}, which takes two or\n"
+        "three minutes. Ctrl-C stops it.\n",
         flush=True,
     )
     tail, episodes = Tail(run.events), list[Event]()
@@ -82,20 +83,20 @@ def demo_command(parser: Parser, arguments: list[str]) -> None:
         index = first_skilled([episode["return"] for episode in episodes], goal)
         return None if index is None else episodes[index]
 
-    values = {"robot": "sim-reach", **settings.model_dump()}
+    values = {"robot": "sim-clutter", **settings.model_dump()}
     with closing(Display("A camera arm learns to reach", run.events, goal=goal)) as display:
         train(run, values, display, Shutdown().on_signals(), until=lambda: bool(skilled()))
     if episode := skilled():
         print(f"\nThe arm had the skill after {episode['seconds']:.0f} s.")
     else:
         print(f"\nStopped after {len(episodes)} episodes, before the arm had the skill.")
-    if pictures := draw_demo(path, Reach.spec, episodes, goal):
+    if pictures := draw_demo(path, Clutter.spec, episodes, goal):
         print("", *(f"  {name:19}{file}" for name, file in pictures.items()), sep="\n")
     print(
         "\nTry next:\n"
         f"  robolearn eval {shlex.quote(str(path))} --pace lockstep\n"
         f"  robolearn train {shlex.quote(str(path))} --resume\n"
-        "  robolearn train runs/track --robot sim-track\n"
+        "  robolearn train runs/marker --robot sim-marker\n"
         "and see docs/robots.md to connect a robot or simulator of your own."
     )
 

@@ -76,10 +76,11 @@ Memory = Any
 
 
 class EncoderPreview(NamedTuple):
-    """A camera's frame as a network gets it, and rows of y and x, from -1 to 1, and a strength."""
+    """What an encoder makes of one camera."""
 
-    frame: Array
-    keypoints: Array
+    frame: Array  # as the network gets it
+    keypoints: Array  # rows of y and x, from -1 to 1, and a strength
+    attention: Array | None = None  # a coarse map of how much each place counts, from 0 to 1
 
 
 class Policy(Protocol):
@@ -103,6 +104,9 @@ class Policy(Protocol):
 
     def previews(self, memory: Memory) -> dict[str, EncoderPreview]:
         """Return each camera's frame as the encoder gets it, with its keypoints."""
+
+    def unfamiliar_cameras(self, first: Step) -> list[str]:
+        """Name the cameras whose view at an episode's start is unlike any in training."""
 
     def with_features(self, step: Step) -> Step:
         """Return `step` with the features of a frozen encoder, if the policy has one."""

@@ -18,6 +18,8 @@ class Transitions:
     replay_size: the capacity of the replay buffer.
     updates_per_step: the update-to-data ratio, which is the number of batches for each robot step.
     recency: sample a step by its place in the replay buffer to this power. 0 is uniform.
+    reward_priority: how much more often to sample a step, for each standard deviation that its
+        reward lies from the mean. 0 is uniform.
     mean_action: give the mean of a transition's n continuous actions in place of the first, since
         all of them led to `after`.
     """
@@ -30,6 +32,7 @@ class Transitions:
     updates_per_step: float
     recency: float = 0.0
     mean_action: bool = False
+    reward_priority: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -80,6 +83,7 @@ class Batch(ArrayGroup[A]):
     ending: A  # the weight in `reward` of the episode's last reward, or 0 if the episode goes on
     shown: A  # the target of behaviour cloning: the first action, clipped to ±1
     is_shown: A  # 1 if that came from a demonstration or an intervention, and otherwise 0
+    weight: A  # the importance weight that undoes `reward_priority`; 1 without it
 
     @property
     def rows(self: Batch[Any]) -> int:
@@ -120,3 +124,4 @@ class NewData(ArrayGroup[A]):
     readings: Inputs[A]  # with a frame stack of one
     rewards: A  # of those readings that are not the first of an episode
     ended: A  # for each reading, whether it is the last of an episode
+    began: A  # and whether it is the first

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
@@ -18,6 +18,7 @@ from robolearn.data.batch import Batch, NewData, Rollout, Transitions
 from robolearn.data.preprocessing import Inputs, Preprocessor, ProcessedReading
 
 _SAMPLING_ATTEMPTS = 32
+_CANDIDATES = 16  # rows drawn for each one that is then chosen by its priority
 _MAX_ACTION = 10.0  # where the range is ±1; more is a robot's mistake, and would swamp a critic
 
 
@@ -69,7 +70,7 @@ class ReplayBuffer:
         self._action = np.empty((size, preprocessor.action_size), np.float32)
         self._reward = np.empty(size, np.float32)
         self._terminated = np.empty(size, np.bool_)
-        self._ended = np.empty(size, np.bool_)
+        self._began, self._ended = np.empty((2, size), np.bool_)
         self._imitate = np.empty(size, np.bool_)
         self._previous = np.empty(size, np.int64)
         self._next = np.empty(size, np.int64)
@@ -79,7 +80,7 @@ class ReplayBuffer:
     @staticmethod
     def row_bytes(preprocessor: Preprocessor) -> int:
         pixels = sum(math.prod(image.shape) for image in preprocessor.cameras.values())
-        return pixels + 4 * (preprocessor.state_size + preprocessor.action_size + 1) + 3 + 2 * 8
+        return pixels + 4 * (preprocessor.state_size + preprocessor.action_size + 1) + 4 + 2 * 8
 
     def __len__(self) -> int:
         return min(self.rows_added, self._size)
@@ -102,7 +103,7 @@ class ReplayBuffer:
         action = 0.0 if step.applied is None else self._preprocessor.scaled(step.applied)
         self._action[slot] = np.minimum(np.maximum(action, -_MAX_ACTION), _MAX_ACTION)
         self._reward[slot], self._terminated[slot] = step.reward, step.terminated
-        self._ended[slot] = step.is_last and not step.partial
+        self._began[slot], self._ended[slot] = step.index == 0, step.is_last and not step.partial
         self._imitate[slot] = step.source is Source.HUMAN
         self._previous[slot], self._next[slot] = last.row if last else row, row
         if last:
@@ -125,8 +126,16 @@ class ReplayBuffer:
 
     def sample(self, needs: Transitions, rng: np.random.Generator) -> Batch[Array] | None:
         """Sample a batch of n-step transitions, or return None if there are hardly any."""
-        start = self._sample_rows(needs.batch_size, needs.recency, rng)
-        return None if start is None else self.transitions(start, needs)
+        candidates = needs.batch_size * (_CANDIDATES if needs.reward_priority else 1)
+        if (rows := self._sample_rows(candidates, needs.recency, rng)) is None:
+            return None
+        if not needs.reward_priority:
+            return self.transitions(rows, needs)
+        rewards = self._reward[self._next[rows % self._size] % self._size].astype(np.float64)
+        priority = 1 + needs.reward_priority * abs(rewards - rewards.mean()) / (rewards.std() or 1)
+        chosen = rng.choice(candidates, needs.batch_size, p=priority / priority.sum())
+        weight = (priority.mean() / priority[chosen]).astype(np.float32)
+        return replace(self.transitions(rows[chosen], needs), weight=weight)
 
     def transitions(self, start: Array, needs: Transitions) -> Batch[Array]:
         """Return the n-step transitions that begin at these rows. Each must have a next row."""
@@ -150,12 +159,14 @@ class ReplayBuffer:
             ending=needs.discount ** (steps - 1) * self._ended[slots[-1]],
             shown=first_action,
             is_shown=self._imitate[slots[0]].astype(np.float32),
+            weight=np.ones(len(start), np.float32),
         )
 
     def newest(self, count: int) -> NewData[Array]:
         rows = np.arange(max(self.oldest_row, self.rows_added - count), self.rows_added)
         slots = rows % self._size
-        return NewData(self._gather(slots[:, None]), self._rewards(rows), self._ended[slots])
+        readings = self._gather(slots[:, None])
+        return NewData(readings, self._rewards(rows), self._ended[slots], self._began[slots])
 
     def rewards(self) -> Array:
         """Return the reward of every stored transition."""

@@ -31,6 +31,8 @@ TELEOP_KEYS = ("teleop", "gamepad_axes", "leader_port", "leader_calibration")
 
 _NUMBERED = re.compile(rf"step-([0-9]+){re.escape(SUFFIX)}")
 # These lift a guard or open a port. They hold for one command, whatever a run.json says.
+# Stored runs may have recorded these settings, which no longer exist.
+_RETIRED = {"bold_updates", "encoder_delay", "forecast_width", "wary_actor"}
 _NEVER_REUSED = ("accept_changes", "dashboard", "insecure", "resume")
 _PLUG_INS = ("robot", "teleop", "algo", "encoder", "actor", "critic")  # and every *_function
 
@@ -159,7 +161,7 @@ class Run:
         for key, whole in self._read_settings(self._secrets).items():
             if settings.get(key) == redact_values(whole):  # or run.json has been edited since
                 settings[key] = whole
-        return settings
+        return {key: value for key, value in settings.items() if key not in _RETIRED}
 
     def reuse_settings(
         self, given: Mapping[str, Any], keys: Collection[str] | None = None

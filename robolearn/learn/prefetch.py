@@ -18,6 +18,7 @@ from robolearn.learn.gpu import Transfer
 from robolearn.learn.samplers import Sampler
 from robolearn.learn.settings import Schedule
 from robolearn.telemetry.metrics import Returns
+from robolearn.telemetry.stalls import StallDetector
 
 _TENSOR_QUEUE_SIZE = 2
 _INBOX_STEPS, _INBOX_BYTES = 4096, 2**28
@@ -60,7 +61,7 @@ class Prefetcher:
         self._stopped = self._sampling = False
         self.is_synchronous = self._inline
         self.tensor_queue: queue.Queue[Work] = queue.Queue(_TENSOR_QUEUE_SIZE)
-        self.returns, self._clipper = Returns(), RewardClipper()
+        self.returns, self.stalls, self._clipper = Returns(), StallDetector(), RewardClipper()
         self.steps = 0
 
     @property
@@ -121,7 +122,7 @@ class Prefetcher:
     def add(self, stream: int, step: Step) -> None:
         step = self._clipper.clip_step(step)
         self.sampler.add(stream, step, self.steps + step.is_transition)
-        self.returns.add(stream, step)
+        self.stalls.add(stream, step, self.returns.add(stream, step))
         self.steps += step.is_transition
 
     def finished_round(self) -> StepMarker | None:

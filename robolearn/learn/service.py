@@ -207,7 +207,7 @@ class Learner:
             "training %s on %s in %s; warm-up %d steps",
             *(settings.algo, device, precision, needs.warmup_steps),
         )
-        self._diagnostics = LearnerDiagnostics(algorithm, self._trainer, sampler)
+        self._diagnostics = LearnerDiagnostics(algorithm, self._trainer, self._prefetcher)
         publisher, only_run = self._trainer.publisher, _only_run(run, settings)
         self._ingest = Ingest(
             router,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 import time
+from collections import deque
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import replace
@@ -16,7 +17,7 @@ from robolearn.algos.base import Algorithm, AlgorithmSettings, Metrics
 from robolearn.core.clock import Every
 from robolearn.core.errors import InputError, NewerFormatError, RobolearnError
 from robolearn.core.process import Shutdown
-from robolearn.data.batch import ArrayGroup
+from robolearn.data.batch import ArrayGroup, Batch
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
 from robolearn.data.run import Run
 from robolearn.learn.gpu import Download, call_on, updater
@@ -34,6 +35,7 @@ log = logging.getLogger(__name__)
 
 _PUBLISH_INTERVAL = 0.2
 _METRICS_INTERVAL = 1.0
+_CAMERA_CHECKS = 10
 _RANDOM_STATE = "random_state"
 _METRIC = "metric:"  # so that a metric may be named after a tensor
 _MOST_ROLLBACKS = 5  # to the same checkpoint
@@ -69,6 +71,7 @@ class Trainer:
         self.spec = manifest.spec  # likewise, for the next snapshot
         self._publishing: _Snapshot | None = None
         self.metrics: Metrics = {}
+        self.camera_uses: deque[float] = deque(maxlen=_CAMERA_CHECKS)
         self._disk = ThreadPoolExecutor(1)
         self._saving: Future[None] | None = None
         self.rollbacks, self.busy_seconds = 0, 0.0
@@ -126,8 +129,18 @@ class Trainer:
         self.do(batch)
         self.busy_seconds += time.monotonic() - began
         if self._report.due():
+            self._measure_camera_use(batch)
             counts = {"steps": self._manifest.steps, "updates": self.updates}
             self._events.emit("update", **counts, **sampler.report(), **self.metrics)
+
+    def _measure_camera_use(self, batch: ArrayGroup[Tensor]) -> None:
+        """A pretrained encoder's features are in the state, where swapping frames misses them."""
+        if isinstance(batch, Batch) and batch.before.frames and not self.config.pretrained:
+            policy = self._algorithm.policy
+            self.metrics = self.metrics | call_on(
+                self._device, lambda moved: {"camera_use": policy.camera_use(moved.before)}, batch
+            )
+            self.camera_uses.append(float(self.metrics["camera_use"]))
 
     def retune(self, config: AlgorithmSettings, sampler: Sampler) -> None:
         self._algorithm.config = config

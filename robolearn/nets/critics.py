@@ -1,11 +1,11 @@
-"""Q-functions, and the latent dynamics model whose prediction they can take as an input."""
+"""Q-functions, and the latent dynamics model through which an actor can look ahead."""
 
 from __future__ import annotations
 
 import torch
 from torch import Tensor, nn
 
-from robolearn.nets.mlp import MlpEnsemble, make_network
+from robolearn.nets.mlp import make_network, smooth_mlp
 from robolearn.nets.settings import PolicySettings
 
 
@@ -22,17 +22,19 @@ class Critics(nn.Module):
 
 
 class LatentDynamics(nn.Module):
-    """Predicts how an action will change the features.
+    """A world model in the encoder's features: what an action changes, earns and risks."""
 
-    Every step shows what an action does, so that is learned long before what the action is worth.
-    Given the prediction, the critics need only learn which changes are good.
-    """
-
-    _ACTION_GAIN = 4.0  # or the features would drown the action
+    change_scale: Tensor
+    _RARELY = -5.0  # the logit of termination, before any has been seen
 
     def __init__(self, features: int, actions: int, width: int) -> None:
         super().__init__()
-        self.layers = MlpEnsemble(1, features + actions, features, PolicySettings(width=width))
+        self.layers = smooth_mlp(features + actions, features + 2, width)
+        self.register_buffer("change_scale", torch.ones(features))
 
-    def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        return self.layers(torch.cat([features, action * self._ACTION_GAIN], 1)).squeeze(0)
+    def forward(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return the next features, the mean reward of a step, and the logit of termination."""
+        outputs = self.layers(torch.cat([features, action], 1))
+        change, reward, termination = outputs.split([features.shape[1], 1, 1], 1)
+        next_features = torch.addcmul(features, change, self.change_scale)
+        return next_features, reward.squeeze(1), termination.squeeze(1) + self._RARELY

@@ -83,3 +83,13 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor) -> tuple[Ten
     log_prob = -0.5 * (noise.square() + math.log(2 * math.pi)) - log_std
     log_det = 2 * (math.log(2) - sample - functional.softplus(-2 * sample))  # log(1 - tanh²)
     return sample, (log_prob - log_det).sum(1)
+
+
+def weighted_choice(weights: Tensor, count: int) -> Tensor:
+    """Draw `count` indices along the last axis, with replacement and in proportion to `weights`.
+
+    Unlike `torch.multinomial`, this does not validate the weights, which would wait for the GPU.
+    """
+    totals = weights.cumsum(-1)
+    draws = torch.rand(*weights.shape[:-1], count, device=weights.device) * totals[..., -1:]
+    return torch.searchsorted(totals, draws).clamp(max=weights.shape[-1] - 1)

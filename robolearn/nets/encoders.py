@@ -1,8 +1,8 @@
 """Image encoders, which turn each camera's frames into features that join the state.
 
 An encoder is a plain `nn.Module`, like examples/encoder.py; `EncoderAdapter` says what it gets. To
-build one in, write it here and add its name to `ENCODERS` in `settings.py`. Do not copy the class
-`Keypoints`, which has a special interface in order to fold whitening into its weights.
+build one in, write it here and add its name to `ENCODERS` in `settings.py`. Do not copy `Keypoints`
+or `Heatmaps`, which have a special interface in order to fold whitening into their weights.
 """
 
 from __future__ import annotations
@@ -20,13 +20,14 @@ from robolearn.core import plugins
 from robolearn.core.errors import InputError
 from robolearn.core.spec import Image
 from robolearn.data.preprocessing import Preprocessor
+from robolearn.nets.heatmaps import Heatmaps
 from robolearn.nets.mlp import build_user_network
-from robolearn.nets.preprocessing import CLIP, Picture
+from robolearn.nets.pooling import Blobs, SpatialSoftmax, Standardise, WholeMaps
+from robolearn.nets.preprocessing import Picture
 from robolearn.nets.settings import ENCODERS, PolicySettings
 
-_BLOB_FLOOR = 0.005  # the mass at which a fading blob is drawn halfway to the frame's centre
+_POOLS = {"blobs": Blobs, "softmax": SpatialSoftmax, "maps": WholeMaps}
 _BLOB_SCALE = 0.45  # blobs are many and alike, and at full scale would drown the state
-_VARIANCE_FLOOR, _MOMENTUM = 1e-4, 0.05
 _RAREST = 3.0  # deviations from the mean colour at which the last channel starts to respond
 
 
@@ -40,8 +41,8 @@ class Encoder(nn.Module):
             cause = "--encoder is for cameras, and the robot has none"
             raise InputError(cause, "Leave it out; --actor and --critic take networks for a state")
         cameras = [
-            Keypoints(image, settings)
-            if kind is Keypoints
+            kind(image, settings)
+            if kind in (Keypoints, Heatmaps)
             else EncoderAdapter(kind, image, settings)
             for image in preprocessor.cameras.values()
         ]
@@ -62,7 +63,7 @@ class EncoderAdapter(nn.Module):
 
     def __init__(self, kind: Any, image: Image, settings: PolicySettings) -> None:
         super().__init__()
-        shape = (settings.frame_stack * image.channels, *_cropped(image, settings))
+        shape = (settings.frame_stack * image.channels, *settings.cropped(image))
         self.module, outputs = build_user_network("encoder", settings.encoder, kind, [shape], shape)
         self.size = math.prod(outputs)
 
@@ -72,7 +73,7 @@ class EncoderAdapter(nn.Module):
 
 
 class Keypoints(nn.Module):
-    """Convolutions, and then where in the frame each channel responds."""
+    """Convolutions, and then where in the frame each channel responds. RL's own losses train it."""
 
     precision = torch.float32  # of the convolutions
 
@@ -80,7 +81,7 @@ class Keypoints(nn.Module):
         super().__init__()
         self._colours, self._channels = image.channels, settings.channels
         self.convolutions = nn.ModuleList()
-        inputs, (height, width) = settings.frame_stack * image.channels, _cropped(image, settings)
+        inputs, (height, width) = settings.frame_stack * image.channels, settings.cropped(image)
         for stride in settings.strides:
             padding = int(settings.padding or min(height, width) < 3)
             self.convolutions.append(nn.Conv2d(inputs, settings.channels, 3, stride, padding))
@@ -90,7 +91,7 @@ class Keypoints(nn.Module):
         self.pool = _POOLS[settings.keypoints](height, width)
         self.size = settings.channels * self.pool.size
         is_bounded = isinstance(self.pool, SpatialSoftmax)
-        self.standardise = None if is_bounded else Standardise(self.size)
+        self.standardise = None if is_bounded else Standardise(self.size, 1e-4, _BLOB_SCALE, 0.05)
 
     @torch.no_grad()
     def initialise(self) -> None:
@@ -147,68 +148,6 @@ class Keypoints(nn.Module):
             )
 
 
-class SpatialPool(nn.Module):
-    """Reduces feature maps of (batch, channels, places) to `size` features for each channel."""
-
-    size: int
-    places: Tensor  # three rows, with a column for each place: its y, its x, and 1
-
-    def __init__(self, height: int, width: int) -> None:
-        super().__init__()
-        ys, xs = (torch.linspace(-1, 1, side, dtype=torch.float64) for side in (height, width))
-        places = functional.pad(torch.cartesian_prod(ys, xs), (0, 1), value=1.0)
-        self.register_buffer("places", places.T.float().contiguous(), persistent=False)
-        self._area = height * width
-
-    def weights(self, maps: Tensor) -> Tensor:
-        return maps.relu()
-
-    def keypoints(self, maps: Tensor, features: Tensor) -> Tensor:
-        """Return each channel's y, x and strength as (batch, 3, channels), for the dashboard."""
-        weights = self.weights(maps).transpose(1, 2)
-        moments, mass = (self.places @ weights).split([2, 1], 1)
-        return torch.cat([moments / mass.clamp(min=1e-9), weights.amax(1, keepdim=True)], 1)
-
-
-class Blobs(SpatialPool):
-    """Each channel's centre of mass, and its size."""
-
-    size = 3
-
-    def forward(self, maps: Tensor) -> Tensor:
-        places = (self.places / self._area).expand(maps.shape[0], 3, self._area)
-        moments, mass = places.bmm(maps.transpose(1, 2).relu()).split([2, 1], 1)
-        mass = mass + _BLOB_FLOOR
-        return torch.cat([moments / mass, mass.sqrt()], 1)
-
-    def keypoints(self, maps: Tensor, features: Tensor) -> Tensor:
-        return features - features.new_tensor([[0], [0], [math.sqrt(_BLOB_FLOOR)]])
-
-
-class SpatialSoftmax(SpatialPool):
-    """The expected position of each channel's peak (Levine et al. 2016)."""
-
-    size = 2
-
-    def weights(self, maps: Tensor) -> Tensor:
-        return maps.contiguous().softmax(2)
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return self.weights(maps) @ self.places[:2].t()
-
-
-class WholeMaps(SpatialPool):
-    def __init__(self, height: int, width: int) -> None:
-        super().__init__(height, width)
-        self.size = self._area
-
-    def forward(self, maps: Tensor) -> Tensor:
-        return maps.transpose(1, 2).relu()
-
-
-_POOLS = {"blobs": Blobs, "softmax": SpatialSoftmax, "maps": WholeMaps}
-
-
 class _InPlaceRelu(torch.autograd.Function):
     """A ReLU whose backward pass is in place too, for a result that only one layer uses.
 
@@ -227,34 +166,3 @@ class _InPlaceRelu(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative
             return gradient * (maps > 0)
         return torch.ops.aten.threshold_backward(gradient, maps, 0, grad_input=gradient)
-
-
-class Standardise(nn.Module):
-    """Scales each feature by running statistics, which only the learning pass updates.
-
-    Unlike batch normalisation, learning and acting then compute the same function.
-    """
-
-    count: Tensor
-    mean: Tensor
-    variance: Tensor
-
-    def __init__(self, size: int) -> None:
-        super().__init__()
-        self.register_buffer("count", torch.zeros(()))
-        self.register_buffer("mean", torch.zeros(size))
-        self.register_buffer("variance", torch.ones(size))
-
-    def forward(self, values: Tensor, learning: bool) -> Tensor:
-        if learning:
-            variance, mean = torch.var_mean(values.detach(), 0)
-            share = self.count.add_(1).reciprocal().clamp_(min=_MOMENTUM)
-            self.mean.lerp_(mean, share)
-            self.variance.lerp_(variance, share)
-        scale = _BLOB_SCALE * (self.variance + _VARIANCE_FLOOR).rsqrt()
-        return ((values - self.mean) * scale).clamp(-CLIP, CLIP)
-
-
-def _cropped(image: Image, settings: PolicySettings) -> tuple[int, int]:
-    top, left = settings.margins(image)
-    return image.height - 2 * top, image.width - 2 * left

@@ -30,8 +30,8 @@ from robolearn.core.errors import InputError, describe
 from robolearn.core.spec import Array, Discrete
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint
 from robolearn.data.preprocessing import Inputs
-from robolearn.nets.encoders import SpatialPool
 from robolearn.nets.network import PolicyNetwork, load_weights, rebuild, set_precision
+from robolearn.nets.pooling import SpatialPool
 from robolearn.nets.pretrained import FORMAT_1_PREFIX, ResNetFeatures
 from robolearn.nets.runtime import OnnxRuntime, disagreement, make_probe
 from robolearn.nets.settings import UR5_GRID, not_as_described
@@ -50,7 +50,7 @@ class Inference(nn.Module):
     """A copy of a network in float32 and evaluation mode, as a function of plain tensors.
 
     Its inputs are `frames.N` for each camera, `state`, `noise` and `memory`. Its outputs are those
-    of `Actor.act`, and `keypoints.N` if the encoder has any.
+    of `Actor.act`, and with a built-in encoder `keypoints.N` and `attention.N`.
     """
 
     def __init__(self, network: PolicyNetwork, device: str = "cpu") -> None:
@@ -63,17 +63,25 @@ class Inference(nn.Module):
 
     def outputs(self, *inputs: Tensor) -> dict[str, Tensor]:
         *frames, state, noise, memory = inputs
-        keypoints: dict[str, Tensor] = {}
+        shown: dict[str, Tensor] = {}
 
-        def keep(pool: Any, arguments: tuple[Tensor], pooled: Tensor) -> None:
-            keypoints[f"keypoints.{len(keypoints)}"] = pool.keypoints(*arguments, pooled)
+        def keep(camera: int, pool: Any, arguments: tuple[Tensor], pooled: Tensor) -> None:
+            """Join what a camera's pools show. One that pools each frame has the newest last."""
+            newest = slice(pool.frames - 1, None, pool.frames)
+            maps, key = arguments[0][newest], f"keypoints.{camera}"
+            keypoints, attention = pool.keypoints(maps, pooled[newest]), pool.attention(maps)
+            if key in shown:
+                keypoints = torch.cat([shown[key], keypoints], 2)
+                attention = torch.maximum(shown[f"attention.{camera}"], attention)
+            shown[key], shown[f"attention.{camera}"] = keypoints, attention
 
         with ExitStack() as hooks:
-            for pool in self.policy.encoder.modules():
-                if isinstance(pool, SpatialPool):
-                    hooks.enter_context(pool.register_forward_hook(keep))
+            for index, camera in enumerate(self.policy.encoder.cameras):
+                for pool in camera.modules():
+                    if isinstance(pool, SpatialPool):
+                        hooks.enter_context(pool.register_forward_hook(partial(keep, index)))
             features = self.policy.features(Inputs(tuple(frames), state))
-        return self.policy.actor.act(features, noise, memory) | keypoints
+        return self.policy.actor.act(features, noise, memory) | shown
 
     def forward(self, *inputs: Tensor) -> tuple[Tensor, ...]:
         return tuple(self.outputs(*inputs).values())

@@ -55,6 +55,16 @@ def build_user_network(
     return module.train(), tuple(shape)
 
 
+def smooth_mlp(inputs: int, outputs: int, width: int) -> nn.Sequential:
+    """Build a small MLP with smooth gradients, for regression. Its outputs start near zero."""
+    layers = [nn.Linear(*shape) for shape in pairwise([inputs, width, width, outputs])]
+    for layer, gain in zip(layers, (1.0, 1.0, 0.1), strict=True):
+        nn.init.orthogonal_(layer.weight, gain)
+    for layer in layers[1:]:
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(layers[0], nn.SiLU(), layers[1], nn.SiLU(), layers[2])
+
+
 class Ensemble(nn.ModuleList):
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.stack([module(inputs) for module in self])

@@ -56,6 +56,24 @@ class PolicyNetwork(nn.Module):
     def forward(self, inputs: Inputs[Tensor]) -> Any:
         return self.actor(self.features(inputs))
 
+    @torch.no_grad()
+    def camera_use(self, inputs: Inputs[Tensor]) -> Tensor:
+        """Measure how much of the actions' spread over a batch comes from the cameras.
+
+        It is 0 if swapping frames between rows changes no action, and 1 if only frames matter.
+        """
+        actor, features = self.actor, self.features(inputs)
+        swapped = self.features(
+            Inputs(tuple(each.roll(1, 0) for each in inputs.frames), inputs.state)
+        )
+        noise, memory = (
+            features.new_zeros(len(features), n) for n in (actor.noise_size, actor.memory_size)
+        )
+        actions, others = (
+            actor.act(each, noise, memory)["action"].float() for each in (features, swapped)
+        )
+        return (actions - others).norm() / (actions - actions.roll(1, 0)).norm().clamp(min=1e-6)
+
 
 def rebuild(checkpoint: Checkpoint, name: str) -> PolicyNetwork:
     """Build the network that a checkpoint describes, which imports its encoder and its actor."""

@@ -5,16 +5,19 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from typing import NamedTuple, Self
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
 from robolearn.data.preprocessing import Inputs, Preprocessor
+from robolearn.data.start_views import thumbnail
 from robolearn.nets.settings import PolicySettings
 
 CLIP = 5.0  # normalised values are clipped to this many standard deviations
 _COLOUR_FLOOR = 8.0  # of 255: differences as small as a camera's noise are not blown up
 _GLITCH, _LEAST_SPREAD = 1000, 0.1  # deviations, or units if that is more
 _PIECE = 2**20  # pixel values
+_BALANCED_LEVEL, _LIGHT_STRIDE = 160.0, 5
 
 
 class Moments(nn.Module):
@@ -92,22 +95,38 @@ class Picture(NamedTuple):
     Multiplying the first convolution's few weights by `mix` is far cheaper than every pixel.
     """
 
-    pixels: Tensor  # uint8 (batch, height, width, stack * channels)
-    mean: Tensor | None  # (stack * channels,)
+    frames: Tensor  # uint8 (batch, stack, height, width, channels)
+    mean: Tensor | None  # (channels,)
     mix: Tensor  # (channels, channels)
+    stack: int  # as a number, because a trace sees sizes as tensors
+
+    @property
+    def pixels(self) -> Tensor:
+        """The frames as (batch, height, width, stack * channels)."""
+        if self.stack == 1:
+            return self.frames[:, 0]
+        if torch.onnx.is_in_onnx_export():
+            return torch.cat(self.frames.unbind(1), 3)
+        # Plane by plane is five times faster than one copy, whose inner loop is one pixel long.
+        batch, stack, height, width, channels = self.frames.shape
+        pixels = self.frames.new_empty((batch, height, width, stack * channels))
+        for plane in range(stack * channels):
+            pixels[..., plane] = self.frames[:, plane // channels, :, :, plane % channels]
+        return pixels
 
     def pieces(self, dtype: torch.dtype) -> Iterator[Tensor]:
         """Yield the batch less its mean, channels first, in parts that a CPU's cache holds."""
+        pixels, mean = self.pixels, None if self.mean is None else self.mean.repeat(self.stack)
         if torch.onnx.is_in_onnx_export():  # a graph must take a batch of any size whole
-            values = self.pixels.permute(0, 3, 1, 2).to(dtype)
-            yield values if self.mean is None else values - self.mean.view(-1, 1, 1)
+            values = pixels.permute(0, 3, 1, 2).to(dtype)
+            yield values if mean is None else values - mean.view(-1, 1, 1)
             return
-        batch, height, width, planes = self.pixels.shape
-        size = batch if not self.pixels.is_cpu else max(1, _PIECE // (height * width * planes))
-        for piece in self.pixels.split(size):
+        batch, height, width, planes = pixels.shape
+        size = batch if not pixels.is_cpu else max(1, _PIECE // (height * width * planes))
+        for piece in pixels.split(size):
             values = piece.to(dtype)
-            if self.mean is not None:  # a whole row of means at once keeps the inner loop long
-                values.flatten(2).sub_(self.mean.repeat(width).to(dtype))
+            if mean is not None:  # a whole row of means at once keeps the inner loop long
+                values.flatten(2).sub_(mean.repeat(width).to(dtype))
             yield values.permute(0, 3, 1, 2)
 
 
@@ -137,25 +156,47 @@ class Normaliser(nn.Module):
         super().__init__()
         images = preprocessor.cameras.values()
         self._whiten, self._stack = settings.whiten, settings.frame_stack
+        self._balance = settings.encoder == "heatmaps"
         self._margins = [settings.margins(image) for image in images]
         self.state = ZFilter(preprocessor.state_size)
         self.colours = nn.ModuleList(Colours(image.channels) for image in images)
+        blanks = (np.zeros(image.shape, np.uint8) for image in images if self._balance)
+        self.start_views = nn.ModuleList(Moments(thumbnail(blank).size) for blank in blanks)
+
+    def add_starts(self, fresh: Inputs[Tensor], began: Tensor) -> None:
+        """Remember how episodes look as they begin. Only policies with heat maps store that."""
+        for moments, frames in zip(self.start_views, fresh.frames, strict=False):
+            assert isinstance(moments, Moments)
+            if thumbnails := list(map(thumbnail, frames[began, 0].cpu().numpy())):
+                moments.add(torch.from_numpy(np.array(thumbnails)))
 
     def add(self, fresh: Inputs[Tensor], colours: bool) -> None:
         self.state.add(fresh.state)
         if colours and self._whiten:
             for camera, frames in zip(self.colours, fresh.frames, strict=True):
                 assert isinstance(camera, Colours)
-                camera.add(frames)
+                frames = frames.flatten(0, 1)
+                gain = white_balance_gain(frames)[:, None, None] if self._balance else 1
+                camera.add(frames * gain)
 
     def forward(self, inputs: Inputs[Tensor], augment: bool) -> tuple[list[Picture], Tensor]:
         pictures = []
         for camera, frames, margin in zip(self.colours, inputs.frames, self._margins, strict=True):
             assert isinstance(camera, Colours)
-            mean = camera.mean.repeat(self._stack) if self._whiten else None
-            pixels = random_crop(frames, margin) if augment else centre_crop(frames, margin)
-            pictures.append(Picture(_stacked(pixels, self._stack), mean, camera.mix))
+            mean = camera.mean if self._whiten else None
+            crop = random_crop if augment and any(margin) else centre_crop
+            pictures.append(Picture(crop(frames, margin), mean, camera.mix, self._stack))
         return pictures, self.state(inputs.state)
+
+
+def white_balance_gain(frames: Tensor) -> Tensor:
+    """Return factors, as (frames, channels), that undo the strength and the tint of the light.
+
+    The estimate is the "shades of grey" of Finlayson and Trezzi (2004). Its fourth power leans on
+    the bright parts of a frame, so a dark wall that comes into view hardly moves it.
+    """
+    sample = frames[:, ::_LIGHT_STRIDE, ::_LIGHT_STRIDE].float()
+    return _BALANCED_LEVEL / (sample.square().square().mean((1, 2)).sqrt().sqrt() + _COLOUR_FLOOR)
 
 
 def centre_crop(frames: Tensor, margin: tuple[int, int]) -> Tensor:
@@ -177,17 +218,3 @@ def random_crop(frames: Tensor, margin: tuple[int, int]) -> Tensor:
     first_pixel = row * full_width + left.view(-1, 1, 1)
     rows = every_row.index_select(0, first_pixel.flatten())
     return rows.view(batch, stack, height, width, channels)
-
-
-def _stacked(frames: Tensor, stack: int) -> Tensor:
-    """Move the frame stack into the channels, which stay last."""
-    if stack == 1:
-        return frames[:, 0]
-    if torch.onnx.is_in_onnx_export():
-        return torch.cat(frames.unbind(1), 3)
-    # Plane by plane is five times faster than one copy, whose inner loop is one pixel long.
-    batch, _, height, width, channels = frames.shape
-    pixels = frames.new_empty((batch, height, width, stack * channels))
-    for plane in range(stack * channels):
-        pixels[..., plane] = frames[:, plane // channels, :, :, plane % channels]
-    return pixels

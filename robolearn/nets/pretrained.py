@@ -20,7 +20,7 @@ from robolearn.core import plugins
 from robolearn.core.errors import InputError, describe
 from robolearn.core.spec import Array, Spec
 from robolearn.data.preprocessing import FROZEN_IMAGE_SIZE, fit
-from robolearn.nets.encoders import Blobs
+from robolearn.nets.pooling import Blobs
 
 USUAL = "timm/resnet18.a1_in1k"
 FORMAT_1_PREFIX = "frozen."  # of these weights in a policy that has no graph to hold them

@@ -15,13 +15,16 @@ from robolearn.data.preprocessing import FrozenEncoder, Preprocessor
 Width = Annotated[int, Field(ge=1, le=4096)]
 
 # The built-in networks. Any other is found as an entry point, or as module:Class.
-ENCODERS = {"keypoints": "robolearn.nets.encoders:Keypoints"}
+ENCODERS = {
+    "heatmaps": "robolearn.nets.heatmaps:Heatmaps",
+    "keypoints": "robolearn.nets.encoders:Keypoints",
+}
 MLPS = {"mlp": "robolearn.nets.mlp:MlpEnsemble"}
 
 
 class PolicySettings(Settings):
     encoder: str = "keypoints"
-    """The image encoder (feature extractor): keypoints, an entry point or module:Class."""
+    """The image encoder (feature extractor): heatmaps, keypoints, a plug-in or module:Class."""
     actor: str = "mlp"
     """The actor's network: mlp, an entry point or module:Class."""
     critic: str = "mlp"
@@ -36,16 +39,20 @@ class PolicySettings(Settings):
     """The share of a frame that random crops take off each side: at least a pixel, unless 0."""
     whiten: bool = True
     """Decorrelate colours as seen during the warm-up, so that a rare colour stands out."""
-    keypoints: Literal["blobs", "softmax", "maps"] = "blobs"
-    """What a channel reports: the centre and size of what it sees, its peak, or its whole map."""
     channels: Annotated[int, Field(ge=1, le=512)] = 16
-    """Channels of each convolution, and so keypoints for each camera."""
+    """Channels of each convolution. The heatmaps encoder doubles them in its second."""
+    reward_maps: Annotated[int, Field(ge=1, le=64)] = 3
+    """How many heat maps of each camera learn to find what predicts the reward."""
+    landmarks: Annotated[int, Field(ge=0, le=64)] = 0
+    """How many heat maps of each camera learn to follow what moves, with no need of a reward."""
+    keypoints: Literal["blobs", "softmax", "maps"] = "blobs"
+    """What a channel of the keypoints encoder reports: a centre and size, a peak, or its map."""
     strides: Annotated[
         list[Annotated[int, Field(ge=1, le=4)]], Field(min_length=1, max_length=8)
     ] = Field([2, 2])
-    """The stride of each 3x3 convolution."""
+    """The stride of each 3x3 convolution of the keypoints encoder."""
     padding: bool = True
-    """Pad convolutions, so that keypoints can reach the edges of the frame."""
+    """Pad its convolutions, so that keypoints can reach the edges of the frame."""
     pretrained: str | None = None
     """Add the features of a frozen ResNet-18: timm/resnet18.a1_in1k, or a folder that holds it."""
     width: Width = 128
@@ -65,6 +72,10 @@ class PolicySettings(Settings):
             for side in (image.height, image.width)
         )
         return top, left
+
+    def cropped(self, image: Image) -> tuple[int, int]:
+        top, left = self.margins(image)
+        return image.height - 2 * top, image.width - 2 * left
 
     @property
     def user_networks(self) -> dict[str, str]:

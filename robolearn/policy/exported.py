@@ -97,5 +97,8 @@ class ExportedPolicy:
     def previews(self, memory: object) -> dict[str, EncoderPreview]:
         return {}
 
+    def unfamiliar_cameras(self, first: Step) -> list[str]:
+        return []
+
     def with_features(self, step: Step) -> Step:
         return step

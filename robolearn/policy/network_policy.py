@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -11,7 +12,8 @@ from robolearn.core.interfaces import EncoderPreview
 from robolearn.core.spec import Array, Discrete
 from robolearn.core.step import Behaviour, Decision, Step
 from robolearn.data.checkpoint import Checkpoint, under
-from robolearn.data.preprocessing import Inputs, Preprocessor, ProcessedReading
+from robolearn.data.preprocessing import Inputs, Preprocessor, ProcessedReading, shrink
+from robolearn.data.start_views import is_unfamiliar
 from robolearn.nets.runtime import INPUT, OnnxFrozenEncoder, Runtime
 from robolearn.nets.settings import PolicySettings
 from robolearn.policy.exploration import correlated, noise_for, uniform
@@ -42,6 +44,12 @@ class NetworkPolicy:
         inputs = under(INPUT, checkpoint.probe)
         self._no_noise, self._no_memory = (np.zeros_like(inputs[n][0]) for n in ("noise", "memory"))
         self._actor = manifest.policy["kind"], len(self._no_memory)
+        self._start_views = {
+            name: copy.deepcopy(
+                under(f"normaliser.start_views.{index}.", checkpoint.policy_tensors)
+            )
+            for index, name in enumerate(self.spec.cameras)
+        }
 
     def observe(self, memory: object, step: Step) -> PolicyState:
         preprocessor = self.preprocessor
@@ -101,10 +109,18 @@ class NetworkPolicy:
             keypoints = outputs.get(f"keypoints.{index}", np.zeros((1, 3, 0), np.float32))[0].T
             keypoints[:, 2] = keypoints[:, 2].clip(0) / keypoints[:, 2].max(initial=1e-3)
             (top, left), frame = self._settings.margins(image), memory.readings[-1].frames[index]
-            previews[name] = EncoderPreview(
-                frame[top : -top or None, left : -left or None], keypoints
-            )
+            frame = frame[top : -top or None, left : -left or None]
+            attention = outputs.get(f"attention.{index}", [None])[0]
+            previews[name] = EncoderPreview(frame, keypoints, attention)
         return previews
+
+    def unfamiliar_cameras(self, first: Step) -> list[str]:
+        return [
+            name
+            for name, image in self.preprocessor.cameras.items()
+            if (views := self._start_views[name])
+            and is_unfamiliar(shrink(first.observation[name], image), **views)
+        ]
 
     def with_features(self, step: Step) -> Step:
         return self.preprocessor.with_features(step)

@@ -31,6 +31,8 @@ BUILT_IN = {
     "ur": "robolearn.robot.drivers.ur:Ur",
     "sim-reach": "robolearn.robot.simulators:Reach",
     "sim-track": "robolearn.robot.simulators:Track",
+    "sim-clutter": "robolearn.robot.simulators:Clutter",
+    "sim-marker": "robolearn.robot.simulators:Marker",
     "sim-draw": "robolearn.robot.simulators:Draw",
 }
 

@@ -1,7 +1,8 @@
-"""The built-in simulators: sim-reach, sim-track and sim-draw. They need no display or OpenGL."""
+"""The built-in simulators: four reaching tasks and a drawing task. They need no OpenGL."""
 
 from __future__ import annotations
 
+from abc import abstractmethod
 from itertools import pairwise, product
 from pathlib import Path
 
@@ -112,7 +113,7 @@ class Reach(Robot):
     def _sense(self) -> Reading:
         pose = _camera_pose(self._offsets)
         surfaces = self._cast_rays(pose.astype(np.float32))
-        pixels = self.colours.take(surfaces, axis=0).ravel()
+        pixels = self._shade(pose.astype(np.float32), surfaces).ravel()
         start = self._rng.integers(pixels.size)
         image = (pixels + self._grain[start : start + pixels.size]).reshape(CAMERA.shape)
         joints = np.concatenate([self._offsets, self._speeds.clip(-MAX_SPEED, MAX_SPEED)])
@@ -121,11 +122,19 @@ class Reach(Robot):
         observation = {"image": image, "joints": joints.astype(np.float32)}
         return Reading(observation, closeness - tilt, truncated=self._steps >= EPISODE_STEPS)
 
-    def _cast_rays(self, pose: Array) -> Array:
-        """Return the surface that each pixel sees: WALL, SCREEN or DISC."""
+    def _shade(self, pose: Array, surfaces: Array) -> Array:
+        """Return each pixel's colour."""
+        return self.colours.take(surfaces, axis=0)
+
+    def _on_wall(self, pose: Array) -> Array:
+        """Return the x and the y at which each pixel's ray meets the screen's plane."""
         rays = pose[:3, :3] @ self._rays
         distance = (SCREEN_DISTANCE - pose[2, 3]) / np.maximum(rays[2], 1e-3)
-        x, y = pose[:2, 3:] + rays[:2] * distance
+        return pose[:2, 3:] + rays[:2] * distance
+
+    def _cast_rays(self, pose: Array) -> Array:
+        """Return the surface that each pixel sees: WALL, SCREEN or DISC."""
+        x, y = self._on_wall(pose)
         on_screen = (abs(x) < SCREEN_HALF_SIZE[0]) & (abs(y) < SCREEN_HALF_SIZE[1])
         surfaces = on_screen.astype(np.uint8)
         surfaces[(x - self._disc[0]) ** 2 + (y - self._disc[1]) ** 2 < DISC_RADIUS**2] = DISC
@@ -137,6 +146,70 @@ class Track(Reach):
 
     disc_speed = 0.05
     skilled_return = 175.0
+
+
+class Room(Reach):
+    """The reaching task with a texture, which `paint` draws anew for each episode.
+
+    The light also has another strength and tint in each. Dynamics and reward are unchanged.
+    """
+
+    _TEXEL, _HALF_SIZE = 0.0015, SCREEN_HALF_SIZE + 0.25  # m; it covers some of the wall too
+
+    def __init__(self) -> None:
+        super().__init__()
+        axes = (np.arange(-half, half, self._TEXEL, dtype=np.float32) for half in self._HALF_SIZE)
+        self._x, self._y = np.meshgrid(*axes)
+        on_screen = (abs(self._x) < SCREEN_HALF_SIZE[0]) & (abs(self._y) < SCREEN_HALF_SIZE[1])
+        self._bare = self.colours[on_screen.astype(int)]
+
+    @abstractmethod
+    def paint(self) -> None: ...
+
+    def _shade(self, pose: Array, surfaces: Array) -> Array:
+        if self._steps == 0:
+            self._texture = self._bare.copy()
+            self.paint()
+            light = self._rng.uniform(0.6, 1.0) * self._rng.uniform(0.88, 1.0, 3)
+            self._light = light.astype(np.float32)
+        column, row = ((self._on_wall(pose) + self._HALF_SIZE[:, None]) / self._TEXEL).astype(int)
+        rows, columns = self._x.shape
+        texels = row.clip(0, rows - 1) * columns + column.clip(0, columns - 1)
+        return (self._texture.reshape(-1, 3).take(texels, 0) * self._light).astype(np.uint8)
+
+    def _patch(self, centre: Array, half_size: Array | float) -> tuple[slice, slice]:
+        """Return the texture's rows and columns within `half_size` of `centre`."""
+        corners = (centre + side * half_size + self._HALF_SIZE for side in (-1, 1))
+        low, high = ((corner / self._TEXEL).astype(int) for corner in corners)
+        return slice(max(low[1], 0), high[1] + 1), slice(max(low[0], 0), high[0] + 1)
+
+    def _paint_disc(self, centre: Array, radius: float, colour: Array | int) -> None:
+        near = self._patch(centre, radius)
+        inside = (self._x[near] - centre[0]) ** 2 + (self._y[near] - centre[1]) ** 2 < radius**2
+        self._texture[near][inside] = colour
+
+
+class Clutter(Room):
+    """The red disc lies among 24 blocks of other colours."""
+
+    def paint(self) -> None:
+        colours, red = self._rng.integers(0, 236, (200, 3)), self.colours[DISC]
+        for colour in colours[np.linalg.norm(colours - red, axis=1) > 110][:24]:
+            centre = self._rng.uniform(-1.3, 1.3, 2) * SCREEN_HALF_SIZE
+            self._texture[self._patch(centre, self._rng.uniform(0.008, 0.03, 2))] = colour
+        self._paint_disc(self._disc, DISC_RADIUS, red)
+
+
+class Marker(Room):
+    """A dark ring marks the target, and three dark discs with as much ink mark nothing."""
+
+    def paint(self) -> None:
+        dark, outer, inner = 30, 2.4 * DISC_RADIUS, 1.6 * DISC_RADIUS
+        places = self._rng.uniform(-0.85, 0.85, (40, 2)) * SCREEN_HALF_SIZE
+        for centre in places[np.linalg.norm(places - self._disc, axis=1) > 2.2 * outer][:3]:
+            self._paint_disc(centre, np.sqrt(outer**2 - inner**2), dark)
+        self._paint_disc(self._disc, outer, dark)
+        self._paint_disc(self._disc, inner, self.colours[SCREEN])
 
 
 Point = tuple[float, float]

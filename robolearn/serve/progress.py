@@ -11,7 +11,7 @@ from collections import deque
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
-from robolearn.core.interfaces import EncoderPreview, Memory
+from robolearn.core.interfaces import EncoderPreview, Memory, Policy
 from robolearn.core.spec import Spec
 from robolearn.core.step import Behaviour, Source, Step
 from robolearn.data.status import Status
@@ -93,6 +93,11 @@ def preview(
         step=codec.encode_step(step) if step else None,
         seen={name: codec.encode_tensor(each.frame) for name, each in cameras.items()},
         keypoints={name: codec.encode_tensor(each.keypoints) for name, each in cameras.items()},
+        attention={
+            name: codec.encode_tensor(each.attention)
+            for name, each in cameras.items()
+            if each.attention is not None
+        },
     )
     return Outcome(data=message.SerializeToString())
 
@@ -157,7 +162,7 @@ class Progress:
     def _seconds(self, now: float) -> float:
         return self._earlier.get("seconds", 0.0) + now - (self._first_tick or now)
 
-    def report(self, spec: Spec | None) -> Status:
+    def report(self, spec: Spec | None, policy: Policy | None = None) -> Status:
         """Return the totals, and log the queued warnings. Call it from the reporting thread."""
         while self._warnings:
             log.warning("%s", self._warnings.popleft())
@@ -169,7 +174,7 @@ class Progress:
             "steps_per_second": self._rate.measure(self.transitions),
             "latency_ms": self._latencies.milliseconds(),
             "latency_counts": self._latencies.histogram(),
-            "findings": self._diagnostics.findings(spec),
+            "findings": self._diagnostics.findings(spec, policy),
             "largest_reward": self._diagnostics.largest_reward,
             "dropped_events": self._events.dropped,
         }

@@ -69,7 +69,9 @@ def run_server(run: Run, settings: ServeSettings, shutdown: Shutdown) -> None:
         server = Server(router, slot, uplink, progress, run.id, settings.seed, _trained_on(run))
 
         def collect() -> Status:
-            report = progress.report(slot.robot_spec) | _describe(server, slot, uplink, earlier)
+            loaded = slot.current
+            report = progress.report(slot.robot_spec, loaded.policy if loaded else None)
+            report |= _describe(server, slot, uplink, earlier)
             return report | endpoints | {"refused_keys": router.refused_keys}
 
         watch = None

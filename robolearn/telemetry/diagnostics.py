@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Literal, NamedTuple, TypedDict
 
 import numpy as np
 
+from robolearn.core.compatibility import resized
 from robolearn.core.errors import RobolearnError
+from robolearn.core.interfaces import Policy
 from robolearn.core.rewards import RewardClipper
 from robolearn.core.spec import Array, Box, Spec
 from robolearn.core.step import Source, Step
@@ -18,6 +20,7 @@ _AT_LIMIT = 0.02  # of an action's range
 _ACTIONS_KEPT = 300
 _SAME_EPISODES, _SAME_STEPS = 5, 2000  # a reward is constant if it lasts for either of these
 _FROZEN_STEPS, _PIXELS = 50, 4096
+UNFAMILIAR_STARTS = 3  # in a row
 _MAX_CAMERAS = 512  # over all robots
 _MIN_REWARDS = 10  # the first few rewards of a large-scale task look like outliers too
 
@@ -43,10 +46,12 @@ class RobotDiagnostics:
         self._has_varied, self._steps, self._episodes = False, 0, 0
         self._last_length: int | None = None
         self._frames: dict[tuple[int, str], tuple[bytes, int]] = {}  # pixels, steps unchanged
+        self._starts: deque[Step] = deque(maxlen=UNFAMILIAR_STARTS)
 
     def add(self, stream: int, step: Step, steps: int = 0) -> None:
         """Check one step. `steps` is the run's number of transitions, including this one."""
         if step.applied is None:
+            self._starts.append(step)
             return
         if step.source is Source.POLICY:
             self._actions.append(step.applied)
@@ -86,13 +91,14 @@ class RobotDiagnostics:
         if len(self._frames) > _MAX_CAMERAS:
             del self._frames[next(iter(self._frames))]
 
-    def findings(self, spec: Spec | None) -> list[Diagnosis]:
+    def findings(self, spec: Spec | None, policy: Policy | None = None) -> list[Diagnosis]:
         """Return the findings. Earlier ones remain until there are enough steps to check again."""
         messages = {
             "constant_reward": self._constant_reward(),
             "outlier_reward": self._outlier_reward(),
             "saturated_actions": self._saturated_actions(spec),
             "frozen_camera": self._frozen_cameras(),
+            "changed_view": self._changed_views(policy),
         }
         found = [each for each in self._earlier if messages.get(each["kind"], []) is None]
         for kind, texts in messages.items():
@@ -138,6 +144,21 @@ class RobotDiagnostics:
             "actions change. Check its cable, and that it sees the scene"
             for name in sorted(frozen)
         ]
+
+    def _changed_views(self, policy: Policy | None) -> _Messages:
+        if policy is None or len(starts := self._starts.copy()) < UNFAMILIAR_STARTS:
+            return None
+        return changed_views(policy, starts)
+
+
+def changed_views(policy: Policy, starts: Iterable[Step]) -> list[str]:
+    """Warn of each camera that looks unfamiliar at all of these episodes' starts."""
+    found = [set(policy.unfamiliar_cameras(resized(step, policy.spec))) for step in starts]
+    return [
+        f"The view of the camera '{name}' has changed since training. Put the camera and the scene "
+        "back as they were, or go on training in the new view"
+        for name in sorted(set.intersection(*found))
+    ]
 
 
 def saturation(spec: Spec, actions: Sequence[Array]) -> dict[str, float]:

@@ -122,7 +122,7 @@ class Emulator:
         self.camera: str | None = None
         with ExitStack() as stack:
             self.port = stack.enter_context(_free_name(name))
-            if settings.scene or settings.push or settings.model:
+            if settings.scene or settings.push or settings.clutter or settings.model:
                 self.camera = stack.enter_context(self._scene(settings))
             links = [self.port, *([Path(settings.link).expanduser()] if settings.link else [])]
             self.cable = Cable(settings.baud or self.device.default_baud, links, settings.seed)

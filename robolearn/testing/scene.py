@@ -27,6 +27,7 @@ from robolearn.core import platform, plugins
 from robolearn.core.errors import InputError
 from robolearn.core.web import LocalSite, respond
 from robolearn.robot.drivers.so101 import NAMES
+from robolearn.testing import clutter
 from robolearn.testing.devices import EmulatorSettings, Switches
 from robolearn.testing.devices.servos import TOP_SPEED, Motor
 from robolearn.testing.devices.so101 import HOME, PUSH_HOME
@@ -38,7 +39,7 @@ _TRIAL = (
 CUBE = 0.015  # metres from its middle to a face
 STEP = 0.005  # seconds
 TARGET, TARGET_RADIUS = (0.26, 0.0), 0.025  # metres
-_RED, _GREEN = (0.8, 0.15, 0.15, 1), (0.2, 0.6, 0.25, 1)
+_RED, _GREEN, _BEIGE = (0.8, 0.15, 0.15, 1), (0.2, 0.6, 0.25, 1), (0.62, 0.6, 0.52, 1)
 
 # The wrist camera with all joints at zero: above the gripper, and tilted down to its tip.
 _CAMERA, _TILT, _FIELD = np.array([0.32, 0, 0.31]), math.radians(20), 70
@@ -72,12 +73,14 @@ def _working_backend() -> str:
     raise InputError("MuJoCo has nothing to render with", "Run `sudo apt install libosmesa6`")
 
 
-def build_model(path: str | None, with_target: bool = False) -> Any:
+def build_model(path: str | None, with_target: bool = False, cluttered: bool = False) -> Any:
     mujoco, arm = load_mujoco(), Path(path or Path(__file__).with_name("so101.xml")).expanduser()
     try:
         spec = mujoco.MjSpec.from_file(str(arm))
         _mount_camera(spec)
-        _add_table_and_cube(spec, with_target)
+        table = _add_table_and_cube(spec, with_target)
+        if cluttered:
+            clutter.add_clutter(mujoco, spec, table)
         model = spec.compile()
         for name in NAMES:
             model.joint(name), model.actuator(name)
@@ -103,11 +106,12 @@ def _mount_camera(spec: Any) -> None:
     )
 
 
-def _add_table_and_cube(spec: Any, with_target: bool) -> None:
+def _add_table_and_cube(spec: Any, with_target: bool) -> Any:
+    """Return the table."""
     world, shapes = spec.worldbody, load_mujoco().mjtGeom
     solid = {"contype": 1, "conaffinity": 1, "group": 0}  # whatever the arm's own defaults are
     spec.visual.headlight.ambient = [0.5] * 3
-    world.add_geom(type=shapes.mjGEOM_PLANE, size=[1, 1, 1], rgba=[0.62, 0.6, 0.52, 1], **solid)
+    table = world.add_geom(type=shapes.mjGEOM_PLANE, size=[1, 1, 1], rgba=_BEIGE, **solid)
     world.add_camera(name="side", pos=[0.55, -0.45, 0.4], xyaxes=[0.77, 0.64, 0, -0.3, 0.36, 0.88])
     world.add_camera(name="front", pos=[0.42, 0, 0.26], xyaxes=[0, 1, 0, -0.8, 0, 0.6], fovy=36)
     if with_target:
@@ -117,16 +121,26 @@ def _add_table_and_cube(spec: Any, with_target: bool) -> None:
     cube = world.add_body(name="cube", pos=[0.25, 0, CUBE])
     cube.add_freejoint(name="cube")
     cube.add_geom(type=shapes.mjGEOM_BOX, size=[CUBE] * 3, mass=0.02, rgba=_RED, **solid)
+    return table
+
+
+def place_for_rendering(model: Any, data: Any) -> None:
+    """Work out where all bodies, cameras and lights are. The model holds the clutter's places."""
+    loose = model.body_mocapid >= 0
+    data.mocap_pos[:], data.mocap_quat[:] = model.body_pos[loose], model.body_quat[loose]
+    load_mujoco().mj_kinematics(model, data)
+    load_mujoco().mj_camlight(model, data)
 
 
 class World:
     """The physics: the servos' goals go in, and their positions and loads come out.
 
-    Whenever the arm is sent home, the cube is put in a new place.
+    Whenever the arm is sent home, the cube is put in a new place, and so is any clutter.
     """
 
     def __init__(self, motors: Sequence[Motor], settings: EmulatorSettings) -> None:
-        self.model = build_model(settings.model, settings.push)
+        self.model = build_model(settings.model, settings.push, settings.clutter)
+        self._is_cluttered = settings.clutter
         self._home, self._patch = (PUSH_HOME, _PUSH_PATCH) if settings.push else (HOME, _PATCH)
         self.data = load_mujoco().MjData(self.model)
         self._joints = [self.data.joint(name) for name in NAMES]
@@ -174,6 +188,8 @@ class World:
         place = self._rng.uniform(*self._patch)
         cube.qpos[:] = [*place, CUBE, math.cos(turn), 0, 0, math.sin(turn)]
         cube.qvel[:] = 0
+        if self._is_cluttered:
+            clutter.rearrange(self.model, self._rng, [place, np.array(TARGET)], np.array(_RED[:3]))
 
 
 class Renderer:
@@ -206,8 +222,7 @@ class Renderer:
             while not self._closed.wait(due - time.monotonic()):
                 due = max(due + 1 / self._switches().camera_rate, time.monotonic())
                 data.qpos[:] = self._world.pose
-                mujoco.mj_kinematics(model, data)
-                mujoco.mj_camlight(model, data)
+                place_for_rendering(model, data)
                 for view, renderer in renderers.items():
                     is_frozen = self._switches().frozen and view in self._frames
                     if self._viewers[view] and not is_frozen:

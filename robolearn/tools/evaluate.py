@@ -8,6 +8,7 @@ import logging
 import math
 import statistics
 import time
+from collections import deque
 from collections.abc import Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
@@ -39,6 +40,7 @@ from robolearn.robot.loop import Budget, ControlLoop
 from robolearn.robot.policy_client import LocalClient
 from robolearn.robot.service import taking_commands
 from robolearn.robot.settings import DriverSettings, EvalSettings
+from robolearn.telemetry.diagnostics import UNFAMILIAR_STARTS, changed_views
 from robolearn.telemetry.events import EventWriter
 from robolearn.telemetry.plots import Video
 
@@ -115,6 +117,10 @@ class EvalPolicy:
         self._named = settings.encoder, settings.actor
         self._clean = build_policy(saved, name, self._named)
         self.deviation = settings.parameter_noise
+        self._starts: deque[Step] = deque(maxlen=UNFAMILIAR_STARTS)
+
+    def warnings(self) -> list[str]:
+        return changed_views(self._clean, self._starts) if self._starts else []
 
     def begin(self, seed: int) -> None:
         """Start an episode, which depends only on its seed and the noise's deviation."""
@@ -128,6 +134,8 @@ class EvalPolicy:
         self._pairs: list[list[Array]] = []
 
     def act(self, step: Step) -> Array:
+        if step.index == 0:
+            self._starts.append(step)
         if self.deviation:
             self._pairs.append([self._scaled(each.act(step, None)) for each in self._compared])
         return self._acting.act(step, self._rng)
@@ -245,6 +253,8 @@ def evaluate(saved: Saved, path: Path, settings: EvalSettings, shutdown: Shutdow
             logger.end_episode()
             successes.append(_succeeded(loop.returns[-1], robot, settings))
             noises.append({"deviation": deviation, "distance": policy.end()})
+    for warning in policy.warnings():
+        log.warning("%s", warning)
     has_success = any(success is not None for success in successes)
     return {
         "mean_return": statistics.fmean(loop.returns),

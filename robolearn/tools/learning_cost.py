@@ -27,7 +27,7 @@ from robolearn.policy.loading import build_policy
 
 # `bench update` uses the observation size of Yuan and Mahmood (2022).
 SPEC = Spec({"image": Image(90, 160), "state": Box([-1] * 15, [1] * 15)}, Box([-1] * 5, [1] * 5), 1)
-_FULL_WORK = {"image_size": 120, "frame_stack": 3, "encoder_delay": 0}
+_FULL_WORK = {"image_size": 120, "frame_stack": 3}
 _ROWS = 512
 _ANSWERS = 200
 _REST = 0.002  # seconds between answers, in which caches cool as they do in a run

@@ -146,7 +146,7 @@ class UnusualEncoder(nn.Module):
 def test_it_trains_an_encoder_with_unusual_layers(monkeypatch, algo):
     trainer = trained(algo)
     monkeypatch.setattr(network, "Encoder", UnusualEncoder)
-    config = trainer.agent.config.model_copy(update={"encoder_delay": 0, "encoder_tau": 0.5})
+    config = trainer.agent.config.model_copy(update={"encoder_tau": 0.5})
     agent = find_algorithm(algo)(trainer.robot.spec, config, CPU)
     copies = [module for module in agent.modules() if isinstance(module, UnusualEncoder)]
     assert all((each.embed.bias == 0.25).all() for each in copies)

@@ -1,5 +1,6 @@
 import copy
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 import torch
@@ -9,8 +10,14 @@ from plain_sac import PlainSac
 from robolearn import Image, Spec
 from robolearn.algos.registry import configure
 from robolearn.algos.sac_rad import SacRad, SacRadConfig
+from robolearn.data.checkpoint import Checkpoint, Manifest, under
+from robolearn.learn.trainer import restore
 from robolearn.nets.encoders import Keypoints
+from robolearn.nets.mlp import MlpEnsemble
+from robolearn.nets.settings import PolicySettings
 from robolearn.robot.simulators import Reach
+
+GOLDEN = Path(__file__).parents[1] / "golden"
 
 
 def test_terminal_rewards_are_learned():
@@ -25,12 +32,12 @@ def test_terminal_rewards_are_learned():
     ("spec", "preset", "tuning"),
     [
         (BOTH, "paper", {}),
-        (BOTH, None, {"frame_stack": 2, "bold_updates": 3, "encoder_delay": 2}),
-        (Spec({"eye": Image(24, 24)}, ACTION, 0.1), None, {"encoder_delay": 0}),
+        (BOTH, None, {"encoder": "keypoints", "frame_stack": 2}),
+        (Spec({"eye": Image(24, 24)}, ACTION, 0.1), None, {"encoder": "keypoints"}),
         (Spec({"q": STATE}, ACTION, 0.1), None, {}),
         (Spec({"q": STATE}, ACTION, 0.1), "paper", {}),
     ],
-    ids=["paper", "default", "pixels", "state", "paper-state"],
+    ids=["paper", "keypoints", "pixels", "state", "paper-state"],
 )
 def test_the_optimised_update_matches_the_reference_implementation(spec, preset, tuning):
     agent = agent_for(spec, preset, **tuning)
@@ -54,7 +61,7 @@ def test_the_optimised_update_matches_the_reference_implementation(spec, preset,
 
 @pytest.mark.parametrize(("preset", "encodings"), [("paper", 3), (None, 2)])
 def test_images_are_encoded_no_more_often_than_needed(monkeypatch, preset, encodings):
-    agent = agent_for(Spec({"eye": Image(40, 40)}, ACTION, 0.1), preset)
+    agent = agent_for(Spec({"eye": Image(40, 40)}, ACTION, 0.1), preset, encoder="keypoints")
     calls, forward = [], Keypoints.forward
     monkeypatch.setattr(Keypoints, "forward", lambda *args: (calls.append(1), forward(*args))[1])
     assert "actor_loss" in agent.update(tensors(agent, 0))
@@ -103,7 +110,8 @@ def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
     reward_model = {"reward", "reward_camera", "target_camera", "targets", "conditioned"}
     reward_model |= {"discriminator_rate", "discriminator_updates", "discriminator_replay"}
     reward_model |= {"gradient_penalty"}
-    assert unset == {*reward_model, "freeze_actor", "freeze_critic", "pretrained"}
+    unused = {"reward_maps", "landmarks", "cached_updates", "cached_batch_size", "model_rate"}
+    assert unset == {*reward_model, "freeze_actor", "freeze_critic", "pretrained", *unused}
     assert (config.batch_size, config.n_step, config.warmup_steps) == (128, 1, 1000)
     policy = SacRad(Reach.spec, config, CPU).policy
     assert policy.preprocessor.cameras["image"].shape == (90, 160, 3)
@@ -114,3 +122,59 @@ def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
         (1024, 1024),
         (1024, 10),
     ]
+
+
+@pytest.mark.parametrize(
+    ("tuning", "encoder"),
+    [
+        ({}, "heatmaps"),
+        ({"channels": 8}, "heatmaps"),
+        ({"encoder": "keypoints"}, "keypoints"),
+        ({"keypoints": "softmax"}, "keypoints"),
+        ({"strides": [2]}, "keypoints"),
+        ({"encoder": "mine:Encoder"}, "mine:Encoder"),
+    ],
+)
+def test_the_recipe_applies_only_to_its_own_encoder(tuning, encoder):
+    config = configure("sac-rad", Reach.spec, CPU, None, tuning)
+    assert config.encoder == encoder
+    assert bool(config.model_horizon) == (config.crop == 0) == (encoder == "heatmaps")
+
+
+def test_a_resumed_run_keeps_its_recipe():
+    config = configure("sac-rad", Reach.spec, torch.device("cuda"), None, {})
+    manifest = Manifest(Reach.spec, "sac-rad", config.model_dump(mode="json"), {})
+    assert configure("sac-rad", Reach.spec, CPU, None, {}, manifest) == config
+
+
+def test_the_temperature_never_passes_its_cap():
+    agent = agent_for(BOTH, target_entropy=0.69, temperature_rate=1.0, max_temperature=0.3)
+    temperatures = [agent.update(tensors(agent, step))["temperature"] for step in range(4)]
+    assert max(temperatures).item() == pytest.approx(0.3)
+
+
+@pytest.mark.parametrize("state", [{"q": STATE}, {}], ids=["joints", "landmarks"])
+@pytest.mark.parametrize("image", [Image(1, 1), Image(3, 2, 1), Image(9, 30)], ids=str)
+def test_any_camera_trains_to_finite_weights(image, state):
+    agent = agent_for(Spec({"eye": image, **state}, ACTION, 0.1), batch_size=2)
+    agent.observe(fresh(agent))
+    agent.update(tensors(agent, 0))
+    assert all(tensor.isfinite().all() for tensor in agent.state_dict().values())
+
+
+def test_a_forecast_of_the_first_release_is_folded_into_the_critics():
+    saved = Checkpoint.load(GOLDEN / "run-1/checkpoints/step-000000025.safetensors")
+    spec, old = saved.manifest.spec, {k: torch.tensor(t) for k, t in saved.tensors.items()}
+    agent = SacRad(spec, configure("sac-rad", spec, CPU, None, {}, saved.manifest), CPU)
+    restore(agent, saved)
+    size, actions = agent.policy.encoder.size, spec.action.shape[0]
+    forecast = MlpEnsemble(1, size + actions, size, PolicySettings(width=64))
+    forecast.load_state_dict(under("forecast.layers.", old))
+    critics = MlpEnsemble(2, 2 * size + actions, 1, agent.config)
+    critics.load_state_dict(under("critics.layers.", old))
+    features, action = 0.5 * torch.randn(500, size), 0.5 * torch.randn(500, actions)
+    change = forecast(torch.cat([features, 4 * action], 1))[0]
+    before = critics(torch.cat([features, change, action], 1))[..., 0]
+    without = critics(torch.cat([features, 0 * change, action], 1))[..., 0]
+    error = (agent.critics(features, action) - before).norm()
+    assert error < 0.1 * before.norm() and error < 0.7 * (without - before).norm()

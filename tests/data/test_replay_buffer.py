@@ -98,6 +98,13 @@ def test_recent_steps_are_drawn_more_often(recency, newer_half):
     assert np.mean(batch.before.state >= 200) == pytest.approx(newer_half, abs=0.025)
 
 
+def test_rare_rewards_are_drawn_more_often_and_the_weights_undo_that():
+    asked = replace(needs(batch_size=4000), reward_priority=2)
+    batch = filled(*episode([0] * 48 + [1, 1])).sample(asked, np.random.default_rng(0))
+    assert batch.reward.mean() == pytest.approx(0.24, abs=0.03)
+    assert np.average(batch.reward, weights=batch.weight) == pytest.approx(0.04, abs=0.008)
+
+
 def test_fresh_rewards_are_those_of_transitions_only():
     assert filled(*episode([1, 2]), make_step(SPEC, 2)).newest(4).rewards.tolist() == [1, 2]
 

@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import math
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from unittest.mock import MagicMock
@@ -30,7 +31,6 @@ from robolearn.learn.gpu import (
     side_streams,
 )
 
-STAGED = {"bold_updates": 5, "encoder_delay": 6}
 DECAYING_DDPG = {"algo": "ddpg", "rate_decay": 0.5, "critic_steps": 2}
 each_device = pytest.mark.parametrize("device", [CPU, pytest.param(CUDA, marks=ON_GPU)], ids=str)
 gpu_only = pytest.mark.parametrize("device", [pytest.param(CUDA, marks=ON_GPU)], ids=str)
@@ -49,11 +49,13 @@ class Tracer:
         return work()
 
     def record(self, work):
-        state, random = copy.deepcopy(self.agent.state_dict()), torch.get_rng_state()
+        tensors = [*self.agent.parameters(), *self.agent.buffers()]
+        state, random = copy.deepcopy(tensors), torch.get_rng_state()
         try:
             trace = make_fx(lambda: work())()
         finally:
-            self.agent.load_state_dict(state)
+            for tensor, saved in zip(tensors, state, strict=True):
+                tensor.detach().copy_(saved)
             torch.set_rng_state(random)
         return torch.no_grad()(trace)
 
@@ -73,6 +75,12 @@ def losses(agent, update, device, count):
 def fixed_noise(monkeypatch):
     """Devices draw different random numbers. With crop=0, these are the only ones that count."""
     monkeypatch.setattr(torch, "randn_like", lambda mean: torch.full_like(mean, 0.3))
+
+    def spread_out(*shape, device=None):
+        return torch.linspace(0.01, 0.99, math.prod(shape), device=device).view(shape)
+
+    monkeypatch.setattr(torch, "rand", spread_out)
+    monkeypatch.setattr(torch, "randn", spread_out)
 
 
 @pytest.fixture(autouse=True)
@@ -204,7 +212,7 @@ def test_every_algorithm_repeats_bit_for_bit(device, algo):
 @pytest.mark.parametrize("wanted", ["float32", "bfloat16"])
 def test_a_seeded_lockstep_run_repeats_bit_for_bit(processes, tmp_path, device, wanted):
     flags = ("--robot", "sim-reach", "--pace", "lockstep", "--steps", 400, "--seed", 7)
-    tuning = ("--encoder-delay", 50, "--bold-updates", 100, "--precision", wanted)
+    tuning = ("--precision", wanted)
     for twin in [processes.start("train", name, *flags, *tuning) for name in "ab"]:
         assert "on cuda:0" in twin.finish() and "cannot run as a CUDA graph" not in twin.output
     a, b = (Checkpoint.load(resolve(str(tmp_path / name))) for name in "ab")
@@ -215,7 +223,11 @@ def test_a_seeded_lockstep_run_repeats_bit_for_bit(processes, tmp_path, device, 
 @each_device
 @pytest.mark.parametrize(
     ("preset", "tuning"),
-    [pytest.param("paper", {}, marks=pytest.mark.slow), (None, STAGED), (None, DECAYING_DDPG)],
+    [
+        pytest.param("paper", {}, marks=pytest.mark.slow),
+        (None, {"cached_batch_size": 16, "cached_updates": 1, "model_horizon": 1}),
+        (None, DECAYING_DDPG),
+    ],
 )
 def test_a_recorded_update_is_the_eager_one_on_the_cpu(fixed_noise, device, preset, tuning):
     eager = agent_for(BOTH, preset, crop=0, **tuning)

@@ -164,7 +164,9 @@ def test_a_group_that_cannot_connect_gives_up_unless_its_members_change(tmp_path
 def test_a_learner_with_other_networks_than_the_first_is_told_which_setting():
     group, first = MagicMock(is_formed=False, rank=1), make_checkpoint(BOTH, image_size=72)
     group.gather.return_value = [bytes(first.to_bytes()), b""]
-    learner = DataParallel(group, agent_for(BOTH, width=16, channels=4), MagicMock(), MagicMock())
+    learner = DataParallel(
+        group, agent_for(BOTH, width=16, channels=4, encoder="keypoints"), MagicMock(), MagicMock()
+    )
     with pytest.raises(InputError, match=r"image_size = 72, and this one 48.*--device"):
         learner.step()
 

@@ -32,7 +32,7 @@ MPS, SLOW = torch.device("mps"), [pytest.mark.slow]
 TAKE_BOTH_DEVICES = {"copy_", "__getitem__", "__setitem__", "_has_compatible_shallow_copy_type"}
 ROBOTS = {"sac-rad": "Dot", "ddpg": "Dot", "spiral": "Stamp"}
 BRIEF = {"rollout_steps": 20, "batch_size": 8, "epochs": 1, "value_epochs": 1, "policy_steps": 2}
-BRIEF |= {"encoder_delay": 0, "solver_steps": 2, "discriminator_updates": 1, "max_lag": 100}
+BRIEF |= {"solver_steps": 2, "discriminator_updates": 1, "max_lag": 100}
 
 
 def is_on_mps(tensor):
@@ -113,7 +113,7 @@ def train(folder, algo, device):
                 prefetcher.deliver(0, step)
             wait_for(lambda: prefetcher.is_idle or shutdown.requested)
         with EmulatedMps():
-            LearnerDiagnostics(algorithm, trainer, sampler).findings()
+            LearnerDiagnostics(algorithm, trainer, prefetcher).findings()
         shutdown.request()
 
     threads = [shutdown.spawn(prefetch), shutdown.spawn(drive)]

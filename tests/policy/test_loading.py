@@ -12,6 +12,7 @@ from support import GOLDEN, make_checkpoint
 
 from robolearn import InputError
 from robolearn.algos.registry import configure
+from robolearn.algos.sac_rad import SacRad
 from robolearn.data.checkpoint import Checkpoint
 from robolearn.learn.trainer import restore
 from robolearn.nets import inference
@@ -34,7 +35,7 @@ def no_torch_export(monkeypatch):
 
 def test_weights_that_act_otherwise_than_in_torch_are_refused():
     checkpoint = untidy(STEERED)
-    for part in ("encoder.cameras.0.convolutions.1.weight", "actor.layers.weights.0"):
+    for part in ("encoder.cameras.0.second.weight", "actor.layers.weights.0"):
         changed = {f"policy.{part}": np.flip(checkpoint.tensors[f"policy.{part}"], 1)}
         with pytest.raises(InputError, match="would not act here as it did in training"):
             build_policy(replace(checkpoint, tensors=checkpoint.tensors | changed), "it")
@@ -114,7 +115,8 @@ def test_format_2_acts_as_it_did_and_loads_whole(cli):
     printed = cli("eval", path, "--robot", "robots:Dot", *flags, "--json")[1]
     assert json.loads(printed)["returns"] == pytest.approx([-3.02032, -2.87856], abs=1e-4)
     saved = Checkpoint.load(path)
-    restore(agent := small_agent(saved.manifest.spec, **saved.manifest.settings), saved)
+    config = configure("sac-rad", saved.manifest.spec, CPU, None, {}, saved.manifest)
+    restore(agent := SacRad(saved.manifest.spec, config, CPU), saved)
     assert agent.updates == 20
 
 

@@ -121,9 +121,10 @@ def test_the_preview_puts_a_keypoint_on_a_bright_spot():
     checkpoint = package(checkpoint, "it")
     policy, step = policy_of(checkpoint), make_step(SPEC, fill=0)
     step.observation["eye"][4:7, 30:33] = [255, 0, 255]
-    frame, keypoints = policy.previews(policy.observe(None, step))["eye"]
+    frame, keypoints, attention = policy.previews(policy.observe(None, step))["eye"]
     assert frame.shape == (28, 38, 3)
     assert keypoints[keypoints[:, 2].argmax()] == pytest.approx([-0.68, 0.65, 1], abs=0.15)
+    assert np.argwhere(attention == attention.max()).tolist() == [[1, 7]]
     dark = policy.previews(policy.observe(None, make_step(SPEC, fill=0)))["eye"].keypoints
     assert dark == pytest.approx(0, abs=1e-3)
 

@@ -1,6 +1,7 @@
 """Each diagnostic reports its problem when it is present, and not otherwise."""
 
 import itertools
+from collections import deque
 from types import SimpleNamespace
 
 import numpy as np
@@ -61,6 +62,29 @@ def test_earlier_findings_remain_until_new_steps_refute_them():
     assert findings(reward=lambda n: 0, earlier=kinds)["constant_reward"] != "earlier"
 
 
+def learner_diagnostics(trainer, owed=0, stalled_at=None, camera_uses=()):
+    trainer.camera_uses = deque(camera_uses, 10)
+    sampler = SimpleNamespace(updates_due=owed, report=dict)
+    stalls = SimpleNamespace(stalled_return=lambda: stalled_at)
+    prefetcher = SimpleNamespace(sampler=sampler, stalls=stalls)
+    return diagnostics.LearnerDiagnostics(agent_for(SPEC), trainer, prefetcher)
+
+
+@pytest.mark.parametrize(
+    ("updates", "stalled_at", "camera_use", "expected"),
+    [
+        (5000, None, 0.8, []),
+        (5000, 61.0, 0.8, ["stalled_learning"]),
+        (5000, None, 0.02, ["unused_camera"]),
+        (500, None, 0.02, []),
+    ],
+)
+def test_a_stall_and_an_unused_camera_are_found(updates, stalled_at, camera_use, expected):
+    trainer = SimpleNamespace(updates=updates, busy_seconds=0, metrics={}, rollbacks=0)
+    learner = learner_diagnostics(trainer, 0, stalled_at, [camera_use] * 10)
+    assert [finding["kind"] for finding in learner.findings()] == expected
+
+
 @pytest.mark.parametrize(
     ("busy", "owed", "value", "rollbacks", "expected"),
     [
@@ -76,9 +100,7 @@ def test_a_starved_lagging_or_diverging_learner_is_found(
 ):
     metrics = {"value": torch.tensor(value)}
     trainer = SimpleNamespace(updates=0, busy_seconds=0, metrics=metrics, rollbacks=rollbacks)
-    learner = diagnostics.LearnerDiagnostics(
-        agent_for(SPEC), trainer, SimpleNamespace(updates_due=owed, report=dict)
-    )
+    learner = learner_diagnostics(trainer, owed)
     for second in range(30):
         monkeypatch.setattr(diagnostics, "time", SimpleNamespace(monotonic=lambda now=second: now))
         trainer.updates, trainer.busy_seconds = 40 * second, busy * second

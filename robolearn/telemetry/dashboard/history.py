@@ -25,9 +25,11 @@ from typing import Any, Literal
 import numpy as np
 
 from robolearn.core.errors import InputError, RobolearnError
+from robolearn.core.interfaces import Policy
 from robolearn.core.spec import Array
 from robolearn.core.step import Step
 from robolearn.data import experience, journal
+from robolearn.data.checkpoint import Checkpoint
 from robolearn.data.episodes import EpisodeId, dropped_episodes, outcome, stored_spec
 from robolearn.data.run import Run
 from robolearn.data.status import disk_usage, last_report
@@ -205,12 +207,23 @@ class History:
             decode = experience.Decoder(self._run.experience, spec)
             with suppress(FileNotFoundError):  # deleted just now
                 steps = (decode(path, record) for path, record in episode.records())
-                playback = views.playback(spec, steps, episode.length)
+                playback = views.playback(spec, steps, episode.length, self._newest_policy())
                 return playback | {"episode": self._describe(number, dropped_episodes(self._run))}
         raise InputError(
             f"Episode {number} is not in this run's experience",
             "Steps are kept on the learner's machine, so watch the run there",
         )
+
+    def _newest_policy(self) -> Policy | None:
+        """Return the newest checkpoint's policy, if it has a graph to run without torch."""
+        from robolearn.policy.loading import load_policy  # here, because few pages play episodes
+
+        with suppress(InputError):  # an episode still plays beside a damaged checkpoint
+            if path := self._run.newest_checkpoint():
+                checkpoint = Checkpoint.load(path).policy_alone()
+                if checkpoint.manifest.spec.cameras and "policy" in checkpoint.graphs:
+                    return load_policy(checkpoint, str(path))
+        return None
 
     def _describe(self, number: int, dropped: set[EpisodeId]) -> dict[str, Any]:
         episode = self._index.episodes[number - 1]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import base64
 import io
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 
+from robolearn.core.compatibility import resized
+from robolearn.core.interfaces import Policy
 from robolearn.core.spec import Array, Box, Spec
 from robolearn.core.step import Step
 from robolearn.data.run import Run
@@ -22,6 +24,7 @@ from robolearn.wire.v1.control_pb2 import Glimpse
 
 _REPLY_TIMEOUT = 1.0
 _MAX_SIZE, _MAX_FRAMES = (480, 480), 600
+_VEIL_OPACITY = 150  # of 255
 
 PROMETHEUS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
@@ -61,20 +64,33 @@ def live(run: Run, robot: int) -> dict[str, Any]:
         }
         for name, frame in preview.seen.items()
     }
+    maps = preview.attention.items()
+    attention = {name: np.frombuffer(map_.data, "<f4").reshape(map_.shape) for name, map_ in maps}
     return _actions(spec) | {
-        "step": _step(spec, codec.decode_step(spec, preview.step)),
+        "step": _step(spec, codec.decode_step(spec, preview.step), attention),
         "network_inputs": inputs,
         "period": spec.period,
     }
 
 
-def playback(spec: Spec, episode: Iterable[Step], length: int) -> dict[str, Any]:
-    """Return an episode's steps. A long episode is subsampled, keeping its last step."""
-    stride, episode_return, steps = 1 + length // _MAX_FRAMES, 0.0, []
+def playback(
+    spec: Spec, episode: Iterable[Step], length: int, policy: Policy | None = None
+) -> dict[str, Any]:
+    """Return an episode's steps, with what `policy` attends to in them.
+
+    A long episode is subsampled, keeping its last step.
+    """
+    stride, episode_return, steps, memory = 1 + length // _MAX_FRAMES, 0.0, [], None
     for index, step in enumerate(episode):
         episode_return += step.reward
-        if (length - index) % stride == 0:
-            steps.append(_step(spec, step) | {"return": episode_return})
+        if (length - index) % stride:
+            continue
+        attention = {}
+        if policy:
+            memory = policy.observe(memory, resized(step, policy.spec))
+            previews = policy.previews(memory).items()
+            attention = {name: p.attention for name, p in previews if p.attention is not None}
+        steps.append(_step(spec, step, attention) | {"return": episode_return})
     return _actions(spec) | {"period": stride * spec.period, "steps": steps}
 
 
@@ -89,16 +105,24 @@ def _actions(spec: Spec) -> dict[str, Any]:
     return {"actions": actions, "can_teleoperate": isinstance(space, Box)}
 
 
-def _step(spec: Spec, step: Step) -> dict[str, Any]:
+def _step(spec: Spec, step: Step, attention: Mapping[str, Array]) -> dict[str, Any]:
     return {
         "episode": step.episode,
         "index": step.index,
         "cameras": {name: _data_url(step.observation[name], "JPEG") for name in spec.cameras},
+        "attention": {name: _overlay(weights) for name, weights in attention.items()},
         "applied": None if step.applied is None else step.applied.tolist(),
         "source": step.source.name.lower(),
         "reward": step.reward,
         "end_reason": end_reason(step) if step.is_last else None,
     }
+
+
+def _overlay(attention: Array) -> str:
+    """Return a veil that darkens all but the places to which the policy attends."""
+    veil = np.zeros((*attention.shape, 4), np.uint8)
+    veil[..., 3] = _VEIL_OPACITY * (1 - np.sqrt(attention.clip(0, 1)))
+    return _data_url(veil, "PNG")
 
 
 def _data_url(frame: Array, kind: str) -> str:

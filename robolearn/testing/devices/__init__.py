@@ -59,6 +59,8 @@ class EmulatorSettings(Switches):
     """Have the SO-101 move a MuJoCo arm, with a wrist camera and a red cube."""
     push: bool = False
     """Make it the scene for pushing the cube onto a green target, filmed from the front."""
+    clutter: bool = False
+    """Give the scene a wooden table, and things, shadows and light that change each episode."""
     model: str | None = None
     """An MJCF file of the arm, with LeRobot's joint names, in place of the one of plain shapes."""
     camera_port: Annotated[int, Field(ge=0, le=65535)] = 7544

@@ -15,7 +15,7 @@ _sym_db = _symbol_database.Default()
 from robolearn.wire.v1 import robot_pb2 as robolearn_dot_wire_dot_v1_dot_robot__pb2
 
 
-DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1frobolearn/wire/v1/control.proto\x12\x0crobolearn.v1\x1a\x1drobolearn/wire/v1/robot.proto\")\n\x07\x43ommand\x12\x0c\n\x04verb\x18\x01 \x01(\t\x12\x10\n\x08\x61rgument\x18\x02 \x01(\t\"H\n\x07Outcome\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\xc0\x02\n\x07Glimpse\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.robolearn.v1.Spec\x12 \n\x04step\x18\x02 \x01(\x0b\x32\x12.robolearn.v1.Step\x12-\n\x04seen\x18\x03 \x03(\x0b\x32\x1f.robolearn.v1.Glimpse.SeenEntry\x12\x37\n\tkeypoints\x18\x04 \x03(\x0b\x32$.robolearn.v1.Glimpse.KeypointsEntry\x1a\x41\n\tSeenEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.robolearn.v1.Tensor:\x02\x38\x01\x1a\x46\n\x0eKeypointsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.robolearn.v1.Tensor:\x02\x38\x01\x62\x06proto3')
+DESCRIPTOR = _descriptor_pool.Default().AddSerializedFile(b'\n\x1frobolearn/wire/v1/control.proto\x12\x0crobolearn.v1\x1a\x1drobolearn/wire/v1/robot.proto\")\n\x07\x43ommand\x12\x0c\n\x04verb\x18\x01 \x01(\t\x12\x10\n\x08\x61rgument\x18\x02 \x01(\t\"H\n\x07Outcome\x12\x11\n\texit_code\x18\x01 \x01(\r\x12\x0c\n\x04text\x18\x02 \x01(\t\x12\x0e\n\x06remedy\x18\x03 \x01(\t\x12\x0c\n\x04\x64\x61ta\x18\x04 \x01(\x0c\"\xc1\x03\n\x07Glimpse\x12 \n\x04spec\x18\x01 \x01(\x0b\x32\x12.robolearn.v1.Spec\x12 \n\x04step\x18\x02 \x01(\x0b\x32\x12.robolearn.v1.Step\x12-\n\x04seen\x18\x03 \x03(\x0b\x32\x1f.robolearn.v1.Glimpse.SeenEntry\x12\x37\n\tkeypoints\x18\x04 \x03(\x0b\x32$.robolearn.v1.Glimpse.KeypointsEntry\x12\x37\n\tattention\x18\x05 \x03(\x0b\x32$.robolearn.v1.Glimpse.AttentionEntry\x1a\x41\n\tSeenEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.robolearn.v1.Tensor:\x02\x38\x01\x1a\x46\n\x0eKeypointsEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.robolearn.v1.Tensor:\x02\x38\x01\x1a\x46\n\x0e\x41ttentionEntry\x12\x0b\n\x03key\x18\x01 \x01(\t\x12#\n\x05value\x18\x02 \x01(\x0b\x32\x14.robolearn.v1.Tensor:\x02\x38\x01\x62\x06proto3')
 
 _globals = globals()
 _builder.BuildMessageAndEnumDescriptors(DESCRIPTOR, _globals)
@@ -26,14 +26,18 @@ if _descriptor._USE_C_DESCRIPTORS == False:
   _globals['_GLIMPSE_SEENENTRY']._serialized_options = b'8\001'
   _globals['_GLIMPSE_KEYPOINTSENTRY']._options = None
   _globals['_GLIMPSE_KEYPOINTSENTRY']._serialized_options = b'8\001'
+  _globals['_GLIMPSE_ATTENTIONENTRY']._options = None
+  _globals['_GLIMPSE_ATTENTIONENTRY']._serialized_options = b'8\001'
   _globals['_COMMAND']._serialized_start=80
   _globals['_COMMAND']._serialized_end=121
   _globals['_OUTCOME']._serialized_start=123
   _globals['_OUTCOME']._serialized_end=195
   _globals['_GLIMPSE']._serialized_start=198
-  _globals['_GLIMPSE']._serialized_end=518
-  _globals['_GLIMPSE_SEENENTRY']._serialized_start=381
-  _globals['_GLIMPSE_SEENENTRY']._serialized_end=446
-  _globals['_GLIMPSE_KEYPOINTSENTRY']._serialized_start=448
-  _globals['_GLIMPSE_KEYPOINTSENTRY']._serialized_end=518
+  _globals['_GLIMPSE']._serialized_end=647
+  _globals['_GLIMPSE_SEENENTRY']._serialized_start=438
+  _globals['_GLIMPSE_SEENENTRY']._serialized_end=503
+  _globals['_GLIMPSE_KEYPOINTSENTRY']._serialized_start=505
+  _globals['_GLIMPSE_KEYPOINTSENTRY']._serialized_end=575
+  _globals['_GLIMPSE_ATTENTIONENTRY']._serialized_start=577
+  _globals['_GLIMPSE_ATTENTIONENTRY']._serialized_end=647
 # @@protoc_insertion_point(module_scope)

@@ -27,7 +27,7 @@ class Outcome(_message.Message):
     def __init__(self, exit_code: _Optional[int] = ..., text: _Optional[str] = ..., remedy: _Optional[str] = ..., data: _Optional[bytes] = ...) -> None: ...
 
 class Glimpse(_message.Message):
-    __slots__ = ("spec", "step", "seen", "keypoints")
+    __slots__ = ("spec", "step", "seen", "keypoints", "attention")
     class SeenEntry(_message.Message):
         __slots__ = ("key", "value")
         KEY_FIELD_NUMBER: _ClassVar[int]
@@ -42,12 +42,21 @@ class Glimpse(_message.Message):
         key: str
         value: _robot_pb2.Tensor
         def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ...) -> None: ...
+    class AttentionEntry(_message.Message):
+        __slots__ = ("key", "value")
+        KEY_FIELD_NUMBER: _ClassVar[int]
+        VALUE_FIELD_NUMBER: _ClassVar[int]
+        key: str
+        value: _robot_pb2.Tensor
+        def __init__(self, key: _Optional[str] = ..., value: _Optional[_Union[_robot_pb2.Tensor, _Mapping]] = ...) -> None: ...
     SPEC_FIELD_NUMBER: _ClassVar[int]
     STEP_FIELD_NUMBER: _ClassVar[int]
     SEEN_FIELD_NUMBER: _ClassVar[int]
     KEYPOINTS_FIELD_NUMBER: _ClassVar[int]
+    ATTENTION_FIELD_NUMBER: _ClassVar[int]
     spec: _robot_pb2.Spec
     step: _robot_pb2.Step
     seen: _containers.MessageMap[str, _robot_pb2.Tensor]
     keypoints: _containers.MessageMap[str, _robot_pb2.Tensor]
-    def __init__(self, spec: _Optional[_Union[_robot_pb2.Spec, _Mapping]] = ..., step: _Optional[_Union[_robot_pb2.Step, _Mapping]] = ..., seen: _Optional[_Mapping[str, _robot_pb2.Tensor]] = ..., keypoints: _Optional[_Mapping[str, _robot_pb2.Tensor]] = ...) -> None: ...
+    attention: _containers.MessageMap[str, _robot_pb2.Tensor]
+    def __init__(self, spec: _Optional[_Union[_robot_pb2.Spec, _Mapping]] = ..., step: _Optional[_Union[_robot_pb2.Step, _Mapping]] = ..., seen: _Optional[_Mapping[str, _robot_pb2.Tensor]] = ..., keypoints: _Optional[_Mapping[str, _robot_pb2.Tensor]] = ..., attention: _Optional[_Mapping[str, _robot_pb2.Tensor]] = ...) -> None: ...

@@ -36,7 +36,7 @@ function show(index) {
   const step = playback.steps[index];
   byId("position").value = index;
   byId("moment").textContent = `step ${step.index}, ${step.index ? step.source : "after the reset"}, return ${formatNumber(step.return)}`;
-  showCameras(byId("film"), step.cameras);
+  showCameras(byId("film"), step);
   showActions(byId("filmed"), playback.actions, step.applied);
 }
 

@@ -46,7 +46,7 @@ export async function refreshStep() {
   teleop.size = can_teleoperate ? actions.length : 0;
   showActions(byId("actions"), actions, step?.applied, teleop.size ? axisButton : undefined);
   if (!step) return;
-  showCameras(byId("cameras"), step.cameras, networkInputs);
+  showCameras(byId("cameras"), step, networkInputs);
   const isNew = step.episode !== seen?.step.episode || step.index !== seen.step.index;
   if (isNew) seen = { key, step, period, at: performance.now() };
   showSource();

@@ -9,18 +9,22 @@ function rebuild(box, key, build) {
   box.dataset.key = JSON.stringify(key);
 }
 
-export function showCameras(box, cameras, networkInputs = {}) {
+export function showCameras(box, { cameras = {}, attention = {} }, networkInputs = {}) {
   const views = Object.entries(cameras).flatMap(([name, picture]) => [
-    { caption: name, picture, kind: "" },
+    { caption: attention[name] ? `${name}, lit where the policy attends` : name, picture, kind: "", veil: attention[name] },
     ...(networkInputs[name] ? [{ caption: "as the network sees it, with its keypoints", kind: "seen", ...networkInputs[name] }] : []),
   ]);
   rebuild(box, views.map((view) => view.caption), () =>
-    views.map(({ caption, kind }) =>
-      make("figure", kind, make("div", "frame", Object.assign(new Image(), { alt: caption })), make("figcaption", "", caption))));
-  views.forEach(({ picture, keypoints = [] }, index) => {
+    views.map(({ caption, kind, veil }) => {
+      const images = [{ alt: caption }, ...(veil ? [{ alt: "", className: "attention" }] : [])];
+      const frame = make("div", "frame", ...images.map((each) => Object.assign(new Image(), each)));
+      return make("figure", kind, frame, make("figcaption", "", caption));
+    }));
+  views.forEach(({ picture, veil, keypoints = [] }, index) => {
     const frame = box.children[index].firstChild;
-    frame.firstChild.src = picture;
-    frame.replaceChildren(frame.firstChild, ...keypoints.map(dot));
+    const images = frame.querySelectorAll("img");
+    images.forEach((image, layer) => (image.src = [picture, veil][layer]));
+    frame.replaceChildren(...images, ...keypoints.map(dot));
   });
 }
 
