@@ -49,6 +49,7 @@ TASKS = {
     "delayed": Task("other_tasks:Delayed-v0", 7500, 200),
     "sparse": Task("other_tasks:SparseDesk-v0", 7500, 30),
     "pole": Task("other_tasks:PixelPole-v0", 8000, 180),
+    "arm": Task("other_tasks:PixelReacher-v0", 10_000, -3.75),
     # Each of these is 100,000 frames.
     "cartpole": Task("control_suite:CartpoleSwingup-v0", 12_500),
     "reacher": Task("control_suite:ReacherEasy-v0", 25_000),
@@ -66,7 +67,7 @@ RECIPES: dict[str, dict[str, Any]] = {
     "no-whitening": {"whiten": False},
     "no-history": {"action_history": 0},
     "no-weight-decay": {"weight_decay": 0},
-    "no-temperature-cap": {"max_temperature": 0},
+    "no-temperature-cap": {"temperature_cap": 0},
     "no-landmarks": {"landmarks": 0},
     "one-step": {"n_step": 1},
     "white-noise": {"noise_correlation": 0},

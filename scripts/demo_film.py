@@ -8,7 +8,7 @@ import sys
 import numpy as np
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
-from PIL import Image
+from PIL import Image, ImageFilter
 
 from robolearn.data.episodes import read_episodes
 from robolearn.data.run import Run
@@ -16,7 +16,7 @@ from robolearn.robot.simulators import Reach
 from robolearn.telemetry.events import Tail
 
 EPISODES_SHOWN, EVERY = 7, 4  # every fourth frame, so the film runs at twice the robot's speed
-COLOURS = "ffffff 000000 999999 1f77b4 e4e4e0 4b5056 d62228"  # the chart's, then the scene's
+EXACT_COLOURS = "ffffff 000000 999999 1f77b4 d62228"  # the chart's, and the disc's
 
 
 def main(run: Run, output: str) -> None:
@@ -38,12 +38,14 @@ def main(run: Run, output: str) -> None:
         line.set_data(seconds[: index + 1], returns[: index + 1])
         camera.set_title(f"The wrist camera in episode {index + 1}", size=11)
         for step in episodes[index][::EVERY]:
-            picture.set_data(step.observation["image"])
+            # Smoothing takes out the camera's noise, and with it most of the file.
+            seen = Image.fromarray(step.observation["image"]).filter(ImageFilter.MedianFilter(5))
+            picture.set_data(seen)
             canvas.draw()
             frames.append(Image.fromarray(np.array(canvas.buffer_rgba())).convert("RGB"))
-    # With few colours the camera's noise vanishes, and with it most of the file.
+    common = Image.fromarray(np.vstack(frames[::8])).quantize(40).getpalette() or []
     palette = Image.new("P", (1, 1))
-    palette.putpalette(bytes.fromhex(COLOURS))
+    palette.putpalette(bytes.fromhex(EXACT_COLOURS) + bytes(common))
     frames = [frame.quantize(palette=palette, dither=Image.Dither.NONE) for frame in frames]
     milliseconds = round(500 * EVERY * Reach.spec.period)
     frames[0].save(output, save_all=True, append_images=frames[1:], duration=milliseconds, loop=0)

@@ -59,7 +59,7 @@ class SacRadConfig(ReplaySettings, SquashedSettings):
     """The learning rate of the entropy temperature (alpha)."""
     initial_temperature: Positive = 0.2
     """The initial entropy temperature (alpha): the weight of entropy against reward."""
-    max_temperature: Weight = 0.0
+    temperature_cap: Weight = 0.0
     """The highest temperature, so that noise is not forced on a robot that it topples. 0: none."""
     target_entropy: Annotated[float, Field(lt=math.log(2))] = -0.75
     """The target entropy for each action dimension. A higher value explores more."""
@@ -93,7 +93,7 @@ class SacRad(Algorithm):
         recipe: dict[str, Any] = {"encoder": "heatmaps", "crop": 0, "action_history": 2}
         recipe |= {"batch_size": 32, "reward_priority": 2, "encoder_tau": 0.05, "critic_tau": 0.1}
         recipe |= dict.fromkeys(["encoder_rate", "actor_rate", "critic_rate"], 3e-3)
-        recipe |= {"weight_decay": 0.1, "temperature_rate": 3e-3, "max_temperature": 0.5}
+        recipe |= {"weight_decay": 0.1, "temperature_rate": 3e-3, "temperature_cap": 0.5}
         if spec.state_size:  # joint readings make a model accurate after a few episodes
             recipe |= {"model_horizon": 3, "n_step": 3, "width": 64, "target_entropy": -0.3}
         else:  # the camera must also show how the robot itself stands and moves
@@ -244,8 +244,8 @@ class SacRad(Algorithm):
         entropy = -outlook.log_prob.detach().mean()
         alpha_loss = self.log_temperature.exp() * (entropy - self._target_entropy)
         minimise([actor_loss, alpha_loss], self.actor_optimiser, self.temperature_optimiser)
-        if self.config.max_temperature:
-            self.log_temperature.detach().clamp_(max=math.log(self.config.max_temperature))
+        if self.config.temperature_cap:
+            self.log_temperature.detach().clamp_(max=math.log(self.config.temperature_cap))
         return {"actor_loss": actor_loss.detach(), "entropy": entropy}
 
     def _set_rates(self) -> None:

@@ -322,7 +322,7 @@ GROUPS = {
     ),
     "exploration": Group(
         "Exploration noise and entropy",
-        """initial_temperature max_temperature temperature_rate target_entropy entropy_weight
+        """initial_temperature temperature_cap temperature_rate target_entropy entropy_weight
         noise_correlation noise noise_scale noise_reversion""",
         is_algorithms=True,
     ),

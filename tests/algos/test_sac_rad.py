@@ -148,7 +148,7 @@ def test_a_resumed_run_keeps_its_recipe():
 
 
 def test_the_temperature_never_passes_its_cap():
-    agent = agent_for(BOTH, target_entropy=0.69, temperature_rate=1.0, max_temperature=0.3)
+    agent = agent_for(BOTH, target_entropy=0.69, temperature_rate=1.0, temperature_cap=0.3)
     temperatures = [agent.update(tensors(agent, step))["temperature"] for step in range(4)]
     assert max(temperatures).item() == pytest.approx(0.3)
 

@@ -32,8 +32,19 @@ def test_a_seed_repeats_its_episode(
     assert [reading.truncated for reading in readings] == [False] * 99 + [True]
 
 
-@pytest.mark.parametrize("name", ["Disguised-v0", "Delayed-v0"])
+@pytest.mark.parametrize("name", ["Disguised-v0", "Delayed-v0", "SparseDesk-v0"])
 def test_the_benchmarks_variants_keep_to_their_spaces(name):
     env = gym.make(f"other_tasks:{name}")
     assert env.reset(seed=5)[0] in env.observation_space
     assert env.step(env.action_space.high)[0] in env.observation_space
+
+
+@pytest.mark.parametrize(("name", "brightness"), [("clutter", 56.2060), ("marker", 70.6625)])
+def test_a_room_keeps_the_reward_and_changes_the_picture(open_robot, name, brightness):
+    robot, total = open_robot(robot=f"sim-{name}"), 0
+    robot.reset(5)
+    for _ in range(100):
+        robot.apply(np.float32([0.1, -0.1, 0.05, 0.05, 0]))
+        total += (reading := robot.read()).reward
+    assert total == pytest.approx(-15.004, abs=0.02)
+    assert reading.observation["image"].mean() == pytest.approx(brightness, abs=0.02)

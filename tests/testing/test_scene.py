@@ -38,6 +38,17 @@ def test_the_arm_pushes_the_cube_which_moves_elsewhere_once_the_arm_is_home():
     assert np.linalg.norm(cube[:3] - pushed) > 0.01
 
 
+def test_the_clutter_changes_with_the_cube_and_leaves_it_clear():
+    motors = So101(settings := EmulatorSettings(seed=0, clutter=True)).motors
+    world, arrangements = World(motors, settings), set()
+    for _ in range(20):
+        world._place_cube()
+        things = world.model.body_pos[world.model.body_mocapid >= 0]
+        assert np.linalg.norm(things - world.data.joint("cube").qpos[:3], axis=1).min() > 0.05
+        arrangements |= {things.tobytes(), world.model.light("lamp").diffuse.tobytes()}
+    assert len(arrangements) == 40
+
+
 def test_what_is_missing_is_named(monkeypatch, tmp_path):
     (tmp_path / "box.xml").write_text("<mujoco/>")
     for name in ("box.xml", "gone.xml"):
