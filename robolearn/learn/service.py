@@ -151,6 +151,9 @@ class Learner:
         device = choose_device(settings.device, settings.team_rank)
         seed = secrets.randbits(62) if settings.seed is None else settings.seed
         saved = checkpoint.manifest if checkpoint else None
+        if settings.demos and not saved:
+            # Where a sparse reward is all they learn from, heat maps place objects too roughly.
+            tuning = {"encoder": "keypoints", **tuning}
         config = configure(settings.algo, spec, device, settings.preset, tuning, saved)
         torch.manual_seed(seed)
         algorithm = find_algorithm(settings.algo)(spec, config, device)

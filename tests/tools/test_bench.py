@@ -14,7 +14,8 @@ def figures(processes, *arguments):
 
 @pytest.mark.slow
 def test_update_counts_the_work_of_full_frames(processes):
-    found = figures(processes, "update", *TINY, "--seconds", 0.2, "--device", "cpu", "--threads", 1)
+    flags = ("--encoder", "keypoints", "--seconds", 0.2, "--device", "cpu", "--threads", 1)
+    found = figures(processes, "update", *TINY, *flags)
     assert found["updates_per_second"] > 0 and found["precision"] in ("float32", "bfloat16")
     first_layer = 2 * 4 * (44 * 78) * (9 * 9 * 2) / 1e9  # runs forward twice, and backward once
     assert 3 * first_layer < found["gigaflop_per_update"] < 3.6 * first_layer  # the rest is small

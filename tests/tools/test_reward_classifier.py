@@ -10,6 +10,8 @@ from stored_runs import episode, write_run
 from support import GOLDEN, make_step
 
 from robolearn.core.errors import InputError
+from robolearn.data.checkpoint import read_manifest
+from robolearn.data.policy_store import resolve
 from robolearn.robot.rewards import RewardClassifier
 from robolearn.robot.settings import DriverSettings
 from robolearn.tools.reward_classifier import UNSURE, Marked, label, score, split
@@ -93,3 +95,4 @@ def test_from_recording_to_a_skill_that_chance_would_not_find(processes, train_h
     budget = ("--steps", 300, "--warmup-steps", 80, "--seed", 0)
     assert "demonstrated steps" in train_here("run", *task, "--demos", "demos", *budget)
     assert json.loads(processes.run("eval", "run", *task, "--json"))["success_rate"] >= 0.9
+    assert read_manifest(resolve(str(tmp_path / "run"))).policy["encoder"] == "keypoints"
