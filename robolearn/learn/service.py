@@ -152,7 +152,7 @@ class Learner:
         seed = secrets.randbits(62) if settings.seed is None else settings.seed
         saved = checkpoint.manifest if checkpoint else None
         if settings.demos and not saved:
-            # Where a sparse reward is all they learn from, heat maps place objects too roughly.
+            # Taught tasks have sparse rewards, from which heat maps place objects too roughly.
             tuning = {"encoder": "keypoints", **tuning}
         config = configure(settings.algo, spec, device, settings.preset, tuning, saved)
         torch.manual_seed(seed)

@@ -24,7 +24,7 @@ from robolearn.wire.v1.control_pb2 import Glimpse
 
 _REPLY_TIMEOUT = 1.0
 _MAX_SIZE, _MAX_FRAMES = (480, 480), 600
-_VEIL_OPACITY = 150  # of 255
+_VEIL_OPACITY = 115  # of 255
 
 PROMETHEUS_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
