@@ -4,7 +4,8 @@ gymnasium.make("other_tasks:Disguised-v0")    # reaching in other colours and un
 gymnasium.make("other_tasks:Delayed-v0")      # its actions take effect two steps late
 gymnasium.make("other_tasks:PixelPole-v0")    # MuJoCo's InvertedPendulum, seen by a camera alone
 gymnasium.make("other_tasks:PixelReacher-v0") # MuJoCo's Reacher, whose target must be seen
-gymnasium.make("other_tasks:SparseDesk-v0")   # a fixed camera, clutter and a sparse reward
+gymnasium.make("other_tasks:Desk-v0")         # a fixed camera above clutter
+gymnasium.make("other_tasks:SparseDesk-v0")   # the same with a sparse reward
 """
 
 from __future__ import annotations
@@ -72,9 +73,10 @@ class Delayed(ReachEnv):
         return super().step(self.pending.popleft())
 
 
-class SparseDesk(gym.Env[Observation, np.ndarray]):
-    """A pointer earns 1 for each step on a green triangle, which lies among other shapes.
+class Desk(gym.Env[Observation, np.ndarray]):
+    """A pointer must rest on a green triangle, which lies among other shapes.
 
+    Each step costs the distance between them or, if `sparse`, earns 1 when they touch.
     The camera is fixed. The shapes and the light change with each episode of 50 steps.
     """
 
@@ -84,7 +86,8 @@ class SparseDesk(gym.Env[Observation, np.ndarray]):
         image=spaces.Box(0, 255, (SIDE, SIDE, 3), np.uint8), joints=spaces.Box(-1, 1, (4,))
     )
 
-    def __init__(self, render_mode: str | None = None) -> None:
+    def __init__(self, sparse: bool = False, render_mode: str | None = None) -> None:
+        self._is_sparse = sparse
         axis = (np.arange(self.SIDE) + 0.5) / self.SIDE * 2 - 1
         self._places = np.stack(np.meshgrid(axis, axis), 2)
 
@@ -108,7 +111,8 @@ class SparseDesk(gym.Env[Observation, np.ndarray]):
     def step(self, action: np.ndarray) -> Outcome:
         self._speed += (action - self._speed) / 2
         self._pointer = (self._pointer + 0.08 * self._speed).clip(-1, 1)
-        reward = float(np.linalg.norm(self._pointer - self._target) < 0.2)
+        distance = float(np.linalg.norm(self._pointer - self._target))
+        reward = float(distance < 0.2) if self._is_sparse else -distance
         return self._observe(), reward, False, False, {}
 
     def _observe(self) -> Observation:
@@ -150,6 +154,7 @@ def pixel_reacher(render_mode: str | None = None) -> gym.Env:
 
 gym.register("Disguised-v0", Rescaled, kwargs={"simulator": WithDistractor})
 gym.register("Delayed-v0", Delayed)
-gym.register("SparseDesk-v0", SparseDesk, max_episode_steps=50)
+gym.register("Desk-v0", Desk, max_episode_steps=50)
+gym.register("SparseDesk-v0", Desk, max_episode_steps=50, kwargs={"sparse": True})
 gym.register("PixelPole-v0", pixel_pole)
 gym.register("PixelReacher-v0", pixel_reacher)

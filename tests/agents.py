@@ -39,7 +39,9 @@ def random_batch(agent, seed):
     action, reward = rng.uniform(-1, 1, (size, 2)), rng.normal(size=size)
     discount = 0.99 * (rng.random(size) > 0.2)
     action, reward, discount, none = map(np.float32, (action, reward, discount, np.zeros(size)))
-    return Batch(inputs(), action, reward, discount, inputs(), none, action, none, none + 1)
+    before, after = inputs(), inputs()
+    later = reward, after.state
+    return Batch(before, action, reward, discount, after, none, action, none, none + 1, *later)
 
 
 def tensors(agent, seed):
@@ -48,4 +50,5 @@ def tensors(agent, seed):
 
 def fresh(agent):
     batch = tensors(agent, 99)
-    return NewData(batch.before, 3 * batch.reward, batch.discount == 0, batch.discount > 0)
+    cut = torch.zeros(len(batch.reward), len(batch.before.frames), dtype=torch.bool)
+    return NewData(batch.before, 3 * batch.reward, batch.discount == 0, batch.discount > 0, cut)

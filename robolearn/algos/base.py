@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Hashable
-from dataclasses import replace
+from collections.abc import Hashable, Mapping
 from typing import Annotated, Any, ClassVar
 
 import torch
@@ -101,6 +100,8 @@ class Algorithm(nn.Module, ABC):
     # Whether several learners stay in step if they call `learn` together on different batches.
     # Whatever steers it, besides gradients, must then come from `all_reduce`.
     shares_updates: ClassVar[bool] = False
+    # What changes in the recipe for a run that starts from demonstrations.
+    demonstration_recipe: ClassVar[Mapping[str, Any]] = {}
     all_reduce = AllReduce()
     updates: int = 0
 
@@ -149,7 +150,7 @@ class Algorithm(nn.Module, ABC):
 
     def update(self, batch: Any) -> Metrics:
         if self.reward_source is not None:
-            batch = replace(batch, reward=self.reward_source.rewards(batch))
+            batch = batch.with_reward(self.reward_source.rewards(batch))
         metrics = self.learn(batch, self.plan())
         self.updates += 1
         return metrics

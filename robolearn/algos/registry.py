@@ -68,6 +68,7 @@ def configure(
     preset: str | None,
     tuning: Mapping[str, Any],
     resumed: Manifest | None = None,
+    has_demonstrations: bool = False,
 ) -> AlgorithmSettings:
     """Return the algorithm's settings for this robot.
 
@@ -95,6 +96,8 @@ def configure(
         defaults = kind.recipe(spec, device)
         if defaults.get("encoder") == "heatmaps" and _wants_another_encoder(chosen):
             defaults = base.Algorithm.recipe(spec, device)
+        if has_demonstrations:
+            defaults |= kind.demonstration_recipe
     return kind.Config.parse(defaults | chosen)
 
 

@@ -1,22 +1,24 @@
-"""Representation learning for the heatmaps encoder, with two losses and no help from the critics.
+"""Representation learning for the heatmaps encoder, with no help from the critics.
 
-The reward maps learn to predict the reward through a read-out that is linear in the maps. It is too
+The reward maps learn to predict a reward through a read-out that is linear in the maps. It is too
 weak to recognise a scene, so the only way to predict well is to light up on the object that
-matters. The landmarks learn to cover whatever differs between two frames.
+matters. The landmarks learn to cover whatever differs between two frames. Both learn to move
+exactly as the picture does (equivariance), or they would jump from one cell of a map to the next.
 """
 
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from robolearn.nets.distributions import weighted_choice
+from robolearn.algos.landmarks import LandmarkMixture
 from robolearn.nets.heatmaps import Heatmaps
 from robolearn.nets.mlp import smooth_mlp
-from robolearn.nets.preprocessing import Picture, white_balance_gain
+from robolearn.nets.preprocessing import Moments, Picture
 from robolearn.nets.settings import PolicySettings
 
 _FREQUENCIES = 3  # of the cosines along each axis; with 2, "near the centre" cannot be said
@@ -25,9 +27,11 @@ _STATE_NOISE = 0.5  # deviations; exact joint readings would identify the episod
 _LIGHT_JITTER, _TINT_JITTER = 0.1, 0.03
 _LANDMARK_GAIN = 3.0  # brings positions to the scale of the normalised state
 
-_SAMPLES = 32  # foreground pixels of each frame
-_LEAST_DIFFERENCE = 24.0  # of 255, between two frames at one place
-_LEAST_SPREAD, _COLOUR_WEIGHT = 0.02, 20.0
+_SHIFT = 2  # pixels: half a cell, so that a frame and its copy fall differently on the cells
+_PEAK_SLIP, _LANDMARK_SLIP = 1.5, 0.5  # weights of the equivariance losses
+_JUMP, _CLEAR_PEAK = 0.15, 2.0  # a slip past this is another object; the mass that counts half
+_FIXED_CAMERA_CUTS = 0.1  # the largest share of steps on which a fixed camera begins a shot
+_SEES_ITS_BODY = 0.25  # the share of trusted landmarks from which they show a robot's state
 
 
 class Representation(nn.Module):
@@ -36,43 +40,75 @@ class Representation(nn.Module):
     def __init__(self, cameras: nn.ModuleList, state_size: int, settings: PolicySettings) -> None:
         super().__init__()
         self.cameras, self._state_size, landmarks = cameras, state_size, settings.landmarks
-        shapes = [camera.shape for camera in self._heatmaps]
-        context = state_size + 2 * landmarks * len(shapes)
+        shapes = [camera.shape for camera in _heatmaps(cameras)]
+        context = state_size or 2 * landmarks * len(shapes)
         self.readout = RewardReadout(shapes, settings.reward_maps, context)
         self.mixtures = nn.ModuleList(
-            LandmarkMixture(landmarks, camera.first.in_channels)
-            for camera in self._heatmaps
-            if landmarks
+            LandmarkMixture(landmarks, camera.first.in_channels) for camera in _heatmaps(cameras)
         )
+        self.cuts = Moments(len(shapes))
+        self._has_landmarks = bool(landmarks)
+        self.register_load_state_dict_post_hook(Representation._choose_cameras)
+        self._choose_cameras()
 
-    @property
-    def _heatmaps(self) -> list[Heatmaps]:
-        return [camera for camera in self.cameras if isinstance(camera, Heatmaps)]
+    def observe(self, cuts: Tensor) -> None:
+        """Learn which cameras are fixed. `cuts` is `NewData.cut`."""
+        self.cuts.add(cuts)
+        self._choose_cameras()
+
+    def _choose_cameras(self, *_: object) -> None:
+        """Everything differs between a moving camera's frames, so it trains no landmarks.
+
+        A robot without joint readings has nothing else to go by, and trains them all the same.
+        """
+        is_fixed = (self.cuts.mean < _FIXED_CAMERA_CUTS) | (not self._state_size)
+        self._trains_landmarks: list[bool] = (is_fixed & self._has_landmarks).tolist()
 
     def losses(self, pictures: list[Picture], state: Tensor, reward: Tensor) -> dict[str, Tensor]:
-        """`reward` is standardised, and belongs to the newest frame of each stack."""
-        reward_maps, landmark_losses, context = [], [], [state[:, : self._state_size]]
-        for index, (camera, stack) in enumerate(zip(self._heatmaps, pictures, strict=True)):
-            picture = stack._replace(frames=stack.frames[:, -1:], stack=1)
-            gain = _jitter(picture.frames)
-            if self.mixtures:  # these need not be symmetric, so their frames are not mirrored
-                maps, landmark_maps = camera.maps(picture, gain)
-                landmarks = camera.landmark_pool(landmark_maps)
-                landmark_losses.append(self.mixtures[index](picture, landmarks))
-                context.append(_LANDMARK_GAIN * landmarks.detach().flatten(1))
-            else:
-                mirrored = picture._replace(frames=_mirror(picture.frames))
-                maps = camera.maps(mirrored, gain)[0].unflatten(2, camera.shape)
-                maps = _mirror(maps).flatten(2)
+        """`reward` is standardised, and was earned in `state`, perhaps later than the pictures.
+
+        A frame from before the reward cannot show the robot at its goal, so the maps must find the
+        goal itself. Half of the rows are used, each with a shifted copy of its newest frames.
+        """
+        context, reward_maps = [_twice(state[::2, : self._state_size])], []
+        losses: dict[str, Tensor] = defaultdict(lambda: reward.new_zeros(()))
+        # A robot without joint readings needs landmarks that tell its left from its right.
+        mirror = _mirror if self._state_size or not self._has_landmarks else lambda images: images
+        for index, camera in enumerate(_heatmaps(self.cameras)):
+            picture = pictures[index]._replace(frames=pictures[index].frames[::2, -1:], stack=1)
+            pairs, pixels = _with_shifted_copies(picture.frames)
+            shift = pixels * camera.pixel_size
+            maps, landmark_maps = (
+                mirror(each.unflatten(2, camera.shape)).flatten(2)
+                for each in camera.maps(picture._replace(frames=mirror(pairs)), _jitter(pairs))
+            )
             reward_maps.append(maps)
+            losses["equivariance_loss"] += _PEAK_SLIP * _peak_slip(*camera.pool.peaks(maps), shift)
+            if self._trains_landmarks[index]:
+                mixture = self.mixtures[index]
+                assert isinstance(mixture, LandmarkMixture)
+                landmarks = camera.landmark_pool.positions(landmark_maps)
+                losses["landmark_loss"] += mixture(picture, landmarks[::2], camera.pixel_size)
+                slip = _slip(landmarks, shift) / mixture.spread().detach()
+                losses["equivariance_loss"] += _LANDMARK_SLIP * slip.mean()
+                if not self._state_size:
+                    trusted = landmarks.detach() * camera.landmark_pool.trust
+                    context.append(_LANDMARK_GAIN * trusted.flatten(1))
         predicted = self.readout(reward_maps, torch.cat(context, 1))
-        losses = {
-            "reward_loss": functional.mse_loss(predicted, reward),
-            "sparsity_loss": _SPARSITY * torch.cat(reward_maps, 2).abs().mean(),
-        }
-        if landmark_losses:
-            losses["landmark_loss"] = torch.stack(landmark_losses).sum()
-        return losses
+        losses["reward_loss"] = functional.mse_loss(predicted, _twice(reward[::2]))
+        losses["sparsity_loss"] = _SPARSITY * torch.cat(reward_maps, 2).abs().mean()
+        return dict(losses)
+
+    @torch.no_grad()
+    def pull(self, cameras: nn.ModuleList, tau: float) -> None:
+        """Move a policy's encoders towards these: slowly, so that cached features stay valid."""
+        for camera, mixture in zip(_heatmaps(self.cameras), self.mixtures, strict=True):
+            assert isinstance(mixture, LandmarkMixture)
+            trust = camera.landmark_pool.trust.copy_(mixture.trust()[:, None])
+            # Where landmarks show the whole state, a reward map's erratic peak is only noise.
+            if self._has_landmarks and not self._state_size:
+                camera.pool.trust.copy_(trust.mean() < _SEES_ITS_BODY)
+        torch._foreach_lerp_(_learned(cameras), _learned(self.cameras), tau)
 
 
 class RewardReadout(nn.Module):
@@ -98,48 +134,43 @@ class RewardReadout(nn.Module):
         return outputs[:, 0] + self.linear(terms)[:, 0] + (outputs[:, 1:] * terms).sum(1)
 
 
-class LandmarkMixture(nn.Module):
-    """Explains a frame's foreground as a mixture of Gaussians, with one centred on each landmark.
-
-    A likelihood punishes a pixel for its distance from all landmarks, so even a tiny object
-    attracts one. Each component also has a colour, which keeps it on the same object.
-    """
-
-    def __init__(self, landmarks: int, channels: int) -> None:
-        super().__init__()
-        self.log_spread = nn.Parameter(torch.full([landmarks], math.log(0.3)))
-        self.colours = nn.Parameter(torch.zeros(landmarks, channels))
-
-    def forward(self, picture: Picture, landmarks: Tensor) -> Tensor:
-        """Return the negative log-likelihood. `landmarks` is (batch, landmarks, 2)."""
-        places, colours, has_any = _foreground(picture)
-        spread = self.log_spread.exp() + _LEAST_SPREAD
-        distances = (places[:, :, None] - landmarks[:, None]).square().sum(3)
-        mismatch = (colours[:, :, None] - self.colours).square().sum(3)
-        log_density = -distances / (2 * spread**2) - 2 * spread.log() - _COLOUR_WEIGHT * mismatch
-        return -(log_density.logsumexp(2).mean(1) * has_any).mean()
+def _heatmaps(cameras: nn.ModuleList) -> list[Heatmaps]:
+    return [camera for camera in cameras if isinstance(camera, Heatmaps)]
 
 
-@torch.no_grad()
-def _foreground(picture: Picture) -> tuple[Tensor, Tensor, Tensor]:
-    """Sample pixels at which each frame differs from the one before it in the batch.
+def _learned(cameras: nn.ModuleList) -> list[Tensor]:
+    pools = (pool for camera in _heatmaps(cameras) for pool in (camera.pool, camera.landmark_pool))
+    return [*cameras.parameters(), *(pool.trust for pool in pools)]
 
-    Of two colours that differ, the rarer belongs to an object, and the other is what it covers.
-    Return the samples' places, their changes of colour, and whether the frame had any to sample.
-    """
-    frames = picture.frames[:, 0]
-    small = functional.avg_pool2d(frames.permute(0, 3, 1, 2).float(), 2, ceil_mode=True)
-    height, width = small.shape[2:]
-    colours = small.permute(0, 2, 3, 1).flatten(1, 2) * white_balance_gain(frames)[:, None]
-    mean = colours.mean((0, 1)) if picture.mean is None else picture.mean
-    rarity = ((colours - mean) @ picture.mix).square().sum(2)
-    change = colours - colours.roll(1, 0)
-    weights = (change.square().sum(2).sqrt() - _LEAST_DIFFERENCE).relu()
-    weights = weights * (rarity > rarity.roll(1, 0))
-    chosen = weighted_choice(weights, _SAMPLES)
-    places = torch.stack([(chosen // width + 0.5) / height, (chosen % width + 0.5) / width], 2)
-    change = change.take_along_dim(chosen[..., None], 1)
-    return 2 * places - 1, functional.normalize(change, dim=2), weights.sum(1) > 0
+
+def _twice(rows: Tensor) -> Tensor:
+    return torch.stack([rows, rows], 1).flatten(0, 1)
+
+
+def _with_shifted_copies(frames: Tensor) -> tuple[Tensor, Tensor]:
+    """Follow each stack of one frame with a shifted copy. Return the shifts too, as y and x."""
+    count, _, height, width, _ = frames.shape
+    shift = torch.randint(-_SHIFT, _SHIFT + 1, (count, 2), device=frames.device)
+    rows, columns = (
+        (torch.arange(side, device=frames.device) - shift[:, axis, None]).clamp(0, side - 1)
+        for axis, side in enumerate((height, width))
+    )
+    starts = torch.arange(count, device=frames.device)[:, None] * height
+    pixels = (starts + rows)[:, :, None] * width + columns[:, None]
+    shifted = frames.flatten(end_dim=3).index_select(0, pixels.flatten()).view(frames.shape)
+    return torch.stack([frames, shifted], 1).flatten(0, 1), shift
+
+
+def _slip(positions: Tensor, shift: Tensor) -> Tensor:
+    """Return how far each position in a copy lies from where the shift should have moved it."""
+    error = positions[1::2] - positions[::2] - shift[:, None]
+    return (error.square().sum(2) + 1e-5).sqrt()
+
+
+def _peak_slip(peaks: Tensor, mass: Tensor, shift: Tensor) -> Tensor:
+    """Count only clear peaks that stay on one object, so that a map can still change its mind."""
+    clear = (mass / (mass + _CLEAR_PEAK)).detach()[..., 0]
+    return (_slip(peaks, shift).clamp(max=_JUMP) * clear[::2] * clear[1::2]).mean()
 
 
 def _cosines(height: int, width: int) -> Tensor:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import copy
 import math
+from types import MappingProxyType
 from typing import Annotated, Any, NamedTuple
 
 import torch
@@ -22,9 +23,10 @@ from robolearn.algos.migration import fold_forecast
 from robolearn.algos.optim import Adam, initialise, minimise, soft_update, target_network
 from robolearn.algos.representation import Representation
 from robolearn.algos.returns import n_step_td_target
-from robolearn.core.settings import LIVE, Count, Positive, Rate, Share, Weight
+from robolearn.core.settings import LIVE, Count, Natural, Positive, Rate, Share, Weight
 from robolearn.core.spec import Box, Spec
-from robolearn.data.batch import Batch, Transitions
+from robolearn.data.batch import Batch, NewData, Transitions
+from robolearn.data.preprocessing import Inputs
 from robolearn.nets.actors import SquashedActor
 from robolearn.nets.critics import Critics, LatentDynamics
 from robolearn.nets.distributions import squashed_gaussian
@@ -32,6 +34,8 @@ from robolearn.nets.settings import SquashedSettings
 
 _CACHED_BATCHES = 64
 _MIXTURE_RATE = 0.02
+_LONGEST_WAIT = 7
+_FORESIGHT = 2.0  # seconds over which rewards count; a longer horizon adds up the camera's noise
 
 
 class SacRadConfig(ReplaySettings, SquashedSettings):
@@ -41,6 +45,8 @@ class SacRadConfig(ReplaySettings, SquashedSettings):
     """Sample a step by its place in the replay buffer to this power. 0 is uniform sampling."""
     reward_priority: Annotated[float, Field(ge=0, le=100)] = 0.0
     """How much more often the heatmaps encoder trains on steps with an unusual reward."""
+    reward_lookahead: Annotated[int, Field(ge=0, le=200)] = 0
+    """Up to how many steps ahead the heatmaps encoder predicts a reward, given the state then."""
     cached_updates: Annotated[int, Field(ge=1, le=256)] = 2
     """Actor and critic steps on cached features, for each step of the heatmaps encoder."""
     cached_batch_size: BatchSize = 128
@@ -49,10 +55,14 @@ class SacRadConfig(ReplaySettings, SquashedSettings):
     """How many n-step transitions the actor looks ahead through a learned model. 0 is plain SAC."""
     model_rate: Rate = 1e-2
     """The learning rate of that model."""
+    pessimism: Annotated[float, Field(ge=0, le=1)] = 1.0
+    """1 takes the lower of the two critics (clipped double Q-learning), and 0 takes their mean."""
     imitation: Annotated[Weight, LIVE] = 10.0
     """The weight of the behaviour cloning loss on demonstrations and interventions."""
     encoder_rate: Rate = 3e-4
     """The encoder's learning rate."""
+    encoder_slowdown: Natural = 0
+    """After each so many updates, the encoder skips one more between steps, up to 7. 0: never."""
     weight_decay: Weight = 0.0
     """Decoupled weight decay, as in AdamW."""
     temperature_rate: Rate = 1e-3
@@ -81,6 +91,9 @@ class SacRad(Algorithm):
     config: SacRadConfig
     takes = "continuous actions"
     recordable = shares_updates = True
+    # A model of a few similar takes is wrong beside them, and its gradient leads the actor there.
+    # And cloning would copy the last action instead of looking (causal confusion).
+    demonstration_recipe = MappingProxyType({"model_horizon": 0, "action_history": 0})
 
     @staticmethod
     def fits(spec: Spec) -> bool:
@@ -96,9 +109,11 @@ class SacRad(Algorithm):
         recipe |= {"weight_decay": 0.1, "temperature_rate": 3e-3, "temperature_cap": 0.5}
         if spec.state_size:  # joint readings make a model accurate after a few episodes
             recipe |= {"model_horizon": 3, "n_step": 3, "width": 64, "target_entropy": -0.3}
+            recipe |= {"landmarks": 8, "reward_lookahead": 40}
         else:  # the camera must also show how the robot itself stands and moves
-            recipe |= {"landmarks": 8, "frame_stack": 2, "n_step": 1, "noise_correlation": 0.5}
-            recipe |= {"target_entropy": -0.5}
+            recipe |= {"landmarks": 12, "frame_stack": 3, "n_step": 1, "noise_correlation": 0.5}
+            recipe |= {"pessimism": 0, "target_entropy": -1, "recency": 0, "encoder_slowdown": 3000}
+            recipe |= {"discount": round(min(max(1 - spec.period / _FORESIGHT, 0.9), 0.99), 3)}
         if device.type == "cuda":
             recipe |= {"image_size": 72, "channels": 32, "width": 256, "batch_size": 128}
             recipe |= {"cached_batch_size": 512, "cached_updates": 8}
@@ -121,6 +136,7 @@ class SacRad(Algorithm):
             self.representation = Representation(
                 copy.deepcopy(encoder.cameras), spec.state_size, config
             )
+            self.representation.pull(encoder.cameras, 1.0)  # no landmark is trusted yet
             self.cache = FeatureCache(_CACHED_BATCHES * config.batch_size, encoder.size, actions)
         elif config.encoder_tau < 1:
             self.target_encoder = target_network(encoder)
@@ -148,17 +164,28 @@ class SacRad(Algorithm):
         options = self.config.model_dump(include=set(Transitions.__dataclass_fields__))
         if self.cache is None:  # only the cache undoes the bias of prioritised sampling
             options["reward_priority"] = 0.0
+        elif self.reward_source is None:
+            options["lookahead"] = self.config.reward_lookahead
         return Transitions(mean_action=True, **options)
 
+    def observe(self, new_data: NewData[Tensor]) -> Metrics:
+        # Only random actions show that a camera moves: a skilled robot may hold it still.
+        if self.representation and not self.updates:
+            self.representation.observe(new_data.cut)
+        return super().observe(new_data)
+
     def plan(self) -> Plan:
-        return Plan(self.config.shared_encoder_learns, self.updates % self.config.actor_every == 0)
+        config = self.config
+        waits = min(self.updates // (config.encoder_slowdown or math.inf), _LONGEST_WAIT)
+        update_encoder = config.shared_encoder_learns and self.updates % (1 + waits) == 0
+        return Plan(update_encoder, self.updates % config.actor_every == 0)
 
     def learn(self, batch: Batch[Tensor], plan: Plan) -> Metrics:
         self._set_rates()
         reward = batch.reward * self.reward_scale(size_counts=0.1)
         if self.cache is None:
             return self._learn_end_to_end(batch, reward, plan)
-        metrics = self._update_representation(batch, reward) if plan.update_encoder else {}
+        metrics = self._update_representation(batch) if plan.update_encoder else {}
         with torch.no_grad():
             observation = self.policy.normaliser(batch.before, augment=False)
             features = self.policy.encoder(*observation, learning=not self.config.freeze_actor)
@@ -186,17 +213,16 @@ class SacRad(Algorithm):
             soft_update(self.target_encoder, encoder, self.config.encoder_tau)
         return metrics
 
-    def _update_representation(self, batch: Batch[Tensor], reward: Tensor) -> Metrics:
+    def _update_representation(self, batch: Batch[Tensor]) -> Metrics:
         assert self.representation is not None
         config, scale = self.config, self.reward_scale(size_counts=0.1)
         steps = sum(config.discount**step for step in range(config.n_step))
-        centred = reward / steps - self.rewards.mean.squeeze().float() * scale
-        pictures, state = self.policy.normaliser(batch.after, augment=True)
+        centred = (batch.later_reward / steps - self.rewards.mean.squeeze().float()) * scale
+        seen = Inputs(batch.after.frames, batch.later_state)
+        pictures, state = self.policy.normaliser(seen, augment=True)
         losses = self.representation.losses(pictures, state, centred)
         minimise(list(losses.values()), self.encoder_optimiser, self.mixture_optimiser)
-        with torch.no_grad():  # the policy's copy follows slowly, so cached features stay valid
-            slow, fast = self.policy.encoder.parameters(), self.representation.cameras.parameters()
-            torch._foreach_lerp_(list(slow), list(fast), config.encoder_tau)
+        self.representation.pull(self.policy.encoder.cameras, config.encoder_tau)
         return {name: loss.detach() for name, loss in losses.items()}
 
     def _update(self, batch: Encoded, target_features: Tensor, update_actor: bool) -> Metrics:
@@ -213,7 +239,7 @@ class SacRad(Algorithm):
         if update_actor:
             if outlook is None:
                 action, log_prob = self._sample_action(features)
-                q = self.critics(features, action).amin(0)
+                q = self._value(self.critics, features, action)
                 outlook = Outlook(action, log_prob, q - alpha * log_prob)
             metrics |= self._update_actor(batch, outlook) | {"temperature": alpha}
             soft_update(self.target_critics, self.critics, self.config.critic_tau)
@@ -260,7 +286,11 @@ class SacRad(Algorithm):
             optimiser.rate, optimiser.decay = rate, config.weight_decay
 
     def _target_value(self, features: Tensor, action: Tensor) -> Tensor:
-        return self.target_critics(features, action).amin(0)
+        return self._value(self.target_critics, features, action)
+
+    def _value(self, critics: Critics, features: Tensor, action: Tensor) -> Tensor:
+        q = critics(features, action)
+        return q.mean(0).lerp(q.amin(0), self.config.pessimism)
 
     def _sample_action(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return a reparameterised sample of the policy, and its log-probability."""

@@ -313,8 +313,8 @@ GROUPS = {
         """batch_size discount warmup_steps scale_rewards actor_rate critic_rate encoder_rate
         rate_decay gradient_clip weight_decay critic_decay freeze_actor freeze_critic
         updates_per_step replay_size recency reward_priority n_step imitation critic_tau encoder_tau
-        actor_every cached_updates cached_batch_size model_horizon model_rate
-        target_tau target_every critic_steps
+        pessimism actor_every reward_lookahead cached_updates cached_batch_size model_horizon
+        model_rate encoder_slowdown target_tau target_every critic_steps
         actor_update lowest_reward absorbing rollout_steps segment_steps max_lag trace_decay epochs
         ratio_clip policy_steps value_epochs target_kl initial_kl_weight hinge_weight reward_clip
         damping solver_steps backtracks replay_ratio truncation trust_region average_tau""",

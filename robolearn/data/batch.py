@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Generic
 
 from robolearn.data.preprocessing import A, Inputs
@@ -18,8 +18,9 @@ class Transitions:
     replay_size: the capacity of the replay buffer.
     updates_per_step: the update-to-data ratio, which is the number of batches for each robot step.
     recency: sample a step by its place in the replay buffer to this power. 0 is uniform.
-    reward_priority: how much more often to sample a step, for each standard deviation that its
-        reward lies from the mean. 0 is uniform.
+    lookahead: pair each transition with one up to this many steps later in the same shot.
+    reward_priority: how much more often to sample a step, for each standard deviation that the
+        later one's reward lies from the mean. 0 is uniform.
     mean_action: give the mean of a transition's n continuous actions in place of the first, since
         all of them led to `after`.
     """
@@ -32,6 +33,7 @@ class Transitions:
     updates_per_step: float
     recency: float = 0.0
     mean_action: bool = False
+    lookahead: int = 0
     reward_priority: float = 0.0
 
 
@@ -84,10 +86,16 @@ class Batch(ArrayGroup[A]):
     shown: A  # the target of behaviour cloning: the first action, clipped to ±1
     is_shown: A  # 1 if that came from a demonstration or an intervention, and otherwise 0
     weight: A  # the importance weight that undoes `reward_priority`; 1 without it
+    later_reward: A  # the n-step return of the later transition; `reward` without a `lookahead`
+    later_state: A  # the state in which that one ends
 
     @property
     def rows(self: Batch[Any]) -> int:
         return len(self.reward)
+
+    def with_reward(self, reward: A) -> Batch[A]:
+        """Replace the returns of a batch that was sampled without a `lookahead`."""
+        return replace(self, reward=reward, later_reward=reward)
 
 
 @dataclass(frozen=True)
@@ -112,6 +120,9 @@ class Rollout(ArrayGroup[A]):
         """The number of rows that count in a loss."""
         return int(self.drawn.sum())
 
+    def with_reward(self, reward: A) -> Rollout[A]:
+        return replace(self, reward=reward)
+
 
 class ReplayedRollout(Rollout[A]):
     """A rollout of old segments from the replay buffer."""
@@ -125,3 +136,4 @@ class NewData(ArrayGroup[A]):
     rewards: A  # of those readings that are not the first of an episode
     ended: A  # for each reading, whether it is the last of an episode
     began: A  # and whether it is the first
+    cut: A  # and for each camera, whether its view has changed so far that a new shot begins

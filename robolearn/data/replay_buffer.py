@@ -16,6 +16,7 @@ from robolearn.core.spec import Array, Discrete
 from robolearn.core.step import Behaviour, Source, Step
 from robolearn.data.batch import Batch, NewData, Rollout, Transitions
 from robolearn.data.preprocessing import Inputs, Preprocessor, ProcessedReading
+from robolearn.data.shots import Shot, shot_of
 
 _SAMPLING_ATTEMPTS = 32
 _CANDIDATES = 16  # rows drawn for each one that is then chosen by its priority
@@ -47,6 +48,7 @@ class _LastStep(NamedTuple):
     step: Step
     reading: ProcessedReading
     row: int
+    shots: list[Shot]  # of each camera
 
 
 class ReplayBuffer:
@@ -74,13 +76,15 @@ class ReplayBuffer:
         self._imitate = np.empty(size, np.bool_)
         self._previous = np.empty(size, np.int64)
         self._next = np.empty(size, np.int64)
+        self._shots = np.empty((size, len(self._frames)), np.int64)  # where each camera's began
         self._last_steps: dict[int, _LastStep] = {}  # of each robot that is in an episode
         self.rows_added = 0
 
     @staticmethod
     def row_bytes(preprocessor: Preprocessor) -> int:
         pixels = sum(math.prod(image.shape) for image in preprocessor.cameras.values())
-        return pixels + 4 * (preprocessor.state_size + preprocessor.action_size + 1) + 4 + 2 * 8
+        floats = preprocessor.state_size + preprocessor.action_size + 1
+        return pixels + 4 * floats + 4 + 8 * (2 + len(preprocessor.cameras))
 
     def __len__(self) -> int:
         return min(self.rows_added, self._size)
@@ -106,10 +110,15 @@ class ReplayBuffer:
         self._began[slot], self._ended[slot] = step.index == 0, step.is_last and not step.partial
         self._imitate[slot] = step.source is Source.HUMAN
         self._previous[slot], self._next[slot] = last.row if last else row, row
+        shots = [
+            shot_of(frame, row, last.shots[camera] if last else None)
+            for camera, frame in enumerate(reading.frames)
+        ]
+        self._shots[slot] = [shot.first_row for shot in shots]
         if last:
             self._next[last.row % self._size] = row
         if not step.is_last:
-            self._last_steps[stream] = _LastStep(step, reading, row)
+            self._last_steps[stream] = _LastStep(step, reading, row, shots)
         if slot == 0:  # each time that the ring wraps, forget robots that left in mid-episode
             kept = self._last_steps.items()
             self._last_steps = {key: each for key, each in kept if each.row >= self.oldest_row}
@@ -129,22 +138,24 @@ class ReplayBuffer:
         candidates = needs.batch_size * (_CANDIDATES if needs.reward_priority else 1)
         if (rows := self._sample_rows(candidates, needs.recency, rng)) is None:
             return None
-        if not needs.reward_priority:
-            return self.transitions(rows, needs)
-        rewards = self._reward[self._next[rows % self._size] % self._size].astype(np.float64)
-        priority = 1 + needs.reward_priority * abs(rewards - rewards.mean()) / (rewards.std() or 1)
-        chosen = rng.choice(candidates, needs.batch_size, p=priority / priority.sum())
-        weight = (priority.mean() / priority[chosen]).astype(np.float32)
-        return replace(self.transitions(rows[chosen], needs), weight=weight)
+        later, weight = rows, np.ones(candidates)
+        if needs.lookahead:
+            later = self._later(rows, rng.integers(needs.lookahead + 1, size=candidates))
+        if needs.reward_priority:
+            rewards = self._reward[self._next[later % self._size] % self._size].astype(np.float64)
+            surprise = abs(rewards - rewards.mean()) / (rewards.std() or 1)
+            priority = 1 + needs.reward_priority * surprise
+            chosen = rng.choice(candidates, needs.batch_size, p=priority / priority.sum())
+            rows, later, weight = rows[chosen], later[chosen], priority.mean() / priority[chosen]
+        return replace(self.transitions(rows, needs, later), weight=weight.astype(np.float32))
 
-    def transitions(self, start: Array, needs: Transitions) -> Batch[Array]:
+    def transitions(
+        self, start: Array, needs: Transitions, later: Array | None = None
+    ) -> Batch[Array]:
         """Return the n-step transitions that begin at these rows. Each must have a next row."""
-        path = [start]
-        for _ in range(needs.n_step):
-            path.append(self._next[path[-1] % self._size])
-        rows = np.array(path)
-        valid, slots = (rows[1:] != rows[:-1]).astype(np.float32), rows[1:] % self._size
-        returns, steps = n_step_returns(self._reward[slots], valid, needs.discount)
+        rows, valid, returns, steps = self._follow(start, needs)
+        later_rows, _, later_returns, _ = self._follow(start if later is None else later, needs)
+        slots = rows % self._size
         action = first_action = self._actions(slots[0])
         if not self._is_discrete:
             if needs.mean_action:
@@ -160,13 +171,38 @@ class ReplayBuffer:
             shown=first_action,
             is_shown=self._imitate[slots[0]].astype(np.float32),
             weight=np.ones(len(start), np.float32),
+            later_reward=later_returns,
+            later_state=self._state[later_rows[-1] % self._size],
         )
+
+    def _follow(self, start: Array, needs: Transitions) -> tuple[Array, Array, Array, Array]:
+        """Return the n rows after each start, which are steps, their return, and their count."""
+        path = [start]
+        for _ in range(needs.n_step):
+            path.append(self._next[path[-1] % self._size])
+        rows = np.array(path)
+        valid, rewards = (rows[1:] != rows[:-1]).astype(np.float32), self._reward[rows % self._size]
+        return rows[1:], valid, *n_step_returns(rewards[1:], valid, needs.discount)
+
+    def _later(self, start: Array, steps: Array) -> Array:
+        """Move each row on by its `steps`, but no further than its trajectory's last transition.
+
+        A row that would arrive in another shot stays where it is.
+        """
+        rows = start
+        for step in range(steps.max()):
+            rows = np.where(step < steps, self._next[rows % self._size], rows)
+        slots = rows % self._size
+        rows = np.where(self._next[slots] == rows, self._previous[slots], rows)
+        is_same_view = (self._shots[rows % self._size] == self._shots[start % self._size]).all(1)
+        return np.where(is_same_view, rows, start)
 
     def newest(self, count: int) -> NewData[Array]:
         rows = np.arange(max(self.oldest_row, self.rows_added - count), self.rows_added)
         slots = rows % self._size
         readings = self._gather(slots[:, None])
-        return NewData(readings, self._rewards(rows), self._ended[slots], self._began[slots])
+        cut = (self._shots[slots] == rows[:, None]) & (self._previous[slots] != rows)[:, None]
+        return NewData(readings, self._rewards(rows), self._ended[slots], self._began[slots], cut)
 
     def rewards(self) -> Array:
         """Return the reward of every stored transition."""

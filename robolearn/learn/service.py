@@ -151,10 +151,8 @@ class Learner:
         device = choose_device(settings.device, settings.team_rank)
         seed = secrets.randbits(62) if settings.seed is None else settings.seed
         saved = checkpoint.manifest if checkpoint else None
-        if settings.demos and not saved:
-            # Taught tasks have sparse rewards, from which heat maps place objects too roughly.
-            tuning = {"encoder": "keypoints", **tuning}
-        config = configure(settings.algo, spec, device, settings.preset, tuning, saved)
+        is_taught = bool(settings.demos)
+        config = configure(settings.algo, spec, device, settings.preset, tuning, saved, is_taught)
         torch.manual_seed(seed)
         algorithm = find_algorithm(settings.algo)(spec, config, device)
         description = algorithm.policy.describe()

@@ -10,12 +10,13 @@ import torch
 from torch import Tensor, nn
 
 from robolearn.core.spec import Image
-from robolearn.nets.pooling import RewardPool, SpatialSoftmax, Standardise
+from robolearn.nets.pooling import LandmarkPool, RewardPool, Standardise
 from robolearn.nets.preprocessing import Picture, white_balance_gain
 from robolearn.nets.settings import PolicySettings
 
 # Features that vary less than this, in half-widths of the frame, are noise and stay small.
 _LEAST_DEVIATION, _LEAST_CHANGE = 0.05, 0.01
+_STRIDE = 4  # pixels in a cell of a map, along each axis
 
 
 class Heatmaps(nn.Module):
@@ -24,6 +25,8 @@ class Heatmaps(nn.Module):
     Reward maps light up on whatever predicts the reward, and each gives a position and a strength.
     Landmark maps follow whatever moves in the scene, and each gives a position.
     """
+
+    pixel_size: Tensor  # in the units of a position, along y and x
 
     def __init__(self, image: Image, settings: PolicySettings) -> None:
         super().__init__()
@@ -35,15 +38,23 @@ class Heatmaps(nn.Module):
         self.second = nn.Conv2d(channels, 2 * channels, 3, 2, 1)
         self.last = nn.Conv2d(2 * channels, sum(self._maps), 1)
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
-        self.shape = (height + 2 * padding) // 4, (width + 2 * padding) // 4
+        self.shape = (height + 2 * padding) // _STRIDE, (width + 2 * padding) // _STRIDE
         self.pool = RewardPool(*self.shape, self._stack)
-        self.landmark_pool = SpatialSoftmax(*self.shape, self._stack)
+        self.landmark_pool = LandmarkPool(*self.shape, self._stack, settings.landmarks)
 
-        per_frame = 3 * settings.reward_maps + 2 * settings.landmarks + 2 * bool(settings.landmarks)
+        sizes = [2 / _STRIDE / max(1, side - 1) for side in self.shape]
+        self.register_buffer("pixel_size", torch.tensor(sizes), persistent=False)
+
+        peaks = 3 * settings.reward_maps
+        pose = 2 * (settings.landmarks + 1) if settings.landmarks else 0
+        per_frame = peaks + pose
         self.size = settings.frame_stack * per_frame
         floor = torch.full([self.size], _LEAST_CHANGE)
         floor[:per_frame] = _LEAST_DEVIATION
-        self.standardise = Standardise(self.size, floor.square(), scale=1, momentum=0.02)
+        # Landmarks share one scale, or the jitter of one that hardly moves would be magnified.
+        blocks = [torch.eye(peaks), torch.ones(pose, pose) / max(1, pose)] * self._stack
+        shares = torch.block_diag(*blocks) if pose else None
+        self.standardise = Standardise(self.size, floor.square(), 1, 0.02, shares)
 
     def maps(self, picture: Picture, gain: Tensor | float = 1.0) -> tuple[Tensor, Tensor]:
         """Return the reward maps and the landmark maps of each frame, as (frames, maps, places).
@@ -67,10 +78,7 @@ class Heatmaps(nn.Module):
         reward_maps, landmark_maps = self.maps(picture)
         found = self.pool(reward_maps).flatten(1)
         if self._maps[1]:
-            # A pose shows in small differences between landmarks, which their common motion hides.
-            landmarks = self.landmark_pool(landmark_maps)
-            centre = landmarks.mean(1, keepdim=True)
-            found = torch.cat([found, centre.flatten(1), (landmarks - centre).flatten(1)], 1)
+            found = torch.cat([found, self.landmark_pool(landmark_maps).flatten(1)], 1)
         frames = found.view(-1, self._stack, self.size // self._stack)
         features = torch.cat([frames[:, -1:], frames[:, 1:] - frames[:, :-1]], 1)
         return self.standardise(features.flatten(1), learning)

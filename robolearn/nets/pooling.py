@@ -67,14 +67,23 @@ class RewardPool(SpatialPool):
     """
 
     size = 3
+    trust: Tensor  # from 0 to 1; with none, it gives zeros
+
+    def __init__(self, height: int, width: int, frames: int) -> None:
+        super().__init__(height, width, frames)
+        self.register_buffer("trust", torch.ones(()))
 
     def weights(self, maps: Tensor) -> Tensor:
-        return maps.square().square()
+        return maps.square().square() * self.trust
+
+    def peaks(self, maps: Tensor) -> tuple[Tensor, Tensor]:
+        """Return each map's y and x, and its mass."""
+        moments, mass = (maps.square().square() @ self.places.t()).split([2, 1], 2)
+        return moments / (mass + _FAINT_PEAK), mass
 
     def forward(self, maps: Tensor) -> Tensor:
-        moments, mass = (self.weights(maps) @ self.places.t()).split([2, 1], 2)
         strength = (maps.square().sum(2, keepdim=True) + _LEAST_ENERGY).sqrt().log1p() / 2
-        return torch.cat([moments / (mass + _FAINT_PEAK), strength], 2)
+        return torch.cat([self.peaks(maps)[0], strength], 2) * self.trust
 
 
 class SpatialSoftmax(SpatialPool):
@@ -87,6 +96,30 @@ class SpatialSoftmax(SpatialPool):
 
     def forward(self, maps: Tensor) -> Tensor:
         return self.weights(maps) @ self.places[:2].t()
+
+
+class LandmarkPool(SpatialPool):
+    """The centre of all trusted landmarks, and each one's offset from it.
+
+    A pose shows in small differences between landmarks, which their common motion would hide.
+    """
+
+    trust: Tensor  # of each landmark, from 0 to 1; one with none gives zeros
+
+    def __init__(self, height: int, width: int, frames: int, landmarks: int) -> None:
+        super().__init__(height, width, frames)
+        self.register_buffer("trust", torch.ones(landmarks, 1))
+
+    def weights(self, maps: Tensor) -> Tensor:
+        return maps.contiguous().softmax(2) * self.trust
+
+    def positions(self, maps: Tensor) -> Tensor:
+        return maps.contiguous().softmax(2) @ self.places[:2].t()
+
+    def forward(self, maps: Tensor) -> Tensor:
+        positions = self.positions(maps)
+        centre = (positions * self.trust).sum(1, keepdim=True) / self.trust.sum().clamp(min=1)
+        return torch.cat([centre, (positions - centre) * self.trust], 1)
 
 
 class WholeMaps(SpatialPool):
@@ -108,10 +141,22 @@ class Standardise(nn.Module):
     mean: Tensor
     variance: Tensor
     floor: Tensor
+    shares: Tensor | None
 
-    def __init__(self, size: int, floor: Tensor | float, scale: float, momentum: float) -> None:
-        """`floor` is added to the variances, and `scale` is the deviation of the results."""
+    def __init__(
+        self,
+        size: int,
+        floor: Tensor | float,
+        scale: float,
+        momentum: float,
+        shares: Tensor | None = None,
+    ) -> None:
+        """`floor` is added to the variances, and `scale` is the deviation of the results.
+
+        With `shares`, each feature is scaled by the mix of variances that its column gives.
+        """
         super().__init__()
+        self.register_buffer("shares", shares, persistent=False)
         self._scale, self._momentum = scale, momentum
         self.register_buffer("floor", torch.as_tensor(floor), persistent=False)
         self.register_buffer("count", torch.zeros(()))
@@ -124,5 +169,6 @@ class Standardise(nn.Module):
             share = self.count.add_(1).reciprocal().clamp_(min=self._momentum)
             self.mean.lerp_(mean, share)
             self.variance.lerp_(variance, share)
-        scale = self._scale * (self.variance + self.floor).rsqrt()
+        variance = self.variance if self.shares is None else self.variance @ self.shares
+        scale = self._scale * (variance + self.floor).rsqrt()
         return ((values - self.mean) * scale).clamp(-CLIP, CLIP)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -11,6 +12,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from robolearn.algos.optim import Adam, initialise, minimise
+from robolearn.algos.representation import Representation
 from robolearn.core.spec import Spec
 from robolearn.core.step import Step
 from robolearn.data.checkpoint import POLICY_PREFIX, Checkpoint, Manifest
@@ -22,8 +24,7 @@ from robolearn.nets.settings import DeterministicSettings
 from robolearn.policy.classifier import ALGORITHM
 from robolearn.tools.reward_classifier import FitSettings, Marked
 
-_BATCH, _RATE, _ENCODER_RATE, _DECAY = 64, 2e-3, 3e-4, 0.1
-_JITTER = 0.1  # how much brighter or darker a frame may be made
+_BATCH, _RATE, _DECAY = 32, 3e-3, 0.1
 _SAMPLE = 512  # frames, for statistics
 _STRICTNESS, _THRESHOLD_LOGITS = 0.75, (2.0, 12.0)
 
@@ -31,7 +32,9 @@ _STRICTNESS, _THRESHOLD_LOGITS = 0.75, (2.0, 12.0)
 def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkpoint:
     torch.manual_seed(settings.seed)
     torch.set_num_threads(1)  # more threads gain little, and are slower on a busy machine
-    shape = DeterministicSettings(image_size=settings.image_size, pretrained=settings.pretrained)
+    shape = DeterministicSettings(
+        encoder="heatmaps", crop=0, image_size=settings.image_size, pretrained=settings.pretrained
+    )
     network = PolicyNetwork(spec, shape, DeterministicActor)
     initialise(network)
     assert isinstance(network.actor, DeterministicActor)
@@ -41,20 +44,24 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
     some = torch.randperm(len(labels))[:_SAMPLE]
     network.normaliser.add(inputs.map(lambda part: part[some]), colours=True)
 
+    # The losses that RL uses find the object, and the classifier's own places it exactly.
+    representation = Representation(network.encoder.cameras, 0, shape)
+
     def logits(batch: Inputs[Tensor], learning: bool = True) -> Tensor:
-        features = network.encoder(*network.normaliser(batch, learning), learning=learning)
+        features = network.encoder(*network.normaliser(batch, False), learning=learning)
         return 2 * layers(features).flatten()  # because (1 + tanh(x)) / 2 = sigmoid(2x)
 
-    head, encoder = (Adam(part.parameters(), 0) for part in (network.actor, network.encoder))
-    head.decay = _DECAY
+    optimiser = Adam([*network.actor.parameters(), *representation.parameters()], _RATE)
+    optimiser.decay = _DECAY
     for update in range(settings.updates):
-        decay = (1 + math.cos(math.pi * update / settings.updates)) / 2
-        head.rate, encoder.rate = decay * _RATE, decay * _ENCODER_RATE
+        optimiser.rate = _RATE * (1 + math.cos(math.pi * update / settings.updates)) / 2
         rows = torch.cat([each[torch.randint(len(each), (_BATCH // 2,))] for each in classes])
-        frames = tuple(_jitter_brightness(camera[rows]) for camera in inputs.frames)
-        batch = Inputs(frames, inputs.state[rows])
-        loss = functional.binary_cross_entropy_with_logits(logits(batch), labels[rows].float())
-        minimise([loss], head, encoder)
+        rows = rows[torch.randperm(_BATCH)]  # or each class would be mirrored in its own way
+        batch, truth = inputs.map(itemgetter(rows)), labels[rows].float()
+        pictures, state = network.normaliser(batch, False)
+        losses = representation.losses(pictures, state, 2 * truth - 1)
+        loss = functional.binary_cross_entropy_with_logits(logits(batch), truth)
+        minimise([loss, *losses.values()], optimiser)
 
     with torch.no_grad():
         successes = logits(inputs.map(lambda part: part[classes[1][-_SAMPLE:]]), learning=False)
@@ -82,8 +89,3 @@ def _prepared(preprocessor: Preprocessor, episodes: Sequence[Marked]) -> Inputs[
     cameras = zip(*(reading.frames for reading in readings), strict=True)
     frames = tuple(np.array(camera)[:, None] for camera in cameras)
     return Inputs(frames, np.array([reading.state for reading in readings])).map(torch.from_numpy)
-
-
-def _jitter_brightness(frames: Tensor) -> Tensor:
-    gains = torch.empty(len(frames), 1, 1, 1, 1).uniform_(1 - _JITTER, 1 + _JITTER)
-    return (frames * gains).clamp_(max=255).to(torch.uint8)

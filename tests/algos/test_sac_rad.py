@@ -74,9 +74,7 @@ def test_the_units_of_rewards_do_not_matter():
         agent = agent_for(BOTH)
         seen, batch = fresh(agent), tensors(agent, 0)
         agent.observe(replace(seen, rewards=unit * seen.rewards))
-        losses.append(
-            agent.update(replace(batch, reward=unit * batch.reward))["critic_loss"].item()
-        )
+        losses.append(agent.update(batch.with_reward(unit * batch.reward))["critic_loss"].item())
     assert losses[1] == pytest.approx(losses[0], rel=1e-4)
 
 
@@ -111,6 +109,7 @@ def test_the_paper_preset_is_the_published_network_whatever_the_defaults():
     reward_model |= {"discriminator_rate", "discriminator_updates", "discriminator_replay"}
     reward_model |= {"gradient_penalty"}
     unused = {"reward_maps", "landmarks", "cached_updates", "cached_batch_size", "model_rate"}
+    unused |= {"reward_lookahead"}
     assert unset == {*reward_model, "freeze_actor", "freeze_critic", "pretrained", *unused}
     assert (config.batch_size, config.n_step, config.warmup_steps) == (128, 1, 1000)
     policy = SacRad(Reach.spec, config, CPU).policy
@@ -145,6 +144,26 @@ def test_a_resumed_run_keeps_its_recipe():
     config = configure("sac-rad", Reach.spec, torch.device("cuda"), None, {})
     manifest = Manifest(Reach.spec, "sac-rad", config.model_dump(mode="json"), {})
     assert configure("sac-rad", Reach.spec, CPU, None, {}, manifest) == config
+
+
+@pytest.mark.parametrize(("updates", "steps"), [(0, 840), (1000, 420), (3000, 210), (10**6, 105)])
+def test_the_encoder_takes_ever_fewer_steps(updates, steps):
+    agent, taken = agent_for(BOTH, encoder_slowdown=1000), 0
+    for agent.updates in range(updates, updates + 840):
+        taken += agent.plan().update_encoder
+    assert taken == steps
+
+
+@pytest.mark.parametrize(("pessimism", "value"), [(0, 3), (0.5, 2), (1, 1)])
+def test_pessimism_runs_from_the_mean_of_the_critics_to_the_lower(pessimism, value):
+    agent = agent_for(BOTH, pessimism=pessimism)
+    assert agent._value(lambda *_: torch.tensor([[5.0], [1.0]]), None, None) == value
+
+
+@pytest.mark.parametrize(("period", "discount"), [(0.001, 0.99), (0.08, 0.96), (60, 0.9)])
+def test_without_a_state_the_discount_follows_the_period(period, discount):
+    spec = Spec({"eye": Image(8, 8)}, ACTION, period)
+    assert configure("sac-rad", spec, CPU, None, {}).discount == discount
 
 
 def test_the_temperature_never_passes_its_cap():

@@ -1,3 +1,4 @@
+import itertools
 import tracemalloc
 from dataclasses import replace
 
@@ -103,6 +104,27 @@ def test_rare_rewards_are_drawn_more_often_and_the_weights_undo_that():
     batch = filled(*episode([0] * 48 + [1, 1])).sample(asked, np.random.default_rng(0))
     assert batch.reward.mean() == pytest.approx(0.24, abs=0.03)
     assert np.average(batch.reward, weights=batch.weight) == pytest.approx(0.04, abs=0.008)
+
+
+def filmed(pan):
+    """Two episodes of 30 steps, before a camera that pans by so many pixels a step."""
+    spec = Spec({"eye": Image(12, 12, 1), "q": Box([0], [9999])}, SPEC.action, 0.1)
+    wall, steps = np.random.default_rng(0).integers(0, 256, (12, 200, 1), np.uint8), []
+    for number, index in itertools.product((1, 2), range(31)):
+        frame, value = wall[:, pan * index :][:, :12].copy(), 100 * number + index
+        frame[index % 12] = 255  # something moves through the view
+        step = make_step(spec, number, index, reward=value, truncated=index == 30)
+        steps.append(replace(step, observation={"eye": frame, "q": np.float32([value])}))
+    return filled(*steps, spec=spec)
+
+
+@pytest.mark.parametrize(("pan", "lags", "cuts"), [(0, set(range(11)), 0), (3, {0}, 60)])
+def test_a_lookahead_stays_in_the_episode_and_in_the_view(pan, lags, cuts):
+    replay = filmed(pan)
+    batch = replay.sample(replace(needs(batch_size=2000), lookahead=10), np.random.default_rng(0))
+    assert set((batch.later_state - batch.after.state)[:, 0]) == lags
+    assert batch.later_reward.tolist() == batch.later_state[:, 0].tolist()
+    assert replay.newest(100).cut.sum() == cuts
 
 
 def test_fresh_rewards_are_those_of_transitions_only():

@@ -81,6 +81,9 @@ def fixed_noise(monkeypatch):
 
     monkeypatch.setattr(torch, "rand", spread_out)
     monkeypatch.setattr(torch, "randn", spread_out)
+    monkeypatch.setattr(
+        torch, "randint", lambda low, _, shape, device: torch.full(shape, low, device=device)
+    )
 
 
 @pytest.fixture(autouse=True)

@@ -201,7 +201,7 @@ def test_the_stop_works_while_the_server_hangs_and_clients_stall(processes, tmp_
     link = dashboard_link(run)
     assert train.says(link)
     inputs = wait_for(lambda: ask(link, "/api/live/0")[1].get("network_inputs"))
-    assert len(inputs["camera"]["keypoints"]) == 11  # three reward maps and eight landmarks
+    assert len(inputs["camera"]["keypoints"]) == 15  # three reward maps and twelve landmarks
     assert ask(link, "/api/live/0")[1]["step"]["attention"]["camera"].startswith("data:image/png")
     stalled = [socket.create_connection(("127.0.0.1", urlsplit(link).port)) for _ in range(20)]
     [server] = status(run.path)["pids"]["serve"]

@@ -95,4 +95,4 @@ def test_from_recording_to_a_skill_that_chance_would_not_find(processes, train_h
     budget = ("--steps", 300, "--warmup-steps", 80, "--seed", 0)
     assert "demonstrated steps" in train_here("run", *task, "--demos", "demos", *budget)
     assert json.loads(processes.run("eval", "run", *task, "--json"))["success_rate"] >= 0.9
-    assert read_manifest(resolve(str(tmp_path / "run"))).policy["encoder"] == "keypoints"
+    assert read_manifest(resolve(str(tmp_path / "run"))).policy["action_history"] == 0
