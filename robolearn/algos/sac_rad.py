@@ -35,7 +35,7 @@ from robolearn.nets.settings import SquashedSettings
 _CACHED_BATCHES = 64
 _MIXTURE_RATE = 0.02
 _LONGEST_WAIT = 7
-_FORESIGHT = 1.5  # seconds over which rewards count; a longer horizon adds up the camera's noise
+_FORESIGHT = 2.0  # seconds over which rewards count; a longer horizon adds up the camera's noise
 
 
 class SacRadConfig(ReplaySettings, SquashedSettings):
@@ -112,7 +112,7 @@ class SacRad(Algorithm):
             recipe |= {"landmarks": 8, "reward_lookahead": 40}
         else:  # the camera must also show how the robot itself stands and moves
             recipe |= {"landmarks": 12, "frame_stack": 3, "n_step": 1, "noise_correlation": 0.5}
-            recipe |= {"pessimism": 0, "target_entropy": 0, "temperature_cap": 0.15}
+            recipe |= {"pessimism": 0.5, "target_entropy": 0, "temperature_cap": 0.15}
             recipe |= {"encoder_slowdown": 3000}
             recipe |= {"discount": round(min(max(1 - spec.period / _FORESIGHT, 0.9), 0.99), 3)}
         if device.type == "cuda":

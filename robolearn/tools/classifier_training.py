@@ -33,7 +33,7 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
     torch.manual_seed(settings.seed)
     torch.set_num_threads(1)  # more threads gain little, and are slower on a busy machine
     shape = DeterministicSettings(
-        encoder="heatmaps", crop=0, image_size=settings.image_size, pretrained=settings.pretrained
+        encoder="heatmaps", image_size=settings.image_size, pretrained=settings.pretrained
     )
     network = PolicyNetwork(spec, shape, DeterministicActor)
     initialise(network)
@@ -48,7 +48,8 @@ def fit(spec: Spec, episodes: Sequence[Marked], settings: FitSettings) -> Checkp
     representation = Representation(network.encoder.cameras, 0, shape)
 
     def logits(batch: Inputs[Tensor], learning: bool = True) -> Tensor:
-        features = network.encoder(*network.normaliser(batch, False), learning=learning)
+        # Without random crops, it would know a success by how its pixels fall on a map's cells.
+        features = network.encoder(*network.normaliser(batch, learning), learning=learning)
         return 2 * layers(features).flatten()  # because (1 + tanh(x)) / 2 = sigmoid(2x)
 
     optimiser = Adam([*network.actor.parameters(), *representation.parameters()], _RATE)

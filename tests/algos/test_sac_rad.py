@@ -160,7 +160,7 @@ def test_pessimism_runs_from_the_mean_of_the_critics_to_the_lower(pessimism, val
     assert agent._value(lambda *_: torch.tensor([[5.0], [1.0]]), None, None) == value
 
 
-@pytest.mark.parametrize(("period", "discount"), [(0.001, 0.99), (0.06, 0.96), (60, 0.9)])
+@pytest.mark.parametrize(("period", "discount"), [(0.001, 0.99), (0.08, 0.96), (60, 0.9)])
 def test_without_a_state_the_discount_follows_the_period(period, discount):
     spec = Spec({"eye": Image(8, 8)}, ACTION, period)
     assert configure("sac-rad", spec, CPU, None, {}).discount == discount

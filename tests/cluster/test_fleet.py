@@ -62,7 +62,9 @@ def test_weights_come_through_a_relay_and_from_the_learner_once_that_is_gone(
         first = report("child")["policy_version"]
         wait_for(lambda: report("child")["policy_version"] > first + versions)
 
-    wait_for(lambda: report("child").get("relayed") and report("parent") and report("learner"))
+    # Each service reports on its own clock, and without these fields until it has a robot.
+    wait_for(lambda: report("child").get("relayed") and report("parent").get("policy_version"))
+    wait_for(lambda: report("learner").get("weights_sent"))
     sent, version = report("learner")["weights_sent"], report("parent")["policy_version"]
     follows_for(20)
     published = report("parent")["policy_version"] - version

@@ -79,7 +79,7 @@ def test_a_training_run(browser, processes, tmp_path):
         expect(page.locator("h1")).to_have_text(NAME)
         wait_for(lambda: status(run.path)["updates"], 180)
         changes(page, page.locator("#cameras img").first, "src")
-        expect(page.locator("#cameras .seen i")).to_have_count(3)
+        expect(page.locator("#cameras .seen i")).to_have_count(11)
         expect(page.locator("#cameras .attention")).to_be_visible()
         changes(page, page.locator("[data-chart=return] .uplot"), "data-points")
         expect(page.locator("[data-chart=temperature]")).to_be_visible()
