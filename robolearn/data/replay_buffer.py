@@ -154,7 +154,9 @@ class ReplayBuffer:
     ) -> Batch[Array]:
         """Return the n-step transitions that begin at these rows. Each must have a next row."""
         rows, valid, returns, steps = self._follow(start, needs)
-        later_rows, _, later_returns, _ = self._follow(start if later is None else later, needs)
+        later_rows, later_returns = rows, returns
+        if later is not None and needs.lookahead:
+            later_rows, _, later_returns, _ = self._follow(later, needs)
         slots = rows % self._size
         action = first_action = self._actions(slots[0])
         if not self._is_discrete:
